@@ -1,0 +1,162 @@
+//! The seam between the gateway and a place that runs sandboxes.
+
+use std::{path::PathBuf, time::Duration};
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use sandgate_model::{
+    DeploymentId, EndReason, Image, Keeps, Resources, SandboxId, SnapshotId, Spec,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::watch,
+};
+
+use crate::BackendError;
+
+type Result<T> = std::result::Result<T, BackendError>;
+
+/// Manages machines. Every method is safe to repeat, and safe to cancel as long as `destroy` follows.
+///
+/// The optional operations refuse by default; a backend that has one also declares it in [`Capabilities`].
+#[async_trait]
+pub trait Backend: Send + Sync {
+    fn capabilities(&self) -> Capabilities;
+
+    /// What a machine for this launch would really get, which is what is billed and reported. Refuses what
+    /// the backend can never provide, such as a GPU. Does no I/O.
+    fn allocate(&self, launch: &Launch) -> Result<Resources>;
+
+    /// Makes a machine, and returns once `connect` can reach its agent. If this is cancelled, an image pull
+    /// that it set off goes on, for the next start.
+    async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created>;
+
+    /// Opens a byte stream to the agent. Several may be open at once, from different replicas.
+    async fn connect(&self, machine: &Machine) -> Result<Connection>;
+
+    /// Reports [`Health::Gone`] or [`Health::Ended`] only on a definite, current answer.
+    async fn inspect(&self, machine: &Machine) -> Result<Health>;
+
+    /// This deployment's machines, in any health. It may lag, so absence from it proves nothing.
+    async fn list(&self) -> Result<Vec<Machine>>;
+
+    /// Removes a machine with all that belongs to it. One that is gone, or half made, is no error.
+    async fn destroy(&self, machine: &Machine) -> Result<()>;
+
+    /// Fetches an image ahead of the starts that will want it.
+    async fn prepare(&self, image: &Image, owner: Option<&str>, progress: &Progress) -> Result<()>;
+
+    /// Stops the machine from running, keeping what [`Capabilities::pause`] says.
+    async fn pause(&self, _machine: &Machine) -> Result<()> {
+        Err(BackendError::unsupported("pause a sandbox"))
+    }
+
+    /// Ends the machine's processes, keeping what [`Capabilities::halt`] says.
+    async fn halt(&self, _machine: &Machine) -> Result<()> {
+        Err(BackendError::unsupported("keep a stopped sandbox"))
+    }
+
+    /// Undoes `pause` or `halt`, and returns once `connect` can reach the agent.
+    async fn resume(
+        &self,
+        _machine: &Machine,
+        _lifetime_left: Duration,
+        _progress: &Progress,
+    ) -> Result<()> {
+        Err(BackendError::unsupported("resume a sandbox"))
+    }
+
+    /// Saves what [`Capabilities::snapshot`] says, leaving the machine as it was. Returns the snapshot's handle.
+    async fn snapshot(&self, _machine: &Machine, _id: &SnapshotId) -> Result<String> {
+        Err(BackendError::unsupported("take a snapshot"))
+    }
+
+    /// Machines that were made from the snapshot are unharmed.
+    async fn delete_snapshot(&self, _handle: &str) -> Result<()> {
+        Err(BackendError::unsupported("take a snapshot"))
+    }
+
+    /// Pushes the machine's files to a registry, as an image.
+    async fn commit(&self, _machine: &Machine, _target: &Image) -> Result<()> {
+        Err(BackendError::unsupported("commit a sandbox to an image"))
+    }
+}
+
+/// What every backend is told when it is set up.
+#[derive(Clone, Debug)]
+pub struct Context {
+    /// The operator's name for this backend. Two backends never list each other's machines.
+    pub name: String,
+    pub deployment: DeploymentId,
+    pub data_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Capabilities {
+    /// Only the gateway process that made a machine, or its successor on the same data folder, can reach it.
+    pub bound_to_node: bool,
+    pub pause: Option<Keeps>,
+    pub halt: Option<Keeps>,
+    pub snapshot: Option<Keeps>,
+    pub commit: bool,
+    /// What sandboxes here must do without, each with its remedy. Logged at start-up.
+    pub limitations: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub sandbox: SandboxId,
+    /// The name of the caller's key, if keys are on. An image pulled with its credentials is for it alone.
+    pub owner: Option<String>,
+    pub source: Source,
+    pub spec: Spec,
+    /// After this long the gateway gives up, so a machine whose agent nobody has configured may end itself.
+    pub startup_timeout: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Image(Image),
+    /// A handle from [`Backend::snapshot`].
+    Snapshot(String),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Created {
+    /// Whatever the backend needs beyond the sandbox's id to find the machine. It is stored.
+    pub handle: Option<String>,
+    /// What this sandbox must do without, for its status.
+    pub limitations: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Machine {
+    pub sandbox: SandboxId,
+    /// From [`Created`]; missing if `create` did not finish.
+    pub handle: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Starting,
+    Running,
+    /// Paused or halted.
+    Paused,
+    /// The machine no longer runs, or is being deleted by somebody else.
+    Ended {
+        reason: EndReason,
+        /// The backend's own words.
+        detail: String,
+        at: Option<Timestamp>,
+    },
+    Gone,
+}
+
+/// Where slow work says what it is waiting for, such as `pulling layer 2 of 5`. The last message
+/// explains a start that times out.
+pub type Progress = watch::Sender<String>;
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+pub type Connection = Box<dyn Stream>;

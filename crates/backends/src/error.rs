@@ -1,0 +1,49 @@
+//! A backend's failures, by what the caller should do about them.
+
+use std::fmt::Display;
+
+/// The message is shown to the sandbox's owner, so it names the cause and holds no secret.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct BackendError {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The same request will fail again.
+    Permanent,
+    /// The request had no effect, and may work later.
+    Retryable,
+    /// There is no room now.
+    NoCapacity,
+    /// No answer came. Nothing may be deleted or reported ready on this.
+    Undetermined,
+}
+
+impl BackendError {
+    pub fn permanent(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Permanent, cause)
+    }
+
+    pub fn retryable(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Retryable, cause)
+    }
+
+    pub fn no_capacity(cause: impl Display) -> Self {
+        Self::new(ErrorKind::NoCapacity, cause)
+    }
+
+    pub fn undetermined(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Undetermined, cause)
+    }
+
+    pub(crate) fn unsupported(operation: &str) -> Self {
+        Self::permanent(format_args!("this backend cannot {operation}"))
+    }
+
+    fn new(kind: ErrorKind, cause: impl Display) -> Self {
+        Self { kind, message: cause.to_string() }
+    }
+}

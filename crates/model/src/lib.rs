@@ -1,0 +1,19 @@
+//! The vocabulary that every other crate shares. Nothing here does I/O.
+
+mod id;
+mod lifecycle;
+mod money;
+mod size;
+mod spec;
+
+pub use id::{DeploymentId, InvalidId, SandboxId, SnapshotId};
+pub use lifecycle::{EndReason, State};
+pub use money::{Money, Price, Rate};
+pub use size::{ByteSize, InvalidSize};
+pub use spec::{Credentials, Image, Keeps, PullPolicy, Resources, Spec};
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,0 +1,83 @@
+//! What a caller asks of a sandbox's machine.
+
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::ByteSize;
+
+/// The part of a start that is stored, so it holds nothing secret.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub resources: Resources,
+    /// False cuts the sandbox off from every network.
+    pub network: bool,
+    /// The sandbox must have a kernel of its own, as under Kata.
+    pub own_kernel: bool,
+    pub idle_timeout: Duration,
+    /// Counts running time only.
+    pub max_lifetime: Duration,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resources {
+    /// What is billed, and the limit too unless `burst_millicpus` is set.
+    pub millicpus: u32,
+    pub burst_millicpus: Option<u32>,
+    pub memory: ByteSize,
+    /// A ceiling, never a reservation or a reason to refuse.
+    pub disk: Option<ByteSize>,
+    pub gpus: u32,
+    pub gpu_model: Option<String>,
+}
+
+impl Resources {
+    pub fn cpus(&self) -> f64 {
+        f64::from(self.millicpus) / 1000.0
+    }
+}
+
+/// An image, and what it takes to get it.
+#[derive(Clone, Debug, Default)]
+pub struct Image {
+    pub reference: String,
+    pub pull: PullPolicy,
+    pub credentials: Option<Credentials>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PullPolicy {
+    #[default]
+    Missing,
+    Always,
+    Never,
+}
+
+/// A registry login. It cannot be serialised, and prints no password.
+#[derive(Clone, PartialEq, Eq, Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Credentials {
+    pub username: String,
+    pub password: String,
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
+    }
+}
+
+/// What survives a pause or goes into a snapshot. Each keeps all that the one before it does.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Keeps {
+    /// The files on the workspace volume.
+    Workspace,
+    /// Every file.
+    Files,
+    /// Every file, and the running processes and sessions.
+    Processes,
+}
