@@ -1,0 +1,58 @@
+"""One real gateway on Postgres, shared by every SDK's tests. Run them with `.ci/sdk`.
+
+SANDGATE_TEST_BIN       the executable (default target/debug/sandgate)
+SANDGATE_TEST_BACKEND   `local` (default), or `kubernetes`, which uses KUBECONFIG
+SANDGATE_TEST_IMAGE     an image with bash, python3, tar and useradd (default `host`)
+SANDGATE_TEST_ROCK_TS   the folder of ROCK's TypeScript SDK 1.2.1
+"""
+
+import os
+import secrets
+from pathlib import Path
+
+import pytest
+
+from gateway import serve
+from installs import REPOSITORY
+
+BACKEND = os.environ.get("SANDGATE_TEST_BACKEND", "local")
+CONFIG = f"""
+[backends.{BACKEND}]
+kind = "{BACKEND}"
+price = {{ vcpu_hour = 36, gib_hour = 7.2 }}
+"""
+
+
+def pytest_collection_modifyitems(config, items):
+    if BACKEND != "local":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("local")])
+        items[:] = [item for item in items if not item.get_closest_marker("local")]
+
+
+@pytest.fixture(scope="session")
+def gateway():
+    """Its prices come to a cent per vCPU-second and a fifth of a cent per GiB-second."""
+    executable = Path(os.environ.get("SANDGATE_TEST_BIN", REPOSITORY / "target/debug/sandgate"))
+    with serve(executable, CONFIG) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def backend():
+    return BACKEND
+
+
+@pytest.fixture(scope="session")
+def image():
+    return os.environ.get("SANDGATE_TEST_IMAGE", "host")
+
+
+@pytest.fixture
+def experiment():
+    """A name that sets this test's sandboxes apart in the reports."""
+    return f"experiment-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
