@@ -5,6 +5,7 @@
 
 mod backend;
 mod error;
+pub mod kubernetes;
 
 pub use backend::{
     Backend, Capabilities, Connection, Context, Created, Health, Launch, Machine, Progress, Source,

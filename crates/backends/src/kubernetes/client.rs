@@ -1,0 +1,160 @@
+//! The connection to the API server, and what its failures mean.
+
+use std::{error::Error, iter, time::Duration};
+
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use kube::{
+    Client, Config,
+    client::{Body, ConfigExt, retry::RetryPolicy},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use tower::{BoxError, ServiceBuilder};
+
+use super::{Result, config::KubernetesConfig};
+use crate::BackendError;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Covers a reply's head only, so watches and exec streams outlive it.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+const KEEPALIVE: Duration = Duration::from_secs(10);
+
+/// A client whose default namespace is the backend's.
+pub(super) async fn connect(config: &KubernetesConfig) -> Result<Client> {
+    build(config).await.map_err(|error| {
+        BackendError::permanent(format_args!("cannot use the Kubernetes configuration: {error}"))
+    })
+}
+
+async fn build(config: &KubernetesConfig) -> Result<Client, BoxError> {
+    let options = KubeConfigOptions { context: config.context.clone(), ..Default::default() };
+    let cluster = match &config.kubeconfig {
+        Some(path) => {
+            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
+        }
+        None if config.context.is_some() => Config::from_kubeconfig(&options).await?,
+        None => Config::infer().await?,
+    };
+    if cluster.proxy_url.is_some() {
+        return Err("proxies are not supported; add the API server to NO_PROXY".into());
+    }
+
+    // kube's own stack leaves Nagle's algorithm on, which holds small writes back for 40 ms.
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    tcp.set_keepalive(Some(KEEPALIVE));
+    tcp.set_keepalive_interval(Some(KEEPALIVE));
+    tcp.set_keepalive_retries(Some(3));
+    let http = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build::<_, Body>(cluster.rustls_https_connector_with_connector(tcp)?);
+    let on_overload = RetryPolicy::new(Duration::from_millis(50), Duration::from_secs(2), 6, true)?;
+    let service = ServiceBuilder::new()
+        .layer(cluster.base_uri_layer())
+        .timeout(REPLY_TIMEOUT)
+        .retry(on_overload)
+        .option_layer(cluster.auth_layer()?)
+        .layer(cluster.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(http);
+    Ok(Client::new(service, config.namespace.clone().unwrap_or(cluster.default_namespace)))
+}
+
+/// Quota refusals are 403s like those of RBAC, or 409s when starts race for it. Only the text differs.
+pub(super) fn is_about_quota(message: &str) -> bool {
+    ["exceeded quota", "status unknown for quota", "fulfilled on resourcequotas"]
+        .iter()
+        .any(|words| message.contains(words))
+}
+
+/// Sorts the failure of a request that changes something.
+pub(super) fn refusal(error: kube::Error) -> BackendError {
+    let message = describe(&error);
+    match &error {
+        kube::Error::Api(status) => match status.code {
+            403 | 409 if is_about_quota(&status.message) => BackendError::no_capacity(message),
+            409 | 429 | 503 => BackendError::retryable(message),
+            400..500 => BackendError::permanent(message),
+            _ => BackendError::undetermined(message),
+        },
+        _ if causes(&error).any(never_connected) => BackendError::retryable(message),
+        _ => BackendError::undetermined(message),
+    }
+}
+
+/// A read fails closed: only the API server's own "not found" means absent, not a 404 from a load
+/// balancer, nor the 403 of a server that has just started.
+pub(super) fn found<T>(read: kube::Result<T>) -> Result<Option<T>> {
+    match read {
+        Ok(object) => Ok(Some(object)),
+        Err(error) if has_reason(&error, "NotFound") => Ok(None),
+        Err(error) => Err(BackendError::undetermined(describe(&error))),
+    }
+}
+
+/// The outcome of a request, taking the refusal with this reason for success.
+pub(super) fn tolerate<T>(reason: &str, outcome: kube::Result<T>) -> Result<()> {
+    match outcome {
+        Err(error) if !has_reason(&error, reason) => Err(refusal(error)),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn has_reason(error: &kube::Error, reason: &str) -> bool {
+    matches!(error, kube::Error::Api(status) if status.reason == reason)
+}
+
+pub(super) fn describe(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => format!("Kubernetes refused: {}", status.message.trim()),
+        _ => {
+            let root = causes(error).last().unwrap_or(error);
+            format!("the Kubernetes API server did not answer: {root}")
+        }
+    }
+}
+
+fn causes(error: &kube::Error) -> impl Iterator<Item = &(dyn Error + 'static)> {
+    iter::successors(error.source(), |&cause| cause.source())
+}
+
+fn never_connected(cause: &(dyn Error + 'static)) -> bool {
+    cause.downcast_ref().is_some_and(legacy::Error::is_connect)
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+
+    use super::*;
+    use crate::ErrorKind;
+
+    fn answer(code: u16, reason: &str, message: &str) -> kube::Error {
+        kube::Error::Api(Status::failure(message, reason).with_code(code).boxed())
+    }
+
+    #[test]
+    fn refusals_are_sorted_by_what_to_do_next() {
+        for (code, message, kind) in [
+            (403, "pods \"a\" is forbidden: exceeded quota: small", ErrorKind::NoCapacity),
+            (403, "User \"a\" cannot create resource \"pods\"", ErrorKind::Permanent),
+            (422, "Pod \"a\" is invalid", ErrorKind::Permanent),
+            (429, "too many requests", ErrorKind::Retryable),
+            (500, "etcdserver: request timed out", ErrorKind::Undetermined),
+        ] {
+            assert_eq!(refusal(answer(code, "", message)).kind, kind, "{message}");
+        }
+    }
+
+    #[test]
+    fn only_the_api_servers_own_not_found_means_absent() {
+        assert_eq!(found::<()>(Err(answer(404, "NotFound", ""))).unwrap(), None);
+        for error in [answer(404, "", "<html>"), answer(403, "Forbidden", "")] {
+            assert_eq!(found::<()>(Err(error)).unwrap_err().kind, ErrorKind::Undetermined);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! A Kubernetes backend's section of the configuration file.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use sandgate_model::{ByteSize, Resources, Spec};
+use serde::Deserialize;
+
+use super::{
+    Result,
+    template::{Profile, Template},
+};
+use crate::BackendError;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct KubernetesConfig {
+    pub(super) kubeconfig: Option<PathBuf>,
+    pub(super) context: Option<String>,
+    pub(super) namespace: Option<String>,
+    pub(super) resource: Resource,
+    /// An image of sandgate itself, for pods that the agent cannot be streamed into.
+    pub(super) agent_image: Option<String>,
+    pub(super) requests: Requests,
+    pub(super) max_disk: Option<ByteSize>,
+    /// Whether nodes may be added for a pod that fits none of today's.
+    pub(super) autoscaled: bool,
+    /// The operator's word that a policy isolates pods labelled `sandgate/network=false`.
+    pub(super) network_policy: bool,
+    pub(super) kata_runtime_class: Option<String>,
+    pub(super) gpus: Option<Gpus>,
+    pub(super) workspace: Workspace,
+    pub(super) template: Template,
+    pub(super) profiles: BTreeMap<String, Profile>,
+}
+
+/// The kind of object that the gateway makes for each sandbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Resource {
+    #[default]
+    Pod,
+    Sandbox,
+}
+
+/// What the scheduler sets aside for a sandbox, as a share of its size. Sandboxes are mostly idle.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Requests {
+    pub cpu: Share,
+    pub memory: Share,
+}
+
+impl Default for Requests {
+    fn default() -> Self {
+        Self { cpu: Share(0.05), memory: Share(0.0625) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f64")]
+pub(super) struct Share(f64);
+
+impl Share {
+    pub(super) fn of(self, whole: u64) -> u64 {
+        (whole as f64 * self.0).round() as u64
+    }
+}
+
+impl TryFrom<f64> for Share {
+    type Error = &'static str;
+
+    fn try_from(share: f64) -> Result<Self, Self::Error> {
+        let valid = (0.0..=1.0).contains(&share);
+        valid.then_some(Self(share)).ok_or("expected a share of the sandbox's size, from 0 to 1")
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Gpus {
+    /// The device plugin's resource, such as `nvidia.com/gpu`.
+    pub resource: String,
+    /// For each model that callers may name, the labels of the nodes that have it.
+    #[serde(default)]
+    pub models: BTreeMap<String, BTreeMap<String, String>>,
+}
+
+/// The volume that outlives a pause, with `resource = "sandbox"`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Workspace {
+    pub path: String,
+    pub size: ByteSize,
+    pub storage_class: Option<String>,
+}
+
+impl Default for Workspace {
+    fn default() -> Self {
+        Self { path: "/workspace".into(), size: ByteSize::gib(10), storage_class: None }
+    }
+}
+
+impl KubernetesConfig {
+    /// Refuses what cannot mean what its writer intended.
+    pub(super) fn check(&self) -> Result<()> {
+        let path = &self.workspace.path;
+        if !path.starts_with('/') || path.trim_matches('/').is_empty() {
+            return Err(BackendError::permanent(format_args!(
+                "`workspace.path` must be a folder below `/`, not `{path}`"
+            )));
+        }
+        match self.profiles.iter().find(|(_, profile)| profile.has_no_condition()) {
+            Some((name, _)) => Err(BackendError::permanent(format_args!(
+                "the profile `{name}` needs `images` or `keys` to say which sandboxes get it"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// What a sandbox would get, unless it asks for something that this cluster was not said to have.
+    pub(super) fn allocate(&self, spec: &Spec) -> Result<Resources> {
+        let lacking = |what: &str, setting: &str| {
+            Err(BackendError::permanent(format_args!(
+                "this backend cannot {what}: its configuration has no `{setting}`"
+            )))
+        };
+        if !spec.network && !self.network_policy {
+            return lacking("cut a sandbox off from the network", "network_policy = true");
+        }
+        if spec.own_kernel && self.kata_runtime_class.is_none() {
+            return lacking("run a sandbox under Kata", "kata_runtime_class");
+        }
+        let asked = &spec.resources;
+        if asked.gpus > 0 {
+            let Some(gpus) = &self.gpus else { return lacking("provide a GPU", "gpus") };
+            if let Some(model) = asked.gpu_model.as_ref().filter(|m| !gpus.models.contains_key(*m))
+            {
+                return lacking("provide that GPU", &format!("gpus.models.{model}"));
+            }
+        }
+        Ok(Resources { disk: asked.disk.into_iter().chain(self.max_disk).min(), ..asked.clone() })
+    }
+}

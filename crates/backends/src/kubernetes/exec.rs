@@ -1,0 +1,92 @@
+//! A process in a pod, as a byte stream.
+//!
+//! kube's `AttachedProcess` sends 4 KiB at a time and stops reading while it writes, so this speaks
+//! the exec protocol itself: each WebSocket message is a channel number, then bytes.
+
+use std::{future::ready, io};
+
+use bytes::{Buf, Bytes};
+use futures::{SinkExt, Stream, StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client, Resource,
+    api::AttachParams,
+    core::{Request, Status},
+};
+use tokio_util::io::{CopyToBytes, SinkWriter, StreamReader};
+
+use super::pod::CONTAINER;
+use crate::Connection;
+
+const STDIN: u8 = 0;
+const STDOUT: u8 = 1;
+const STDERR: u8 = 2;
+const STATUS: u8 = 3;
+const MAX_STDERR: usize = 1024;
+
+/// Reading the stream ends cleanly only if the process exits with 0.
+pub(super) async fn open(pods: &Api<Pod>, pod: &str, command: &[&str]) -> kube::Result<Connection> {
+    let params = AttachParams::default().container(CONTAINER).stdin(true);
+    let request = Request::new(Pod::url_path(&(), pods.namespace()))
+        .exec(pod, command.iter().copied(), &params)
+        .map_err(kube::Error::BuildRequest)?;
+    let (sink, messages) = Client::from(pods.clone()).connect(request).await?.into_stream().split();
+
+    let stdin = sink
+        .sink_map_err(io::Error::other)
+        .with(|bytes: Bytes| ready(io::Result::Ok([&[STDIN], &bytes[..]].concat().into())));
+    let frames = messages
+        .try_filter_map(|message| ready(Ok(message.is_binary().then(|| message.into_data()))))
+        .map_err(io::Error::other);
+    let reader = StreamReader::new(Box::pin(stdout(frames)));
+    Ok(Box::new(tokio::io::join(reader, SinkWriter::new(CopyToBytes::new(stdin)))))
+}
+
+fn stdout(
+    frames: impl Stream<Item = io::Result<Bytes>> + Unpin,
+) -> impl Stream<Item = io::Result<Bytes>> {
+    stream::try_unfold((frames, Vec::new()), |(mut frames, mut stderr)| async move {
+        while let Some(mut frame) = frames.try_next().await? {
+            match frame.try_get_u8() {
+                _ if frame.is_empty() => {}
+                Ok(STDOUT) => return Ok(Some((frame, (frames, stderr)))),
+                Ok(STDERR) => stderr.extend(frame.into_iter().take(MAX_STDERR - stderr.len())),
+                Ok(STATUS) => return ending(&frame, &stderr).map(|()| None),
+                _ => {}
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the exec stream was cut"))
+    })
+}
+
+fn ending(status: &[u8], stderr: &[u8]) -> io::Result<()> {
+    let status: Status = serde_json::from_slice(status)?;
+    if status.is_success() {
+        return Ok(());
+    }
+    let said = format!("{} {}", status.message, String::from_utf8_lossy(stderr));
+    Err(io::Error::other(said.trim_end()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn read(frames: &[&'static str]) -> io::Result<Vec<Bytes>> {
+        stdout(stream::iter(frames).map(|frame| Ok(Bytes::from(*frame)))).try_collect().await
+    }
+
+    #[tokio::test]
+    async fn only_a_status_of_success_ends_the_output_cleanly() {
+        let success = "\x03{\"status\":\"Success\"}";
+        let output = read(&["\x01", "\x03", "\x01a", "\x02noise", "\x01b", success]).await;
+        assert_eq!(output.unwrap(), ["a", "b"]);
+
+        let failure = "\x03{\"status\":\"Failure\",\"message\":\"exit code 1\"}";
+        let error = read(&["\x02no room\n", failure]).await.unwrap_err();
+        assert_eq!(error.to_string(), "exit code 1 no room");
+        for last in ["\x01cut short", "\x03{}", "\x03{"] {
+            assert!(read(&[last]).await.is_err(), "{last:?}");
+        }
+    }
+}

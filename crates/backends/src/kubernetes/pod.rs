@@ -1,0 +1,185 @@
+//! The pod for one sandbox: the operator's template, with what the caller asked for on top.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use k8s_openapi::{
+    DeepMerge,
+    api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec},
+};
+use sandgate_model::{Image, Resources};
+use serde_json::{Value, json};
+
+use super::{
+    Result,
+    agent::{self, Delivery},
+    config::{KubernetesConfig, Resource},
+    identity::{Identity, digest},
+    manifest, registry, template,
+};
+use crate::Launch;
+
+pub(super) const CONTAINER: &str = "sandbox";
+pub(super) const WORKSPACE_VOLUME: &str = "workspace";
+pub(super) const SEEDER: &str = "sandgate-workspace";
+/// A digest of what was asked for, by which a repeated create knows its own object.
+pub(super) const FINGERPRINT: &str = "sandgate/fingerprint";
+const ARCHITECTURE: &str = "kubernetes.io/arch";
+const AGENT_VOLUME: &str = "sandgate";
+/// `nogroup`, through which an image's unprivileged user can write to a fresh volume.
+const VOLUME_GROUP: i64 = 65534;
+
+/// The cluster's backstop, which comes well after the gateway's own limit and the agent's.
+pub(super) fn deadline_seconds(lifetime: Duration) -> u64 {
+    lifetime.as_secs().saturating_add(3600).min(i32::MAX as u64)
+}
+
+pub(super) struct Blueprint<'a> {
+    config: &'a KubernetesConfig,
+    launch: &'a Launch,
+    image: &'a Image,
+    resources: Resources,
+    template: PodTemplateSpec,
+}
+
+impl<'a> Blueprint<'a> {
+    pub(super) fn new(
+        config: &'a KubernetesConfig,
+        launch: &'a Launch,
+        image: &'a Image,
+    ) -> Result<Self> {
+        let template = template::layered(config, &image.reference, launch.owner.as_deref());
+        Ok(Self { config, launch, image, resources: config.allocate(&launch.spec)?, template })
+    }
+
+    /// Whether the template sends the pod to nodes on which the embedded agent cannot run.
+    pub(super) fn is_for_another_architecture(&self) -> bool {
+        let selector = self.template.spec.as_ref().and_then(|spec| spec.node_selector.as_ref());
+        selector.and_then(|it| it.get(ARCHITECTURE)).is_some_and(|it| it != agent::architecture())
+    }
+
+    pub(super) fn pod(&self, identity: &Identity, delivery: Delivery) -> Pod {
+        let Self { config, launch, image, .. } = self;
+        let mut metadata = self.template.metadata.clone().unwrap_or_default();
+        metadata.merge_from(identity.metadata(&launch.sandbox));
+        let asked = json!([image.reference, launch.owner, launch.spec]).to_string();
+        metadata.merge_from(manifest(json!({
+            "labels": {"sandgate/network": launch.spec.network.to_string()},
+            "annotations": {FINGERPRINT: digest(&asked)},
+        })));
+
+        let mut spec = self.template.spec.clone().unwrap_or_default();
+        let lifetime = launch.spec.max_lifetime.saturating_add(launch.startup_timeout);
+        spec.merge_from(manifest(json!({
+            "restartPolicy": "Never",
+            "shareProcessNamespace": false,
+            "activeDeadlineSeconds": deadline_seconds(lifetime),
+            "runtimeClassName": config.kata_runtime_class.as_ref().filter(|_| launch.spec.own_kernel),
+            "volumes": [{"name": AGENT_VOLUME, "emptyDir": {}}],
+            "containers": [{
+                "name": CONTAINER,
+                "image": image.reference,
+                "imagePullPolicy": registry::policy_name(image.pull),
+                "command": delivery.command(launch.startup_timeout),
+                "resources": self.container_resources(),
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+                "volumeMounts": [{"name": AGENT_VOLUME, "mountPath": agent::HOME}],
+            }],
+        })));
+        if image.credentials.is_some() {
+            registry::use_secret(&mut spec, identity.name(&launch.sandbox));
+        }
+        if let Some(labels) = self.gpu_node_labels() {
+            spec.node_selector.get_or_insert_default().extend(labels.clone());
+        }
+        match delivery {
+            Delivery::Streamed => {
+                let selector = spec.node_selector.get_or_insert_default();
+                selector.insert(ARCHITECTURE.into(), agent::architecture().into());
+            }
+            Delivery::FromImage(agent_image) => self.run_first(
+                &mut spec,
+                json!({
+                    "name": agent::COPIER,
+                    "image": agent_image,
+                    "command": ["sandgate", "copy-agent", agent::EXECUTABLE],
+                    "volumeMounts": [{"name": AGENT_VOLUME, "mountPath": agent::HOME}],
+                }),
+            ),
+        }
+        if config.resource == Resource::Sandbox {
+            self.mount_workspace(&mut spec, delivery);
+        }
+        Pod { metadata, spec: Some(spec), status: None }
+    }
+
+    fn container_resources(&self) -> Value {
+        let Resources { millicpus, burst_millicpus, memory, disk, gpus, .. } = self.resources;
+        let shares = self.config.requests;
+        let mut limits = json!({
+            "cpu": format!("{}m", burst_millicpus.unwrap_or(millicpus)),
+            "memory": memory.to_string(),
+        });
+        let mut requests = json!({
+            "cpu": format!("{}m", shares.cpu.of(millicpus.into())),
+            "memory": format!("{}Ki", shares.memory.of(memory.0 >> 10)),
+        });
+        if let Some(disk) = disk {
+            limits["ephemeral-storage"] = json!(disk.to_string());
+            // Left out, the request would be as large as the limit.
+            requests["ephemeral-storage"] = json!("0");
+        }
+        if let Some(offer) = self.config.gpus.as_ref().filter(|_| gpus > 0) {
+            limits[&offer.resource] = json!(gpus.to_string());
+        }
+        json!({"limits": limits, "requests": requests})
+    }
+
+    fn gpu_node_labels(&self) -> Option<&BTreeMap<String, String>> {
+        let model = self.resources.gpu_model.as_ref().filter(|_| self.resources.gpus > 0)?;
+        self.config.gpus.as_ref()?.models.get(model)
+    }
+
+    /// The volume also holds the agent's state, so that the sandbox's variables outlive a pause.
+    fn mount_workspace(&self, spec: &mut PodSpec, delivery: Delivery) {
+        let path = &self.config.workspace.path;
+        let security = spec.security_context.get_or_insert_default();
+        security.fs_group.get_or_insert(VOLUME_GROUP);
+        security.fs_group_change_policy.get_or_insert_with(|| "OnRootMismatch".into());
+        spec.merge_from(manifest(json!({"containers": [{"name": CONTAINER, "volumeMounts": [
+            {"name": WORKSPACE_VOLUME, "subPath": "files", "mountPath": path},
+            {"name": WORKSPACE_VOLUME, "subPath": "state", "mountPath": agent::STATE},
+        ]}]})));
+        if delivery != Delivery::Streamed {
+            return;
+        }
+        // A volume hides what the image has at its path, which is often the task itself.
+        let seed = r#"PATH=$PATH:/usr/bin:/bin; cd /.volume && [ ! -d files ] || exit 0
+            rm -rf seed && if [ -d "$0" ]; then cp -a "$0/." seed; else mkdir -m 755 seed; fi &&
+            mv seed files"#;
+        self.run_first(
+            spec,
+            json!({
+                "name": SEEDER,
+                "image": self.image.reference,
+                "imagePullPolicy": registry::policy_name(self.image.pull),
+                "command": ["/bin/sh", "-c", seed, path],
+                "volumeMounts": [{"name": WORKSPACE_VOLUME, "mountPath": "/.volume"}],
+            }),
+        );
+    }
+
+    /// Adds an init container that passes the same quotas and admission rules as the sandbox's own.
+    fn run_first(&self, spec: &mut PodSpec, container: Value) {
+        let main = spec.containers.iter().find(|container| container.name == CONTAINER);
+        let container = Container {
+            resources: main.and_then(|main| main.resources.clone()),
+            security_context: main.and_then(|main| main.security_context.clone()),
+            termination_message_policy: Some("FallbackToLogsOnError".into()),
+            ..manifest(container)
+        };
+        spec.init_containers.get_or_insert_default().insert(0, container);
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,89 @@
+//! Pulling with a caller's registry login.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use k8s_openapi::api::core::v1::{ConfigMap, LocalObjectReference, PodSpec, Secret};
+use kube::{
+    Api, Client,
+    api::{DeleteParams, ObjectMeta, PostParams},
+};
+use oci_client::Reference;
+use sandgate_model::{Image, PullPolicy};
+use serde_json::json;
+
+use super::{Result, client, identity::digest, manifest};
+use crate::BackendError;
+
+#[derive(Clone)]
+pub(super) struct Logins {
+    secrets: Api<Secret>,
+    private_repositories: Api<ConfigMap>,
+}
+
+impl Logins {
+    pub(super) fn new(client: &Client) -> Self {
+        Self {
+            secrets: Api::default_namespaced(client.clone()),
+            private_repositories: Api::default_namespaced(client.clone()),
+        }
+    }
+
+    /// Stores the image's login, if it has one, under `metadata`, and returns the image as it must be pulled.
+    ///
+    /// A node hands a cached image to any pod that names it. So once a key has brought a login for a
+    /// repository, the namespace remembers that, and each later pull from it goes past the registry.
+    pub(super) async fn admit(
+        &self,
+        image: &Image,
+        owner: Option<&str>,
+        metadata: ObjectMeta,
+    ) -> Result<Image> {
+        let reference: Reference = image.reference.parse().map_err(|error| {
+            BackendError::permanent(format_args!("`{}` is not an image: {error}", image.reference))
+        })?;
+        let private = owner.is_some() && self.is_private(&reference, image).await?;
+        if let Some(login) = &image.credentials {
+            let auth = STANDARD.encode(format!("{}:{}", login.username, login.password));
+            let file = json!({"auths": {reference.registry(): {"auth": auth}}});
+            let secret = manifest(json!({
+                "metadata": metadata,
+                "type": "kubernetes.io/dockerconfigjson",
+                "stringData": {".dockerconfigjson": file.to_string()},
+            }));
+            let stored = self.secrets.create(&PostParams::default(), &secret).await;
+            client::tolerate("AlreadyExists", stored)?;
+        }
+        Ok(Image { pull: if private { PullPolicy::Always } else { image.pull }, ..image.clone() })
+    }
+
+    async fn is_private(&self, reference: &Reference, image: &Image) -> Result<bool> {
+        let repository = format!("{}/{}", reference.registry(), reference.repository());
+        let name = format!("sg-private-{}", digest(&repository.to_lowercase()));
+        if image.credentials.is_none() {
+            return Ok(client::found(self.private_repositories.get(&name).await)?.is_some());
+        }
+        let mark =
+            manifest(json!({"metadata": {"name": name}, "data": {"repository": repository}}));
+        let marked = self.private_repositories.create(&PostParams::default(), &mark).await;
+        client::tolerate("AlreadyExists", marked).map(|()| true)
+    }
+
+    /// A gateway whose callers bring no logins needs no right to secrets.
+    pub(super) async fn forget(&self, name: &str) -> Result<()> {
+        match self.secrets.delete(name, &DeleteParams::default()).await {
+            Err(error) if client::has_reason(&error, "Forbidden") => Ok(()),
+            outcome => client::tolerate("NotFound", outcome),
+        }
+    }
+}
+
+pub(super) fn use_secret(spec: &mut PodSpec, name: String) {
+    spec.image_pull_secrets.get_or_insert_default().insert(0, LocalObjectReference { name });
+}
+
+pub(super) fn policy_name(policy: PullPolicy) -> &'static str {
+    match policy {
+        PullPolicy::Missing => "IfNotPresent",
+        PullPolicy::Always => "Always",
+        PullPolicy::Never => "Never",
+    }
+}

@@ -1,0 +1,73 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::kubernetes::manifest;
+
+fn pod(status: Value) -> Seen {
+    let pod = manifest(json!({"metadata": {"uid": "first"}, "status": status}));
+    Seen { sandbox: None, pod: Some(Arc::new(pod)) }
+}
+
+fn container(state: Value) -> Seen {
+    pod(json!({"containerStatuses": [{"name": CONTAINER, "state": state}]}))
+}
+
+fn running_in_sandbox(started_pod: &str, observed_generation: i64) -> Seen {
+    let sandbox = manifest(json!({
+        "apiVersion": "", "kind": "", "spec": {},
+        "metadata": {"generation": 2, "annotations": {STARTED_POD: started_pod}},
+        "status": {"conditions": [
+            {"type": "Ready", "status": "True", "observedGeneration": observed_generation,
+             "lastTransitionTime": "2026-01-01T00:00:00Z"},
+        ]},
+    }));
+    Seen { sandbox: Some(Arc::new(sandbox)), ..container(json!({"running": {}})) }
+}
+
+fn end_reason(seen: &Seen) -> Option<EndReason> {
+    match seen.health() {
+        Health::Ended { reason, .. } => Some(reason),
+        _ => None,
+    }
+}
+
+#[test]
+fn each_ending_has_its_reason() {
+    let exit =
+        |code, reason| container(json!({"terminated": {"exitCode": code, "reason": reason}}));
+    let failed = |reason| pod(json!({"phase": "Failed", "reason": reason}));
+    for (seen, reason) in [
+        (exit(137, "OOMKilled"), EndReason::OutOfMemory),
+        (exit(137, "Error"), EndReason::BackendLost),
+        (exit(exit_status::IDLE, "OOMKilled"), EndReason::Idle),
+        (exit(exit_status::LIFETIME, "Error"), EndReason::Lifetime),
+        (failed("Evicted"), EndReason::Evicted),
+        (failed("DeadlineExceeded"), EndReason::Lifetime),
+    ] {
+        assert_eq!(end_reason(&seen), Some(reason));
+    }
+}
+
+#[test]
+fn a_pull_fails_the_start_unless_its_cause_will_pass() {
+    let fails = |reason, message| {
+        let seen = container(json!({"waiting": {"reason": reason, "message": message}}));
+        matches!(seen.stage(), Stage::Failed(_))
+    };
+    assert!(fails("ErrImagePull", "a:1: not found"));
+    assert!(fails("ImagePullBackOff", "Back-off pulling image: ErrImagePull: not found"));
+    assert!(!fails("ErrImagePull", "pull QPS exceeded"));
+    assert!(!fails("ContainerCreating", ""));
+}
+
+#[test]
+fn a_condition_about_an_earlier_spec_is_not_believed() {
+    assert!(matches!(running_in_sandbox("first", 2).stage(), Stage::Running(_)));
+    assert!(matches!(running_in_sandbox("first", 1).stage(), Stage::Waiting(_)));
+}
+
+#[test]
+fn a_replacement_pod_is_not_the_sandbox() {
+    assert_eq!(running_in_sandbox("first", 2).health(), Health::Running);
+    assert_eq!(end_reason(&running_in_sandbox("earlier", 2)), Some(EndReason::BackendLost));
+}

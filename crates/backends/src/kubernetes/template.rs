@@ -1,0 +1,154 @@
+//! The operator's say in what a pod looks like: one template for all, and profiles for some.
+
+use k8s_openapi::{DeepMerge, api::core::v1::PodTemplateSpec};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{config::KubernetesConfig, manifest, pod::CONTAINER};
+
+/// A pod template in which every field is one that Kubernetes has. Dropping a misspelt
+/// `runtimeClassName` in silence would leave sandboxes less isolated than the operator believes.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(try_from = "Value")]
+pub(super) struct Template(Box<PodTemplateSpec>);
+
+impl TryFrom<Value> for Template {
+    type Error = String;
+
+    fn try_from(written: Value) -> Result<Self, String> {
+        let template: PodTemplateSpec =
+            serde_json::from_value(written.clone()).map_err(|error| error.to_string())?;
+        if let Some(field) = dropped_field(&written, &json!(template)) {
+            return Err(format!("a pod template has no field `{}`", &field[1..]));
+        }
+        let mut containers = template.spec.iter().flat_map(|spec| &spec.containers);
+        if containers.any(|container| container.name != CONTAINER && container.image.is_none()) {
+            return Err(format!("a container needs an `image`, or `name = \"{CONTAINER}\"`"));
+        }
+        Ok(Self(Box::new(template)))
+    }
+}
+
+fn dropped_field(written: &Value, kept: &Value) -> Option<String> {
+    match written {
+        Value::Object(fields) => fields.iter().find_map(|(name, value)| {
+            let below =
+                kept.get(name).map_or(Some(String::new()), |kept| dropped_field(value, kept));
+            Some(format!(".{name}{}", below?))
+        }),
+        Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| {
+            Some(format!("[{index}]{}", dropped_field(item, &kept[index])?))
+        }),
+        _ => None,
+    }
+}
+
+/// Changes to the template for the sandboxes that match both of its lists. An empty list matches all.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Profile {
+    images: Vec<String>,
+    keys: Vec<String>,
+    /// Adds what `dockerd` needs.
+    docker: bool,
+    template: Template,
+}
+
+impl Profile {
+    pub(super) fn has_no_condition(&self) -> bool {
+        self.images.is_empty() && self.keys.is_empty()
+    }
+
+    fn matches(&self, image: &str, key: Option<&str>) -> bool {
+        (self.images.is_empty() || self.images.iter().any(|pattern| glob(pattern, image)))
+            && (self.keys.is_empty() || self.keys.iter().any(|name| Some(name.as_str()) == key))
+    }
+}
+
+/// Whether `text` is `pattern` with something, or nothing, in place of each `*`.
+fn glob(pattern: &str, text: &str) -> bool {
+    let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, end) = tail.rsplit_once('*').unwrap_or(("", tail));
+    text.strip_prefix(head)
+        .and_then(|rest| rest.strip_suffix(end))
+        .and_then(|rest| {
+            middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1))
+        })
+        .is_some()
+}
+
+/// Safe defaults, then the operator's template, then each profile that matches.
+pub(super) fn layered(
+    config: &KubernetesConfig,
+    image: &str,
+    key: Option<&str>,
+) -> PodTemplateSpec {
+    let mut template = safe_defaults();
+    template.merge_from(*config.template.0.clone());
+    for profile in config.profiles.values().filter(|profile| profile.matches(image, key)) {
+        if profile.docker {
+            template.merge_from(docker_in_docker());
+        }
+        template.merge_from(*profile.template.0.clone());
+    }
+    template
+}
+
+fn safe_defaults() -> PodTemplateSpec {
+    manifest(json!({
+        // To move a sandbox to another node is to lose it.
+        "metadata": {"annotations": {
+            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+            "karpenter.sh/do-not-disrupt": "true",
+        }},
+        "spec": {
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "terminationGracePeriodSeconds": 2,
+            "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+            "containers": [{"name": CONTAINER, "securityContext": {"privileged": false}}],
+        },
+    }))
+}
+
+/// Docker's overlays cannot lie on the container's own overlay, hence the volume.
+fn docker_in_docker() -> PodTemplateSpec {
+    manifest(json!({"spec": {
+        "volumes": [{"name": "docker", "emptyDir": {}}],
+        "containers": [{
+            "name": CONTAINER,
+            "securityContext": {"privileged": true},
+            "volumeMounts": [{"name": "docker", "mountPath": "/var/lib/docker"}],
+        }],
+    }}))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        for (pattern, text) in [("a", "a"), ("*", ""), ("a/*", "a/b:1"), ("a*b*c*d", "axbcxd")] {
+            assert!(glob(pattern, text), "{pattern} {text}");
+        }
+        for (pattern, text) in [("a", "ab"), ("a/*", "x/a/b"), ("a*a", "a"), ("*b*c*", "cb")] {
+            assert!(!glob(pattern, text), "{pattern} {text}");
+        }
+    }
+
+    #[test]
+    fn a_misspelt_field_is_named() {
+        let written = json!({"spec": {"tolerations": [{"key": "a"}, {"efect": "NoSchedule"}]}});
+        assert_eq!(
+            Template::try_from(written).unwrap_err(),
+            "a pod template has no field `spec.tolerations[1].efect`"
+        );
+    }
+
+    #[test]
+    fn settings_for_a_misnamed_container_are_refused() {
+        let written = json!({"spec": {"containers": [{"name": "main", "workingDir": "/"}]}});
+        assert!(Template::try_from(written).unwrap_err().contains("name = \"sandbox\""));
+    }
+}
