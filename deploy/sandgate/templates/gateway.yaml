@@ -1,0 +1,89 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "sandgate.metadata" (list . .Release.Namespace) | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "sandgate.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "sandgate.selector" . | nindent 8 }}
+      annotations:
+        checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ .Release.Name | quote }}
+      # They would set SANDGATE_* variables.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 120
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "sandgate.selector" . | nindent 14 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: gateway
+          image: {{ .Values.image | quote }}
+          command: [sandgate, serve, "--listen=0.0.0.0:8080", --data-dir=/data/sandgate, --config=/config/sandgate.toml]
+          env:
+            - {name: DATABASE_URL, valueFrom: {secretKeyRef: {{ toJson .Values.databaseUrl }}}}
+            - {name: SANDGATE_ADMIN_KEY, valueFrom: {secretKeyRef: {{ toJson .Values.adminKey }}}}
+            {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - {name: http, containerPort: 8080}
+          startupProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 1, failureThreshold: 300}
+          readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 5, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5, failureThreshold: 6}
+          # Requests keep arriving until every node has dropped this replica from the Service.
+          lifecycle: {preStop: {sleep: {seconds: 5}}}
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: scratch, mountPath: /data}
+            - {name: scratch, mountPath: /tmp, subPath: tmp}
+      volumes:
+        - {name: config, configMap: {name: {{ .Release.Name | quote }}}}
+        - {name: scratch, emptyDir: {}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "sandgate.metadata" (list . .Release.Namespace) | nindent 2 }}
+  annotations: {{ toJson .Values.service.annotations }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "sandgate.selector" . | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.service.port }}, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "sandgate.metadata" (list . .Release.Namespace) | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "sandgate.selector" . | nindent 6 }}

@@ -1,0 +1,43 @@
+# Built from docker/Dockerfile, as in registry.example.com/sandgate:0.1.0. Required.
+image: ""
+imagePullSecrets: []
+
+# Both come from Secrets that you make, so no value here is secret.
+databaseUrl: {name: sandgate, key: database-url}
+adminKey: {name: sandgate, key: admin-key}
+# More variables for the gateway, as in a container's `env`.
+env: []
+
+sandboxes:
+  # Default: <release>-sandboxes. Never the gateway's own, since whoever may create pods can read secrets.
+  namespace: ""
+  createNamespace: true
+
+# The configuration file, in YAML. The chart fills in `kind`, `namespace`, `agent_image` and
+# `network_policy` of the backend `cluster`.
+config:
+  backends:
+    cluster:
+      resource: pod
+
+networkPolicy:
+  enabled: true
+  # Where sandboxes may send DNS queries.
+  dns:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}
+      podSelector: {matchLabels: {k8s-app: kube-dns}}
+  # Opens public addresses, less `blockedRanges`.
+  internet: true
+  # Public ranges that belong to your cluster. Private and link-local ones are always blocked.
+  blockedRanges: []
+  # Egress rules for what sandboxes may reach besides, such as a model server.
+  allow: []
+
+replicas: 2
+service: {type: ClusterIP, port: 8080, annotations: {}}
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+  limits: {memory: 2Gi}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
