@@ -1,1 +1,51 @@
-fn main() {}
+//! The static program inside every sandbox. It runs commands, keeps sessions and moves files for the gateway.
+//!
+//! One thread does all of it: a call is a few system calls, and handing it to another thread costs more.
+
+mod account;
+mod agent;
+mod bridge;
+mod clock;
+mod environment;
+mod execute;
+mod files;
+mod ledger;
+mod listener;
+mod oom;
+mod options;
+mod output;
+mod process;
+mod routes;
+mod scratch;
+
+use std::{error::Error, process::ExitCode};
+
+use crate::{agent::Agent, listener::Listener, options::Options};
+
+const USAGE: &str = "usage: sandgate-agent connect
+       sandgate-agent serve [--listen-fd N] [--user USER[:GROUP]] [--state-dir DIR]
+                            [--oom-counter-fd N] [--deadline SECONDS]";
+
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    eprintln!("sandgate-agent: {error}");
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<(), Box<dyn Error>> {
+    let mut arguments = std::env::args().skip(1);
+    match arguments.next().as_deref() {
+        Some("serve") => serve(Options::parse(arguments)?),
+        Some("connect") => Ok(bridge::connect()?),
+        _ => Err(USAGE.into()),
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
+    let listener = Listener::open(options.listener.take())?;
+    let agent = Agent::start(options)?;
+    tokio::spawn(listener.serve(agent));
+    let status = agent.clock.run_out().await;
+    std::process::exit(status)
+}

@@ -1,6 +1,10 @@
 //! The messages between the gateway and the agent in a sandbox, and the gateway's client for them.
 
 pub mod calls;
+mod client;
 mod refusal;
+pub mod wire;
 
+pub use client::{Link, LinkError};
 pub use refusal::{Refusal, RefusalKind};
+pub use wire::Payload;

@@ -1,5 +1,7 @@
 //! How the agent says no.
 
+use std::{fmt::Display, io};
+
 use serde::{Deserialize, Serialize};
 
 /// The agent understood the call and did not carry it out. The message is fit for the caller.
@@ -8,6 +10,32 @@ use serde::{Deserialize, Serialize};
 pub struct Refusal {
     pub kind: RefusalKind,
     pub message: String,
+}
+
+impl Refusal {
+    pub fn new(kind: RefusalKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(RefusalKind::Invalid, message)
+    }
+
+    /// Reads "cannot `action`: the reason".
+    pub fn cannot(action: impl Display, error: impl Into<io::Error>) -> Self {
+        use io::ErrorKind::*;
+        let error = error.into();
+        let kind = match error.kind() {
+            NotFound => RefusalKind::NotFound,
+            AlreadyExists => RefusalKind::AlreadyExists,
+            PermissionDenied | ReadOnlyFilesystem => RefusalKind::PermissionDenied,
+            StorageFull | QuotaExceeded | FileTooLarge => RefusalKind::DiskFull,
+            InvalidInput | InvalidFilename | InvalidData | IsADirectory | NotADirectory
+            | DirectoryNotEmpty => RefusalKind::Invalid,
+            _ => RefusalKind::Internal,
+        };
+        Self::new(kind, format!("cannot {action}: {error}"))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -39,7 +39,7 @@ pub struct Execute {
     /// Bytes kept of each stream: past this, its head and tail with a mark between them.
     pub output_cap: usize,
 }
-call!(Execute, "/execute" => Outcome);
+call!(Execute, "/execute" => Outcome, at most |call| Outcome::size_limit(call.output_cap));
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
@@ -50,6 +50,12 @@ pub struct Outcome {
     pub duration: Duration,
     /// The session's shell was lost, so its next command gets a fresh one.
     pub shell_replaced: bool,
+}
+
+impl Outcome {
+    pub(super) fn size_limit(output_cap: usize) -> usize {
+        output_cap.saturating_mul(2).saturating_add(64 << 10)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

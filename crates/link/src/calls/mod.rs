@@ -16,13 +16,23 @@ pub type Env = std::collections::BTreeMap<String, String>;
 pub trait Call: Serialize + DeserializeOwned + Send + Sync {
     const PATH: &'static str;
     type Reply: Serialize + DeserializeOwned + Send;
+
+    /// The longest reply that the gateway will read, since a workload can replace the agent.
+    fn reply_limit(&self) -> usize {
+        16 << 20
+    }
 }
 
 macro_rules! call {
-    ($call:ty, $path:literal => $reply:ty) => {
+    ($call:ty, $path:literal => $reply:ty $(, at most $limit:expr)?) => {
         impl $crate::calls::Call for $call {
             const PATH: &'static str = $path;
             type Reply = $reply;
+
+            $(fn reply_limit(&self) -> usize {
+                let limit: fn(&Self) -> usize = $limit;
+                limit(self)
+            })?
         }
     };
 }

@@ -12,6 +12,17 @@ pub mod exit_status {
     pub const LIFETIME: i32 = 76;
 }
 
+/// The first call on every link. Its shape never changes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Hello {}
+call!(Hello, "/hello" => Greeting, at most |_| 1024);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Greeting {
+    pub version: u32,
+    pub boot_id: String,
+}
+
 /// Hands the sandbox to its owner, and restarts the idle clock. Safe to repeat.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Configure {

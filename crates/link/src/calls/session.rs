@@ -39,7 +39,7 @@ pub struct RunInSession {
     pub timeout: Option<Duration>,
     pub output_cap: usize,
 }
-call!(RunInSession, "/sessions/run" => Outcome);
+call!(RunInSession, "/sessions/run" => Outcome, at most |call| Outcome::size_limit(call.output_cap));
 
 /// Ends a session's shell. A missing session is no error.
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,0 +1,112 @@
+//! Users, read straight from `/etc/passwd` and `/etc/group`: a static program has no name service.
+
+use std::{fs, io, os::fd::AsFd};
+
+use rustix::{
+    fs::{Gid, Uid},
+    io::Errno,
+    process::{getegid, geteuid},
+};
+use sandgate_link::Refusal;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Account {
+    pub name: String,
+    pub home: String,
+    pub uid: Uid,
+    pub gid: Gid,
+    pub groups: Vec<Gid>,
+}
+
+impl Account {
+    /// Takes `USER[:GROUP]`, by name or number, as an image's `USER` does.
+    pub(crate) fn look_up(spec: &str) -> Result<Self, Refusal> {
+        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+        Self::find(spec, &read("/etc/passwd"), &read("/etc/group"))
+    }
+
+    pub(crate) fn current() -> Self {
+        let ids = format!("{}:{}", geteuid().as_raw(), getegid().as_raw());
+        Self::look_up(&ids).expect("numbers need no entry")
+    }
+
+    fn find(spec: &str, passwd: &str, group_file: &str) -> Result<Self, Refusal> {
+        let unknown = |what, name| Refusal::invalid(format!("the sandbox has no {what} {name:?}"));
+        let (user, group) = spec.split_once(':').unwrap_or((spec, ""));
+        // Root exists even in an image with no files.
+        let entry = rows(passwd)
+            .chain(rows("root:x:0:0::/root"))
+            .find(|row| row.len() > 5 && (row[0] == user || row[2] == user))
+            .unwrap_or_else(|| vec![user, "", user, "0", "", "/"]);
+        let uid = id(entry[2]).ok_or_else(|| unknown("user", user))?;
+        let gid = match group {
+            "" => entry[3],
+            _ => rows(group_file).find(|row| row[0] == group).map_or(group, |row| row[2]),
+        };
+        let gid = id(gid).ok_or_else(|| unknown("group", group))?;
+        let memberships = rows(group_file)
+            .filter(|row| row[3].split(',').any(|member| member == entry[0]))
+            .filter_map(|row| id(row[2]));
+        Ok(Self {
+            name: entry[0].to_owned(),
+            home: entry[5].to_owned(),
+            uid: Uid::from_raw(uid),
+            gid: Gid::from_raw(gid),
+            groups: [gid].into_iter().chain(memberships).map(Gid::from_raw).collect(),
+        })
+    }
+
+    pub(crate) fn is_the_agents(&self) -> bool {
+        (self.uid, self.gid) == (geteuid(), getegid())
+    }
+
+    /// Hands over something that the agent has just created.
+    pub(crate) fn take(&self, file: impl AsFd) -> io::Result<()> {
+        if self.is_the_agents() { Ok(()) } else { set_owner(file, self.uid, self.gid) }
+    }
+}
+
+/// Leaves the owner as it is where the agent is not root, or the sandbox has only one id.
+pub(crate) fn set_owner(file: impl AsFd, uid: Uid, gid: Gid) -> io::Result<()> {
+    match rustix::fs::fchown(file, Some(uid), Some(gid)) {
+        Ok(()) | Err(Errno::PERM | Errno::INVAL) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn rows(file: &str) -> impl Iterator<Item = Vec<&str>> {
+    file.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|row| row.len() > 3)
+}
+
+/// To the kernel the highest number means "no change", which would leave a command running as root.
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn find(spec: &str) -> Result<String, String> {
+        let passwd = "# users\nann:x:1000:100:Ann:/home/ann:/bin/sh\r\n";
+        let groups = "users:x:100:\nwheel:x:10:bob,ann\n";
+        let user = Account::find(spec, passwd, groups).map_err(|refusal| refusal.message)?;
+        let groups: Vec<_> = user.groups.iter().map(|gid| gid.as_raw()).collect();
+        Ok(format!("{} {} {groups:?} {}", user.name, user.uid.as_raw(), user.home))
+    }
+
+    #[test]
+    fn users_and_groups_go_by_name_or_number() {
+        assert_eq!(find("ann").unwrap(), "ann 1000 [100, 10] /home/ann");
+        assert_eq!(find("1000:7").unwrap(), "ann 1000 [7, 10] /home/ann");
+        assert_eq!(find("42:wheel").unwrap(), "42 42 [10] /");
+        assert_eq!(find("root").unwrap(), "root 0 [0] /root");
+    }
+
+    #[test]
+    fn an_unknown_name_is_named() {
+        assert_eq!(find("bob").unwrap_err(), r#"the sandbox has no user "bob""#);
+        assert_eq!(find("ann:staff").unwrap_err(), r#"the sandbox has no group "staff""#);
+        assert!(find("4294967295").is_err());
+    }
+}

@@ -1,0 +1,98 @@
+//! The state that all calls share, and the calls about the sandbox as a whole.
+
+use std::{
+    error::Error,
+    hash::{BuildHasher, RandomState},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use sandgate_link::{
+    Refusal,
+    calls::{Activity, Configure, Greeting, Hello, Status},
+    wire,
+};
+
+use crate::{
+    account::Account, clock::Clock, environment::Environment, ledger::Ledger, oom::OomCounter,
+    options::Options, process::Children, scratch::Scratch,
+};
+
+pub(crate) struct Agent {
+    pub children: Children,
+    pub clock: Clock,
+    pub environment: Environment,
+    pub ledger: Ledger,
+    pub oom: OomCounter,
+    pub scratch: Scratch,
+    boot_id: String,
+    user: Arc<Account>,
+    working_dir: PathBuf,
+}
+
+impl Agent {
+    /// The agent lives as long as the process, so its tasks simply borrow it.
+    pub(crate) fn start(options: Options) -> Result<&'static Self, Box<dyn Error>> {
+        let user = match &options.user {
+            Some(user) => Account::look_up(user)?,
+            None => Account::current(),
+        };
+        let agent: &Self = Box::leak(Box::new(Self {
+            children: Children::new()?,
+            clock: Clock::new(options.deadline),
+            environment: Environment::load(&options.state_dir, &user),
+            ledger: Ledger::default(),
+            oom: OomCounter::open(options.oom_counter),
+            scratch: Scratch::new(&options.state_dir),
+            boot_id: format!("{:016x}{:016x}", random(), random()),
+            user: Arc::new(user),
+            working_dir: std::env::current_dir().unwrap_or_else(|_| "/".into()),
+        }));
+        tokio::spawn(agent.children.reap()?);
+        Ok(agent)
+    }
+
+    /// The named user, or else the sandbox's.
+    pub(crate) fn account(&self, user: Option<&str>) -> Result<Arc<Account>, Refusal> {
+        user.map_or_else(|| Ok(self.user.clone()), |user| Account::look_up(user).map(Arc::new))
+    }
+
+    /// Anchors a caller's path at the working directory.
+    pub(crate) fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.working_dir.join(path)
+    }
+
+    /// Where a command starts. A sandbox stays usable after its working directory is removed.
+    pub(crate) fn start_dir(&self, cwd: Option<&str>) -> PathBuf {
+        match cwd {
+            Some(cwd) => self.path(cwd),
+            None if self.working_dir.is_dir() => self.working_dir.clone(),
+            None => "/".into(),
+        }
+    }
+}
+
+/// For names that must not collide.
+pub(crate) fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+pub(crate) async fn hello(agent: &Agent, _: Hello) -> Result<Greeting, Refusal> {
+    Ok(Greeting { version: wire::VERSION, boot_id: agent.boot_id.clone() })
+}
+
+pub(crate) async fn configure(agent: &Agent, call: Configure) -> Result<(), Refusal> {
+    agent.environment.extend(call.env)?;
+    agent.clock.limit(
+        call.idle_timeout.saturating_add(call.grace),
+        call.lifetime_left.saturating_add(call.grace),
+    );
+    Ok(())
+}
+
+pub(crate) async fn status(agent: &Agent, call: Status) -> Result<Activity, Refusal> {
+    if call.touch {
+        drop(agent.clock.busy());
+    }
+    Ok(Activity { idle_for: agent.clock.idle_for() })
+}

@@ -1,0 +1,142 @@
+use std::{
+    fs::{self, File, Metadata},
+    io::{self, ErrorKind, Seek, Write},
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use futures::TryStreamExt;
+use rustix::fs::{Gid, MemfdFlags, Uid};
+use sandgate_link::{
+    Payload, Refusal,
+    calls::{WriteFile, Written},
+};
+
+use super::not_a_file;
+use crate::{
+    account::{self, Account},
+    agent::{Agent, random},
+    scratch::ScratchPath,
+};
+
+/// Replacing a larger file can wait for the disk, so another thread does it.
+const QUICK_TO_REPLACE: u64 = 1 << 20;
+
+pub(crate) async fn write(
+    agent: &Agent,
+    call: WriteFile,
+    mut content: Payload,
+) -> Result<(Written, Option<Payload>), Refusal> {
+    let owner = agent.account(call.user.as_deref())?;
+    let written = async {
+        let mut draft = Draft::begin(&agent.path(&call.path), &owner)?;
+        let mut bytes = 0;
+        while let Some(chunk) = content.try_next().await? {
+            draft.file.write_all(&chunk)?;
+            bytes += chunk.len() as u64;
+            tokio::task::consume_budget().await;
+        }
+        if bytes <= QUICK_TO_REPLACE {
+            draft.commit(&owner)?;
+        } else {
+            tokio::task::spawn_blocking(move || draft.commit(&owner)).await??;
+        }
+        io::Result::Ok((Written { bytes }, None))
+    };
+    written.await.map_err(|error| Refusal::cannot(format!("write {}", call.path), error))
+}
+
+/// The next content of a file. Nothing changes until it is committed.
+pub(crate) struct Draft {
+    pub file: File,
+    /// `None` where the target's folder takes no new file, and the draft is in memory.
+    path: Option<ScratchPath>,
+    target: PathBuf,
+    existing: Option<Metadata>,
+}
+
+impl Draft {
+    pub(crate) fn begin(path: &Path, owner: &Account) -> io::Result<Self> {
+        let (target, existing) = follow_links(path)?;
+        if let Some(metadata) = existing.as_ref().filter(|metadata| !metadata.is_file()) {
+            return Err(not_a_file(metadata));
+        }
+        if target.as_os_str().as_bytes().ends_with(b"/") {
+            return Err(ErrorKind::IsADirectory.into());
+        }
+        let folder = target.ancestors().skip(1).find(|folder| folder.exists());
+        let name = format!(".sandgate-{:016x}", random());
+        let path = folder.ok_or(ErrorKind::NotFound)?.join(name);
+        let (file, path) = match File::create_new(&path) {
+            Ok(file) => (file, Some(ScratchPath(path))),
+            Err(error) if existing.is_some() && takes_no_new_file(&error) => {
+                (rustix::fs::memfd_create("draft", MemfdFlags::CLOEXEC)?.into(), None)
+            }
+            Err(error) => return Err(error),
+        };
+        match &existing {
+            Some(old) => {
+                account::set_owner(&file, Uid::from_raw(old.uid()), Gid::from_raw(old.gid()))?;
+                file.set_permissions(old.permissions())?;
+            }
+            None => owner.take(&file)?,
+        }
+        Ok(Self { file, path, target, existing })
+    }
+
+    pub(crate) fn commit(mut self, owner: &Account) -> io::Result<()> {
+        match (&self.existing, self.target.parent()) {
+            // Writing has cleared the set-id bits.
+            (Some(old), _) => self.file.set_permissions(old.permissions())?,
+            (None, Some(folder)) => create_folders(folder, owner)?,
+            (None, None) => {}
+        }
+        match self.path.as_ref().map(|path| fs::rename(&path.0, &self.target)) {
+            Some(Err(error)) if cannot_be_replaced(&error) => {}
+            Some(result) => return result,
+            None => {}
+        }
+        self.file.rewind()?;
+        io::copy(&mut self.file, &mut File::create(&self.target)?).map(drop)
+    }
+}
+
+/// As in `/proc`, on a read-only root with a file mounted in, or in another user's folder.
+fn takes_no_new_file(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    matches!(error.kind(), NotFound | PermissionDenied | ReadOnlyFilesystem)
+}
+
+/// As with a mount point, such as a pod's `/etc/hosts`.
+fn cannot_be_replaced(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    matches!(error.kind(), ResourceBusy | CrossesDevices | PermissionDenied)
+}
+
+/// Where a write to `path` lands, and what is there now. Unlike `canonicalize`, it follows a dangling link.
+fn follow_links(path: &Path) -> io::Result<(PathBuf, Option<Metadata>)> {
+    const LINK_LIMIT: usize = 40;
+    let mut path = path.to_owned();
+    for _ in 0..LINK_LIMIT {
+        match fs::symlink_metadata(&path) {
+            Ok(metadata) if metadata.is_symlink() => path = path.with_file_name(path.read_link()?),
+            Ok(metadata) => return Ok((path, Some(metadata))),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok((path, None)),
+            Err(error) => return Err(error),
+        }
+    }
+    Err(io::Error::new(ErrorKind::InvalidInput, "too many levels of symbolic links"))
+}
+
+/// Creates a folder and any that are missing above it, all for `owner`.
+pub(crate) fn create_folders(folder: &Path, owner: &Account) -> io::Result<()> {
+    let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.is_dir()).collect();
+    for folder in missing.into_iter().rev() {
+        match fs::create_dir(folder) {
+            Ok(()) => owner.take(File::open(folder)?)?,
+            Err(_) if folder.is_dir() => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! Remembers commands by id, so that one sent twice runs once.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use sandgate_link::{
+    Refusal, RefusalKind,
+    calls::{Once, Outcome},
+};
+use tokio::{sync::oneshot, time::Instant};
+
+use crate::agent::Agent;
+
+/// Running or queued.
+const COMMANDS_AT_ONCE: usize = 2048;
+/// Of each kind: ids that callers chose, and ids that the gateway chose.
+const IDS_KEPT: usize = 4096;
+/// The sandbox's memory pays for this. The latest result is kept whatever its size.
+const OUTPUT_KEPT: usize = 16 << 20;
+/// Allows for the time that a repeat spent on its way here.
+const TRANSIT: Duration = Duration::from_secs(5);
+
+type Id = [u8; 16];
+type Verdict = Result<Outcome, Refusal>;
+
+pub(crate) fn fingerprint(command: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    command.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Runs what `begin` returns, unless the id is known. It goes on if this future is dropped.
+///
+/// A refusal means that nothing ran, so the id stays free.
+pub(crate) async fn once<F>(
+    agent: &'static Agent,
+    once: Once,
+    fingerprint: u64,
+    begin: impl FnOnce() -> Result<F, Refusal>,
+) -> Verdict
+where
+    F: Future<Output = Verdict> + Send + 'static,
+{
+    let (waiter, verdict) = oneshot::channel();
+    if agent.ledger.0.lock().admit(once, fingerprint, waiter)? {
+        let (command, busy) = (begin(), agent.clock.busy());
+        tokio::spawn(async move {
+            let verdict = async { command?.await }.await;
+            agent.ledger.0.lock().settle(once, verdict);
+            drop(busy);
+        });
+    }
+    verdict.await.expect("every admitted command is settled")
+}
+
+#[derive(Default)]
+pub(crate) struct Ledger(Mutex<Book>);
+
+#[derive(Default)]
+struct Book {
+    entries: HashMap<Id, Entry>,
+    running: usize,
+    /// Oldest first. Callers' ids are apart, so that other traffic does not push them out.
+    finished: [VecDeque<Id>; 2],
+    /// Those of `finished` that still hold output.
+    holding: [VecDeque<Id>; 2],
+    held_bytes: usize,
+    latest_forgotten_arrival: Option<Instant>,
+}
+
+struct Entry {
+    fingerprint: u64,
+    arrived: Instant,
+    state: State,
+}
+
+enum State {
+    Running(Vec<oneshot::Sender<Verdict>>),
+    Finished(Box<Outcome>),
+    Expired,
+}
+
+impl Book {
+    /// Sees to it that `waiter` gets the verdict, and says whether the command has yet to be started.
+    fn admit(
+        &mut self,
+        once: Once,
+        fingerprint: u64,
+        waiter: oneshot::Sender<Verdict>,
+    ) -> Result<bool, Refusal> {
+        let expired = || {
+            let message = "the command may have run, but its result is no longer kept";
+            Refusal::new(RefusalKind::OutcomeUnknown, message)
+        };
+        if let Some(entry) = self.entries.get_mut(&once.id) {
+            if entry.fingerprint != fingerprint {
+                let message = "this idempotency key was already used for a different command";
+                return Err(Refusal::new(RefusalKind::Conflict, message));
+            }
+            match &mut entry.state {
+                State::Running(waiters) => {
+                    waiters.retain(|waiter| !waiter.is_closed());
+                    waiters.push(waiter);
+                }
+                State::Finished(outcome) => drop(waiter.send(Ok(Outcome::clone(outcome)))),
+                State::Expired => return Err(expired()),
+            }
+            return Ok(false);
+        }
+        if let (Some(age), Some(forgotten)) = (once.first_sent, self.latest_forgotten_arrival)
+            && forgotten.elapsed() <= age.saturating_add(TRANSIT)
+        {
+            return Err(expired());
+        }
+        if self.running == COMMANDS_AT_ONCE {
+            let message = format!("the sandbox already has {COMMANDS_AT_ONCE} commands under way");
+            return Err(Refusal::new(RefusalKind::LimitReached, message));
+        }
+        self.running += 1;
+        let state = State::Running(vec![waiter]);
+        self.entries.insert(once.id, Entry { fingerprint, arrived: Instant::now(), state });
+        Ok(true)
+    }
+
+    fn settle(&mut self, once: Once, verdict: Verdict) {
+        self.running -= 1;
+        let Some(mut entry) = self.entries.remove(&once.id) else { return };
+        if let State::Running(waiters) = entry.state {
+            waiters.into_iter().for_each(|waiter| drop(waiter.send(verdict.clone())));
+        }
+        let Ok(outcome) = verdict else { return };
+        let (kind, size) = (usize::from(once.chosen_by_caller), size_of_output(&outcome));
+        self.make_room(kind);
+        if size > 0 {
+            self.held_bytes += size;
+            self.holding[kind].push_back(once.id);
+        }
+        self.finished[kind].push_back(once.id);
+        entry.state = State::Finished(Box::new(outcome));
+        self.entries.insert(once.id, entry);
+    }
+
+    fn make_room(&mut self, kind: usize) {
+        if self.finished[kind].len() == IDS_KEPT
+            && let Some(id) = self.finished[kind].pop_front()
+        {
+            self.holding[kind].pop_front_if(|oldest| *oldest == id);
+            self.expire(id);
+            let arrived = self.entries.remove(&id).map(|entry| entry.arrived);
+            self.latest_forgotten_arrival = self.latest_forgotten_arrival.max(arrived);
+        }
+        while self.held_bytes > OUTPUT_KEPT
+            && let Some(id) = self.holding.iter_mut().find_map(VecDeque::pop_front)
+        {
+            self.expire(id);
+        }
+    }
+
+    fn expire(&mut self, id: Id) {
+        if let Some(entry) = self.entries.get_mut(&id)
+            && let State::Finished(outcome) = std::mem::replace(&mut entry.state, State::Expired)
+        {
+            self.held_bytes -= size_of_output(&outcome);
+        }
+    }
+}
+
+fn size_of_output(outcome: &Outcome) -> usize {
+    outcome.stdout.len() + outcome.stderr.len()
+}

@@ -1,0 +1,76 @@
+//! Accepts links.
+
+use std::{
+    convert::Infallible,
+    io,
+    os::{
+        fd::OwnedFd,
+        linux::net::SocketAddrExt,
+        unix::net::{self, SocketAddr},
+    },
+    time::Duration,
+};
+
+use futures::FutureExt;
+use hyper::{server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use sandgate_link::wire;
+use tokio::net::{UnixListener, UnixStream};
+
+use crate::{agent::Agent, routes};
+
+const CALLS_PER_LINK: u32 = 4096;
+
+/// An abstract name, which no change to the sandbox's files can remove.
+pub(crate) fn default_address() -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name("sandgate-agent")
+}
+
+pub(crate) struct Listener {
+    socket: UnixListener,
+    /// An abstract socket has no permissions, and any user of the sandbox can reach it.
+    checks_peer: bool,
+}
+
+impl Listener {
+    pub(crate) fn open(inherited: Option<OwnedFd>) -> io::Result<Self> {
+        let checks_peer = inherited.is_none();
+        let socket = match inherited {
+            Some(fd) => net::UnixListener::from(fd),
+            None => net::UnixListener::bind_addr(&default_address()?)?,
+        };
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket: UnixListener::from_std(socket)?, checks_peer })
+    }
+
+    pub(crate) async fn serve(self, agent: &'static Agent) {
+        loop {
+            match self.socket.accept().await {
+                Ok((stream, _)) if self.admits(&stream) => drop(tokio::spawn(link(agent, stream))),
+                Ok(_) => {}
+                // Out of descriptors or memory, for now.
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    }
+
+    fn admits(&self, stream: &UnixStream) -> bool {
+        let own_uid = rustix::process::geteuid().as_raw();
+        !self.checks_peer || stream.peer_cred().is_ok_and(|peer| peer.uid() == own_uid)
+    }
+}
+
+async fn link(agent: &'static Agent, stream: UnixStream) -> hyper::Result<()> {
+    let service = service_fn(|request| routes::answer(agent, request).map(Ok::<_, Infallible>));
+    http2::Builder::new(TokioExecutor::new())
+        .initial_stream_window_size(wire::STREAM_WINDOW)
+        .initial_connection_window_size(wire::CONNECTION_WINDOW)
+        .max_frame_size(wire::FRAME_SIZE)
+        .max_concurrent_streams(CALLS_PER_LINK)
+        // Many callers may hang up at once, and that must not cost the others their link.
+        .max_pending_accept_reset_streams(CALLS_PER_LINK as usize)
+        .max_local_error_reset_streams(None)
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(stream), service)
+        .await
+}

@@ -1,0 +1,197 @@
+//! Collects what a command writes.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    io,
+    mem::MaybeUninit,
+    os::fd::OwnedFd,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use rustix::{
+    fs::{Mode, OFlags},
+    pipe::PipeFlags,
+};
+use sandgate_link::calls::{Ending, Outcome};
+use tokio::net::unix::pipe::Receiver;
+
+/// A pipe for a command's output: the end to read, which does not block, and the end to write.
+pub(crate) fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+    rustix::fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+    Ok((reader, writer))
+}
+
+/// The reading end of a pipe, and what has come through it.
+pub(crate) struct Tap {
+    pipe: Receiver,
+    kept: Capped,
+    ended: bool,
+}
+
+impl Tap {
+    pub(crate) fn new(reader: OwnedFd, cap: usize) -> io::Result<Self> {
+        // Opening `/dev/stderr` checks the pipe's own mode, also after `su`.
+        rustix::fs::fchmod(&reader, Mode::from_raw_mode(0o622))?;
+        let pipe = Receiver::from_owned_fd_unchecked(reader)?;
+        Ok(Self { pipe, kept: Capped::new(cap), ended: false })
+    }
+
+    fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while !self.ended {
+            let ready = ready!(self.pipe.poll_read_ready(cx));
+            match ready.and_then(|()| self.pipe.try_io(|| self.kept.read_from(&self.pipe))) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Ok(0) | Err(_) => self.ended = true,
+                Ok(_) => {}
+            }
+        }
+        Poll::Ready(())
+    }
+
+    /// Takes what has been written so far. Whatever a background job writes later is read and dropped,
+    /// so that the job neither blocks nor dies of a broken pipe.
+    fn finish(mut self) -> Capped {
+        // One read empties a pipe of the usual size, and a writer that never stops can't keep us here.
+        const LARGEST_PIPE_IN_READS: usize = 17;
+        for _ in 0..LARGEST_PIPE_IN_READS {
+            if self.ended {
+                break;
+            }
+            match self.kept.read_from(&self.pipe) {
+                Ok(0) => self.ended = true,
+                Ok(_) => {}
+                Err(_) => break,
+            }
+        }
+        let kept = std::mem::replace(&mut self.kept, Capped::new(0));
+        if !self.ended {
+            tokio::spawn(poll_fn(move |cx| self.poll_end(cx)));
+        }
+        kept
+    }
+}
+
+/// A command's two streams. With no `stderr`, both go through the one pipe.
+pub(crate) struct Output {
+    pub stdout: Tap,
+    pub stderr: Option<Tap>,
+}
+
+impl Output {
+    /// Reads both streams for as long as `work` takes.
+    pub(crate) async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        let mut stderr_first = false;
+        poll_fn(|cx| {
+            let result = work.as_mut().poll(cx);
+            // They take turns, or a flood on one would use up each turn of this task.
+            let mut taps = [Some(&mut self.stdout), self.stderr.as_mut()];
+            stderr_first = !stderr_first;
+            taps.rotate_left(stderr_first.into());
+            for tap in taps.into_iter().flatten() {
+                let _ = tap.poll_end(cx);
+            }
+            result
+        })
+        .await
+    }
+
+    pub(crate) fn into_outcome(self, ending: Ending, duration: Duration) -> Outcome {
+        let stdout = self.stdout.finish();
+        let stderr = self.stderr.map_or(Capped::new(0), Tap::finish);
+        Outcome {
+            ending,
+            truncated: stdout.dropped > 0 || stderr.dropped > 0,
+            stdout: stdout.into_bytes(),
+            stderr: stderr.into_bytes(),
+            duration,
+            shell_replaced: false,
+        }
+    }
+}
+
+/// The first and last bytes of a stream, `cap` in all.
+struct Capped {
+    cap: usize,
+    head: Vec<u8>,
+    tail: VecDeque<u8>,
+    dropped: u64,
+}
+
+impl Capped {
+    fn new(cap: usize) -> Self {
+        Self { cap, head: Vec::new(), tail: VecDeque::new(), dropped: 0 }
+    }
+
+    fn read_from(&mut self, pipe: &Receiver) -> io::Result<usize> {
+        let mut buffer = [MaybeUninit::uninit(); 64 << 10];
+        let (bytes, _) = rustix::io::read(pipe, &mut buffer)?;
+        self.push(bytes);
+        Ok(bytes.len())
+    }
+
+    fn push(&mut self, bytes: &[u8]) {
+        let (head_cap, tail_cap) = (self.cap / 2, self.cap.div_ceil(2));
+        let (for_head, rest) = bytes.split_at(bytes.len().min(head_cap - self.head.len()));
+        self.head.extend_from_slice(for_head);
+        let excess = (self.tail.len() + rest.len()).saturating_sub(tail_cap);
+        let from_tail = excess.min(self.tail.len());
+        self.tail.drain(..from_tail);
+        self.tail.extend(&rest[excess - from_tail..]);
+        self.dropped += excess as u64;
+    }
+
+    fn into_bytes(mut self) -> Bytes {
+        if self.dropped > 0 {
+            self.drop_split_characters();
+            self.head.extend(format!("\n[... {} bytes cut ...]\n", self.dropped).bytes());
+        }
+        let (front, back) = self.tail.as_slices();
+        self.head.reserve_exact(front.len() + back.len());
+        self.head.extend_from_slice(front);
+        self.head.extend_from_slice(back);
+        self.head.into()
+    }
+
+    fn drop_split_characters(&mut self) {
+        let last_bytes = &self.head[self.head.len().saturating_sub(3)..];
+        let unfinished = last_bytes.utf8_chunks().last().map(|chunk| chunk.invalid());
+        let in_head =
+            unfinished.filter(|bytes| bytes.first() >= Some(&0xc0)).map_or(0, <[u8]>::len);
+        let in_tail = self.tail.iter().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count();
+        self.head.truncate(self.head.len() - in_head);
+        self.tail.drain(..in_tail);
+        self.dropped += (in_head + in_tail) as u64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn every_byte_is_kept_or_counted(text in "[aé€😀]{0,60}", cap in 0..150usize, size in 1..99usize) {
+            let mut capped = Capped::new(cap);
+            text.as_bytes().chunks(size).for_each(|chunk| capped.push(chunk));
+            let kept = String::from_utf8(capped.into_bytes().into()).unwrap();
+            if text.len() <= cap {
+                prop_assert_eq!(kept, text);
+            } else {
+                let (head, rest) = kept.split_once("\n[... ").unwrap();
+                let (cut, tail) = rest.split_once(" bytes cut ...]\n").unwrap();
+                prop_assert!(text.starts_with(head) && text.ends_with(tail));
+                prop_assert!((cap.saturating_sub(6)..=cap).contains(&(head.len() + tail.len())));
+                prop_assert_eq!(head.len() + cut.parse::<usize>().unwrap() + tail.len(), text.len());
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The steps between `clone` and `exec`.
+//!
+//! The child borrows the agent's memory, as with `vfork`, so a start costs the same however much output
+//! the agent holds. The standard library would copy it all as soon as a user or a limit is set.
+
+#![expect(unsafe_code)]
+
+use std::{
+    ffi::{CString, c_char, c_int, c_void},
+    fs::{self, File},
+    io,
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::ffi::OsStrExt,
+    },
+    ptr,
+};
+
+use rustix::{
+    fs::{Mode, OFlags},
+    io::Errno,
+    process::{self, DumpableBehavior, Pid, Resource, Rlimit},
+    stdio, thread,
+};
+use sandgate_link::{Refusal, RefusalKind};
+
+use super::{Spawn, SpawnError, Tag};
+use crate::account::Account;
+
+/// Undoes what the agent's parent left and commands must not see: open descriptors, ignored and blocked
+/// signals. Also raises the agent's limit on open files, and returns the old one.
+pub(super) fn shed_inheritance() -> Rlimit {
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<c_int>().ok());
+    // SAFETY: these calls take plain numbers, and a zeroed signal set is an empty one.
+    unsafe {
+        for fd in descriptors.filter(|&fd| fd > 2) {
+            libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+        }
+        for signal in (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE) {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut());
+    }
+    let original = process::getrlimit(Resource::Nofile);
+    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
+    original
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    Prepare,
+    BecomeUser,
+    ChangeDirectory,
+    Exec,
+}
+
+/// All that the child needs, made ready beforehand because it must not allocate.
+struct Plan<'a> {
+    program: CString,
+    argv: Vec<*const c_char>,
+    env: Vec<*const c_char>,
+    cwd: CString,
+    user: Option<&'a Account>,
+    stdio: [BorrowedFd<'a>; 3],
+    tag: Tag,
+    open_files: Rlimit,
+    step: Step,
+    failure: Option<Errno>,
+}
+
+pub(super) fn launch(
+    spawn: &Spawn,
+    tag: Tag,
+    null: &File,
+    open_files: Rlimit,
+) -> Result<Pid, SpawnError> {
+    let argv: Vec<_> = spawn.argv.iter().map(|&word| c_string(word)).collect::<Result<_, _>>()?;
+    let env: Vec<_> = (spawn.env.iter())
+        .map(|(name, value)| c_string([name.as_bytes(), b"=", value.as_bytes()].concat()))
+        .collect::<Result<_, _>>()?;
+    let mut plan = Plan {
+        program: c_string(spawn.program.as_os_str().as_bytes())?,
+        argv: pointers(&argv),
+        env: pointers(&env),
+        cwd: c_string(spawn.cwd.as_os_str().as_bytes())?,
+        user: Some(spawn.user).filter(|user| !user.is_the_agents()),
+        stdio: spawn.stdio.map(|fd| fd.unwrap_or(null.as_fd())),
+        tag,
+        open_files,
+        step: Step::Prepare,
+        failure: None,
+    };
+
+    let mut stack = [MaybeUninit::<u128>::uninit(); 2048];
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: this thread sleeps until the child has called `exec` or exited, so the child has the stack
+    // and the plan to itself. It makes only system calls.
+    let pid = unsafe {
+        libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut plan).cast())
+    };
+    let Some(pid) = Pid::from_raw(pid.max(0)) else {
+        return Err(cannot_fork(io::Error::last_os_error()).into());
+    };
+    if plan.user.is_some() {
+        // The change of user marked the shared memory, which would close `/proc/1/exe` to the gateway.
+        let _ = process::set_dumpable_behavior(DumpableBehavior::Dumpable);
+    }
+    plan.failure.map_or(Ok(pid), |errno| Err(explain(spawn, plan.step, errno)))
+}
+
+extern "C" fn child(plan: *mut c_void) -> c_int {
+    // SAFETY: `launch` passes its plan, and does not touch it until this process is gone or replaced.
+    let plan = unsafe { &mut *plan.cast::<Plan>() };
+    let Err(errno) = plan.carry_out();
+    plan.failure = Some(errno);
+    127
+}
+
+impl Plan<'_> {
+    fn carry_out(&mut self) -> Result<std::convert::Infallible, Errno> {
+        process::setsid()?;
+        stdio::dup2_stdin(self.stdio[0])?;
+        stdio::dup2_stdout(self.stdio[1])?;
+        stdio::dup2_stderr(self.stdio[2])?;
+        // When memory runs out, the kernel should pick any command before the agent.
+        let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+        if let Ok(score) = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty()) {
+            let _ = rustix::io::write(score, b"1000");
+        }
+        let _ = process::setrlimit(Resource::Locks, self.tag.as_limit());
+        let _ = process::setrlimit(Resource::Nofile, self.open_files);
+
+        if let Some(user) = self.user {
+            self.step = Step::BecomeUser;
+            // A user namespace may forbid this one call.
+            let _ = thread::set_thread_groups(&user.groups);
+            thread::set_thread_res_gid(user.gid, user.gid, user.gid)?;
+            thread::set_thread_res_uid(user.uid, user.uid, user.uid)?;
+        }
+        self.step = Step::ChangeDirectory;
+        process::chdir(self.cwd.as_c_str())?;
+
+        self.step = Step::Exec;
+        // SAFETY: both lists end in a null pointer, and `launch` keeps their strings alive.
+        unsafe {
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+            libc::execve(self.program.as_ptr(), self.argv.as_ptr(), self.env.as_ptr());
+        }
+        Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::NOEXEC))
+    }
+}
+
+fn explain(spawn: &Spawn, step: Step, errno: Errno) -> SpawnError {
+    match step {
+        Step::Prepare => Refusal::cannot("start a process", errno).into(),
+        Step::BecomeUser => Refusal::cannot(format!("run as {}", spawn.user.name), errno).into(),
+        Step::Exec if matches!(errno, Errno::AGAIN | Errno::NOMEM) => {
+            cannot_fork(errno.into()).into()
+        }
+        Step::ChangeDirectory => SpawnError::Command {
+            status: 126,
+            message: format!("cannot change to {}: {errno}", spawn.cwd.display()),
+        },
+        Step::Exec => SpawnError::Command {
+            status: if errno == Errno::NOENT { 127 } else { 126 },
+            message: format!("{}: {errno}", spawn.program.display()),
+        },
+    }
+}
+
+fn cannot_fork(error: io::Error) -> Refusal {
+    let message = format!("the sandbox is at its limit of processes or memory: {error}");
+    Refusal::new(RefusalKind::LimitReached, message)
+}
+
+fn c_string(bytes: impl Into<Vec<u8>>) -> Result<CString, Refusal> {
+    CString::new(bytes).map_err(|_| Refusal::invalid("a command or its directory holds a NUL byte"))
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
+}

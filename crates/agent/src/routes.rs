@@ -1,0 +1,106 @@
+//! Which function answers which call.
+
+use futures::{FutureExt, StreamExt, future::BoxFuture};
+use http::{Request, Response};
+use hyper::body::Incoming;
+use sandgate_link::{
+    Payload, Refusal, RefusalKind,
+    calls::*,
+    wire::{self, Outgoing, WireError},
+};
+
+use crate::{
+    agent::{self, Agent},
+    execute, files,
+};
+
+const MESSAGE_LIMIT: usize = 256 << 20;
+
+type Answer = BoxFuture<'static, Result<Outgoing, Refusal>>;
+
+fn route(path: &str, call: Arrival) -> Answer {
+    match path {
+        Hello::PATH => call.plain(agent::hello),
+        Configure::PATH => call.plain(agent::configure),
+        Status::PATH => call.plain(agent::status),
+        Execute::PATH => call.plain(execute::execute),
+        ReadFile::PATH => call.streamed(files::read),
+        WriteFile::PATH => call.streamed(files::write),
+        _ => {
+            let refusal = Refusal::invalid(format!("this sandbox's agent is too old for {path}"));
+            std::future::ready(Err(refusal)).boxed()
+        }
+    }
+}
+
+/// A handler is dropped if its caller hangs up, so work that must go on needs a task of its own.
+pub(crate) async fn answer(
+    agent: &'static Agent,
+    request: Request<Incoming>,
+) -> Response<Outgoing> {
+    let (head, body) = request.into_parts();
+    let path = head.uri.path();
+    let _busy = (![Hello::PATH, Status::PATH].contains(&path)).then(|| agent.clock.busy());
+    route(path, Arrival { agent, body }).await.map(Response::new).unwrap_or_else(|refusal| {
+        let mut response = Response::new(wire::encode(&shortened(refusal), None));
+        *response.status_mut() = wire::REFUSED;
+        response
+    })
+}
+
+/// A message may quote the caller's own text, which can be of any length.
+fn shortened(mut refusal: Refusal) -> Refusal {
+    const KEPT: usize = 2048;
+    let message = &mut refusal.message;
+    if message.len() > 3 * KEPT {
+        let cut =
+            message.floor_char_boundary(KEPT)..message.ceil_char_boundary(message.len() - KEPT);
+        message.replace_range(cut, "...");
+    }
+    refusal
+}
+
+struct Arrival {
+    agent: &'static Agent,
+    body: Incoming,
+}
+
+impl Arrival {
+    fn plain<C, F>(self, handler: impl FnOnce(&'static Agent, C) -> F + Send + 'static) -> Answer
+    where
+        C: Call + 'static,
+        F: Future<Output = Result<C::Reply, Refusal>> + Send,
+    {
+        Box::pin(async move {
+            let (call, _) = wire::decode(self.body, MESSAGE_LIMIT).await.map_err(unreadable)?;
+            Ok(wire::encode(&handler(self.agent, call).await?, None))
+        })
+    }
+
+    /// For a call with a payload in either direction or both. The sandbox is busy until the reply's ends.
+    fn streamed<C, F>(
+        self,
+        handler: impl FnOnce(&'static Agent, C, Payload) -> F + Send + 'static,
+    ) -> Answer
+    where
+        C: Call + 'static,
+        F: Future<Output = Result<(C::Reply, Option<Payload>), Refusal>> + Send,
+    {
+        Box::pin(async move {
+            let (call, upload) =
+                wire::decode(self.body, MESSAGE_LIMIT).await.map_err(unreadable)?;
+            let (reply, download) = handler(self.agent, call, upload).await?;
+            let busy = self.agent.clock.busy();
+            let download = download.map(|payload| payload.inspect(move |_| busy.hold()).boxed());
+            Ok(wire::encode(&reply, download))
+        })
+    }
+}
+
+fn unreadable(error: WireError) -> Refusal {
+    let kind = match error {
+        WireError::TooLong { .. } => RefusalKind::LimitReached,
+        WireError::Interrupted(_) | WireError::Malformed(_) => RefusalKind::Internal,
+    };
+    Refusal::new(kind, error.to_string())
+}

@@ -1,0 +1,84 @@
+//! Short-lived files through which text reaches a shell and its output comes back.
+//!
+//! They go in memory, where they are quick and survive a full disk, and else in the state folder.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, Write},
+    os::{
+        fd::OwnedFd,
+        unix::fs::{OpenOptionsExt, PermissionsExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{CWD, Mode, OFlags};
+use sandgate_link::Refusal;
+
+use crate::{account::Account, agent::random};
+
+pub(crate) struct Scratch {
+    folders: [PathBuf; 2],
+}
+
+/// Removed when dropped.
+pub(crate) struct ScratchPath(pub PathBuf);
+
+impl Drop for ScratchPath {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Scratch {
+    pub(crate) fn new(state_dir: &Path) -> Self {
+        let in_memory = format!("/dev/shm/.sandgate-{}", rustix::process::geteuid().as_raw());
+        Self { folders: [in_memory.into(), state_dir.join("run")] }
+    }
+
+    /// A file that only `reader` can read.
+    pub(crate) fn file(&self, parts: &[&str], reader: &Account) -> Result<ScratchPath, Refusal> {
+        let made = self.create(|path| {
+            let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+            reader.take(&file)?;
+            file.write_all(parts.concat().as_bytes())
+        });
+        Ok(made?.0)
+    }
+
+    /// A named pipe, and its reading end.
+    pub(crate) fn fifo(&self) -> Result<(ScratchPath, OwnedFd), Refusal> {
+        self.create(|path| {
+            rustix::fs::mkfifoat(CWD, path, Mode::RUSR)?;
+            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            Ok(rustix::fs::open(path, flags, Mode::empty())?)
+        })
+    }
+
+    fn create<T>(
+        &self,
+        make: impl Fn(&Path) -> io::Result<T>,
+    ) -> Result<(ScratchPath, T), Refusal> {
+        let create_in = |folder: &Path| {
+            let path = ScratchPath(folder.join(format!("{:016x}", random())));
+            let made = make(&path.0).or_else(|_| {
+                let _ = fs::remove_file(&path.0);
+                // The workload may remove the folder at any time. Other users can't list its names.
+                fs::create_dir_all(folder)?;
+                fs::set_permissions(folder, Permissions::from_mode(0o711))?;
+                make(&path.0)
+            })?;
+            io::Result::Ok((path, made))
+        };
+        let [in_memory, on_disk] = &self.folders;
+        let created = create_in(in_memory).or_else(|_| create_in(on_disk));
+        created.map_err(|error| Refusal::cannot("hand the command to the shell", error))
+    }
+}
+
+/// As one word for a shell.
+impl std::fmt::Display for ScratchPath {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&shlex::try_quote(&self.0.to_string_lossy()).map_err(|_| std::fmt::Error)?)
+    }
+}

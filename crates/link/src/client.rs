@@ -1,0 +1,193 @@
+//! The gateway's end of a link.
+
+use std::{io, sync::Arc, task::Poll, time::Duration};
+
+use futures::{
+    StreamExt,
+    stream::{self, AbortHandle, Abortable},
+};
+use http::{Request, StatusCode};
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::oneshot,
+};
+
+use crate::{
+    Payload, Refusal,
+    calls::{Call, Hello},
+    wire::{self, Outgoing, WireError},
+};
+
+const PING_INTERVAL: Duration = Duration::from_secs(15);
+/// Generous, because the agent shares its sandbox's CPU limit with the workload.
+const PATIENCE: Duration = Duration::from_secs(30);
+const REFUSAL_LIMIT: usize = 64 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum LinkError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The call may or may not have arrived.
+    #[error("the link to the sandbox dropped: {0}")]
+    Dropped(String),
+    #[error("the sandbox's agent broke the protocol: {0}")]
+    Protocol(String),
+    /// The caller's own stream failed.
+    #[error("the upload broke off: {0}")]
+    Payload(io::Error),
+}
+
+impl From<hyper::Error> for LinkError {
+    fn from(error: hyper::Error) -> Self {
+        Self::Dropped(wire::with_causes(&error))
+    }
+}
+
+impl From<WireError> for LinkError {
+    fn from(error: WireError) -> Self {
+        match error {
+            WireError::Interrupted(reason) => Self::Dropped(reason),
+            WireError::TooLong { .. } | WireError::Malformed(_) => {
+                Self::Protocol(error.to_string())
+            }
+        }
+    }
+}
+
+/// Carries any number of calls at once. It closes when its last clone and its last call are gone.
+#[derive(Clone, Debug)]
+pub struct Link {
+    sender: SendRequest<Outgoing>,
+    boot_id: Arc<str>,
+}
+
+impl Link {
+    pub async fn open(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> Result<Self, LinkError> {
+        let opening = tokio::time::timeout(PATIENCE, Self::greet(stream)).await;
+        opening.map_err(|_| LinkError::Dropped("the agent did not answer".into()))?
+    }
+
+    async fn greet(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> Result<Self, LinkError> {
+        let (sender, connection) = Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .initial_stream_window_size(wire::STREAM_WINDOW)
+            .initial_connection_window_size(wire::CONNECTION_WINDOW)
+            .max_frame_size(wire::FRAME_SIZE)
+            .keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PATIENCE)
+            .keep_alive_while_idle(true)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        tokio::spawn(connection);
+
+        let link = Self { sender, boot_id: Arc::default() };
+        let greeting = link.call(&Hello {}).await?;
+        if greeting.version != wire::VERSION {
+            let (theirs, ours) = (greeting.version, wire::VERSION);
+            return Err(LinkError::Protocol(format!("it speaks version {theirs}, not {ours}")));
+        }
+        Ok(Self { boot_id: greeting.boot_id.into(), ..link })
+    }
+
+    /// Differs from an earlier link's if the agent is a new one, which knows nothing of earlier commands.
+    pub fn boot_id(&self) -> &str {
+        &self.boot_id
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.sender.is_closed()
+    }
+
+    pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, LinkError> {
+        Ok(self.send(call, None).await?.0)
+    }
+
+    /// A call with payloads, which can flow both ways at once. Dropping the reply's payload before its
+    /// end, or this future, breaks off the upload too.
+    pub async fn exchange<C: Call>(
+        &self,
+        call: &C,
+        upload: Option<Payload>,
+    ) -> Result<(C::Reply, Payload), LinkError> {
+        let Some(upload) = upload else { return self.send(call, None).await };
+        let (upload, mut watch) = UploadWatch::over(upload);
+        match self.send(call, Some(upload)).await {
+            Ok((reply, download)) => Ok((reply, watch.until_end_of(download))),
+            Err(error) => Err(watch.failure.try_recv().map_or(error, LinkError::Payload)),
+        }
+    }
+
+    async fn send<C: Call>(
+        &self,
+        call: &C,
+        upload: Option<Payload>,
+    ) -> Result<(C::Reply, Payload), LinkError> {
+        let request = Request::post(["http://agent", C::PATH].concat())
+            .body(wire::encode(call, upload))
+            .expect("every call's path is valid");
+        let response = self.sender.clone().send_request(request).await?;
+        match response.status() {
+            StatusCode::OK => Ok(wire::decode(response.into_body(), call.reply_limit()).await?),
+            wire::REFUSED => {
+                Err(LinkError::Refused(wire::decode(response.into_body(), REFUSAL_LIMIT).await?.0))
+            }
+            status => Err(LinkError::Protocol(format!("it answered with status {status}"))),
+        }
+    }
+}
+
+/// Keeps hold of an upload after hyper has taken it: to learn why it failed, and to end it when dropped.
+struct UploadWatch {
+    failure: oneshot::Receiver<io::Error>,
+    abort: Option<AbortHandle>,
+}
+
+impl UploadWatch {
+    fn over(upload: Payload) -> (Payload, Self) {
+        let (report, failure) = oneshot::channel();
+        let mut report = Some(report);
+        let (abort, registration) = AbortHandle::new_pair();
+        let mut upload = Abortable::new(upload, registration);
+        let watched = stream::poll_fn(move |cx| match upload.poll_next_unpin(cx) {
+            Poll::Ready(Some(Err(error))) => {
+                let kind = error.kind();
+                report.take().map(|report| report.send(error));
+                Poll::Ready(Some(Err(kind.into())))
+            }
+            Poll::Ready(None) if upload.is_aborted() => {
+                Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into())))
+            }
+            other => other,
+        });
+        (watched.boxed(), Self { failure, abort: Some(abort) })
+    }
+
+    fn until_end_of(mut self, mut download: Payload) -> Payload {
+        stream::poll_fn(move |cx| {
+            let next = download.poll_next_unpin(cx);
+            if matches!(next, Poll::Ready(None)) {
+                self.let_finish();
+            }
+            next
+        })
+        .boxed()
+    }
+
+    fn let_finish(&mut self) {
+        self.abort = None;
+    }
+}
+
+impl Drop for UploadWatch {
+    fn drop(&mut self) {
+        if let Some(abort) = &self.abort {
+            abort.abort();
+        }
+    }
+}

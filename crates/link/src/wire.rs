@@ -1,0 +1,178 @@
+//! How a call and its reply travel: each is the body of an HTTP/2 request or response.
+//!
+//! A body is the message's length (4 bytes, big-endian), a byte that says whether a payload follows, the
+//! message in MessagePack with named fields, and then the payload. A whole payload ends in a trailer that
+//! says so, because HTTP libraries pass off some resets as the end of a body.
+
+use std::{
+    convert::Infallible,
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, Bytes, BytesMut};
+use futures::{StreamExt, stream, stream::BoxStream};
+use http::{HeaderMap, HeaderValue, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// Raw bytes beside a message. It ends without an error only if the sender's own stream did.
+pub type Payload = BoxStream<'static, io::Result<Bytes>>;
+
+/// Raised for a change that an older peer would misread. New calls and optional fields are not such changes.
+pub const VERSION: u32 = 1;
+
+/// The status of a response whose message is a [`crate::Refusal`].
+pub const REFUSED: StatusCode = StatusCode::UNPROCESSABLE_ENTITY;
+
+/// The most that one transfer holds in memory while its reader is slow.
+pub const STREAM_WINDOW: u32 = 2 << 20;
+/// So much wider than a stream's that stalled transfers do not hold up other calls.
+pub const CONNECTION_WINDOW: u32 = 1 << 30;
+pub const FRAME_SIZE: u32 = 256 << 10;
+
+const PREFIX_LENGTH: usize = 5;
+const NESTING_LIMIT: usize = 32;
+const WHOLE: &str = "whole";
+const BROKEN: &str = "broken";
+
+#[derive(Debug, thiserror::Error)]
+pub enum WireError {
+    #[error("{0}")]
+    Interrupted(String),
+    #[error("a message of {length} bytes is past the limit of {limit}")]
+    TooLong { length: usize, limit: usize },
+    #[error("a malformed message: {0}")]
+    Malformed(#[from] rmp_serde::decode::Error),
+}
+
+/// A body on its way out.
+pub struct Outgoing {
+    message: Option<Bytes>,
+    payload: Option<Payload>,
+}
+
+pub fn encode(message: &impl Serialize, payload: Option<Payload>) -> Outgoing {
+    let mut bytes = Vec::with_capacity(256);
+    bytes.extend([0, 0, 0, 0, payload.is_some().into()]);
+    rmp_serde::encode::write_named(&mut bytes, message).expect("messages are plain data");
+    let length = u32::try_from(bytes.len() - PREFIX_LENGTH).unwrap_or(u32::MAX);
+    bytes[..4].copy_from_slice(&length.to_be_bytes());
+    Outgoing { message: Some(bytes.into()), payload }
+}
+
+impl Body for Outgoing {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        if let Some(message) = self.message.take() {
+            return Poll::Ready(Some(Ok(Frame::data(message))));
+        }
+        let Some(payload) = &mut self.payload else { return Poll::Ready(None) };
+        let mut trailers = HeaderMap::new();
+        loop {
+            match ready!(payload.poll_next_unpin(cx)) {
+                Some(Ok(chunk)) if chunk.is_empty() => continue,
+                Some(Ok(chunk)) => return Poll::Ready(Some(Ok(Frame::data(chunk)))),
+                Some(Err(error)) => trailers.insert(BROKEN, as_header(&error)),
+                None => trailers.insert(WHOLE, HeaderValue::from_static("1")),
+            };
+            self.payload = None;
+            return Poll::Ready(Some(Ok(Frame::trailers(trailers))));
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.message.is_none() && self.payload.is_none()
+    }
+}
+
+fn as_header(error: &io::Error) -> HeaderValue {
+    let reason: String = error.to_string().chars().filter(|c| !c.is_control()).take(500).collect();
+    HeaderValue::from_str(reason.trim()).expect("control characters are gone")
+}
+
+/// Reads a message of at most `limit` bytes, and leaves the rest of the body as its payload.
+pub async fn decode<T, B>(mut body: B, limit: usize) -> Result<(T, Payload), WireError>
+where
+    T: DeserializeOwned,
+    B: Body<Data = Bytes, Error: std::error::Error> + Send + Unpin + 'static,
+{
+    let mut unread = Bytes::new();
+    let mut prefix = take(&mut body, &mut unread, PREFIX_LENGTH).await?;
+    let (length, has_payload) = (prefix.get_u32() as usize, prefix.get_u8() != 0);
+    if length > limit {
+        return Err(WireError::TooLong { length, limit });
+    }
+    let bytes = take(&mut body, &mut unread, length).await?;
+    let mut reader = rmp_serde::Deserializer::from_read_ref(&bytes);
+    reader.set_max_depth(NESTING_LIMIT);
+    let message = T::deserialize(&mut reader)?;
+
+    if !has_payload {
+        return Ok((message, stream::empty().boxed()));
+    }
+    let first = stream::iter((!unread.is_empty()).then_some(Ok(unread)));
+    let rest = stream::try_unfold(body, async |mut body| {
+        let chunk = next_chunk(&mut body).await.map_err(io::Error::other)?;
+        Ok(chunk.map(|chunk| (chunk, body)))
+    });
+    Ok((message, first.chain(rest).fuse().boxed()))
+}
+
+async fn take<B>(body: &mut B, unread: &mut Bytes, length: usize) -> Result<Bytes, WireError>
+where
+    B: Body<Data = Bytes, Error: std::error::Error> + Unpin,
+{
+    if unread.len() >= length {
+        return Ok(unread.split_to(length));
+    }
+    let mut taken = BytesMut::new();
+    loop {
+        taken.extend_from_slice(&unread.split_to(unread.len().min(length - taken.len())));
+        if taken.len() == length {
+            return Ok(taken.freeze());
+        }
+        *unread = next_chunk(body).await?.ok_or_else(ended_early)?;
+    }
+}
+
+/// `None` only at the trailer of a whole payload.
+async fn next_chunk<B>(body: &mut B) -> Result<Option<Bytes>, WireError>
+where
+    B: Body<Data = Bytes, Error: std::error::Error> + Unpin,
+{
+    let frame = body.frame().await.ok_or_else(ended_early)?;
+    let frame = frame.map_err(|error| WireError::Interrupted(with_causes(&error)))?;
+    let trailers = match frame.into_data() {
+        Ok(chunk) => return Ok(Some(chunk)),
+        Err(frame) => frame.into_trailers().unwrap_or_default(),
+    };
+    match trailers.get(BROKEN) {
+        Some(reason) => {
+            Err(WireError::Interrupted(String::from_utf8_lossy(reason.as_ref()).into()))
+        }
+        None if trailers.contains_key(WHOLE) => Ok(None),
+        None => Err(ended_early()),
+    }
+}
+
+fn ended_early() -> WireError {
+    WireError::Interrupted("the transfer broke off before its end".into())
+}
+
+pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
+    match error.source() {
+        Some(cause) => format!("{error}: {}", with_causes(cause)),
+        None => error.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests;
