@@ -1,1 +1,122 @@
+//! Everything the gateway decides. It knows neither HTTP nor any one backend.
+//!
+//! The store holds the truth about each sandbox, and the agent holds its sessions and results, so any
+//! replica can serve any call. What is kept here is a cache of links, which a broken link refreshes.
+//!
+//! Every public operation takes a [`Caller`], which only [`Control::authenticate`] makes.
 
+mod access;
+mod commands;
+mod error;
+mod files;
+mod handle;
+mod images;
+mod links;
+mod lookup;
+mod metering;
+mod pause;
+mod request;
+mod settings;
+mod site;
+mod snapshots;
+mod start;
+mod stop;
+mod upkeep;
+mod usage;
+
+use std::{collections::HashMap, sync::Arc};
+
+pub use access::{Caller, create_key};
+pub use commands::{Command, SessionCommand};
+pub use error::Error;
+pub use handle::{Handle, Resend, Upload};
+pub use images::ImageAliases;
+use parking_lot::Mutex;
+pub use request::{Origin, StartRequest};
+pub use sandgate_backends::{BackendError, Capabilities, ErrorKind};
+use sandgate_model::SandboxId;
+use sandgate_store::Store;
+pub use sandgate_store::{CostRow, Cursor, Dimension, Filter, Group, LatencyRow, Page};
+pub use settings::Settings;
+pub use site::Site;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+pub use usage::Period;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+pub struct Setup {
+    pub store: Store,
+    /// In the order in which they are tried.
+    pub sites: Vec<Site>,
+    pub settings: Settings,
+    pub images: ImageAliases,
+    /// Names this gateway's data folder, for the sandboxes that are bound to it.
+    pub node: String,
+    /// An admin key that is never stored, for deployments where nobody can run `keys create`.
+    pub admin_key: Option<String>,
+    /// Demands a key even if none was ever made.
+    pub always_need_key: bool,
+}
+
+pub struct Control {
+    store: Store,
+    sites: Vec<Arc<Site>>,
+    settings: Settings,
+    images: ImageAliases,
+    node: String,
+    keys: access::Keys,
+    links: links::Links,
+    /// The starts that this replica is carrying out.
+    starts: Mutex<HashMap<SandboxId, start::Pending>>,
+    machine_locks: pause::MachineLocks,
+    recorder: Arc<metering::Recorder>,
+    /// Work that must finish although its caller hung up.
+    tasks: TaskTracker,
+    stopping: CancellationToken,
+}
+
+impl Control {
+    pub async fn new(setup: Setup) -> Result<Arc<Self>> {
+        let keys = access::Keys::new(setup.admin_key.as_deref(), setup.always_need_key);
+        keys.reload(&setup.store).await?;
+        Ok(Arc::new(Self {
+            store: setup.store,
+            sites: setup.sites.into_iter().map(Arc::new).collect(),
+            settings: setup.settings,
+            images: setup.images,
+            node: setup.node,
+            keys,
+            links: Default::default(),
+            starts: Default::default(),
+            machine_locks: Default::default(),
+            recorder: Default::default(),
+            tasks: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+        }))
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Whether sandboxes can be started.
+    pub async fn ready(&self) -> Result<()> {
+        Ok(self.store.ping().await?)
+    }
+
+    /// Runs `work` to its end, even if the returned future is dropped.
+    async fn detached<T, F>(self: &Arc<Self>, work: impl FnOnce(Arc<Self>) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        use tracing::Instrument;
+        self.tasks.spawn(work(self.clone()).in_current_span()).await?
+    }
+}
+
+/// The time, to the millisecond that the ledger keeps.
+fn now() -> jiff::Timestamp {
+    let now = jiff::Timestamp::now();
+    now.round(jiff::Unit::Millisecond).unwrap_or(now)
+}

@@ -34,11 +34,17 @@ macro_rules! id {
         impl $name {
             /// 32 hex digits, which suits ROCK's clients and E2B's host names alike.
             pub fn random() -> Self {
-                Self(hex::encode(rand::random::<[u8; 16]>()).into())
+                Self::from(rand::random::<[u8; 16]>())
             }
 
             pub fn as_str(&self) -> &str {
                 &self.0
+            }
+        }
+
+        impl From<[u8; 16]> for $name {
+            fn from(bytes: [u8; 16]) -> Self {
+                Self(hex::encode(bytes).into())
             }
         }
 

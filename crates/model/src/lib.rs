@@ -3,12 +3,20 @@
 mod id;
 mod lifecycle;
 mod money;
+mod sandbox;
+mod seconds;
 mod size;
+mod snapshot;
 mod spec;
+mod tags;
 
 pub use id::{DeploymentId, InvalidId, SandboxId, SnapshotId};
 pub use lifecycle::{EndReason, State};
 pub use money::{Money, Price, Rate};
+pub use sandbox::{MachineState, Meter, Placement, Sandbox, Transition};
+pub use seconds::{InvalidSeconds, Seconds};
+pub use snapshot::Snapshot;
+pub use tags::{InvalidTag, Labels, Tags, check_text};
 pub use size::{ByteSize, InvalidSize};
 pub use spec::{Credentials, Image, Keeps, PullPolicy, Resources, Spec};
 

@@ -1,1 +1,82 @@
+//! The ledger, on Postgres or SQLite. Each query is written once, in the SQL that both speak.
 
+mod connect;
+mod cost;
+mod keys;
+mod latency;
+mod listing;
+mod operations;
+mod report;
+mod sandboxes;
+mod snapshots;
+
+pub use connect::sqlite_url;
+pub use cost::CostRow;
+pub use keys::Key;
+pub use latency::{LatencyRow, Series};
+pub use listing::{Cursor, Filter, InvalidCursor, Page};
+pub use operations::{Batch, Operation};
+pub use report::{Dimension, Group, InvalidDimension, Report};
+use serde::de::DeserializeOwned;
+use sqlx::AnyPool;
+
+#[derive(Clone)]
+pub struct Store {
+    reads: AnyPool,
+    /// For SQLite a single connection, so that writers queue in order instead of polling its lock.
+    writes: AnyPool,
+    engine: Engine,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Engine {
+    Postgres,
+    Sqlite,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the database URL must begin with `postgres://` or `sqlite://`")]
+    UnknownEngine,
+    #[error("{0}")]
+    Database(#[from] sqlx::Error),
+    #[error("a newer sandgate has upgraded this database (to migration {0}); use that version")]
+    Newer(i64),
+    #[error("the database could not be migrated: {0}")]
+    Migration(sqlx::migrate::MigrateError),
+    #[error("a stored record is damaged: {0}")]
+    Record(#[from] serde_json::Error),
+}
+
+type Result<T> = std::result::Result<T, StoreError>;
+
+impl Store {
+    pub async fn ping(&self) -> Result<()> {
+        sqlx::query("SELECT 1").execute(&self.reads).await?;
+        Ok(())
+    }
+
+    /// The rows of a JSON array, each in a column `value`. It passes a list of any length as one parameter.
+    fn json_rows(&self, parameter: &str) -> String {
+        match self.engine {
+            Engine::Postgres => format!("jsonb_array_elements(CAST({parameter} AS jsonb))"),
+            Engine::Sqlite => format!("json_each({parameter})"),
+        }
+    }
+
+    /// As `json_rows`, for an array of strings.
+    fn json_strings(&self, parameter: &str) -> String {
+        match self.engine {
+            Engine::Postgres => format!("jsonb_array_elements_text(CAST({parameter} AS jsonb))"),
+            Engine::Sqlite => format!("json_each({parameter})"),
+        }
+    }
+}
+
+fn parse_all<T: DeserializeOwned>(records: &[String]) -> Result<Vec<T>> {
+    records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
+}
+
+fn time(millis: i64) -> jiff::Timestamp {
+    jiff::Timestamp::from_millisecond(millis).unwrap_or(jiff::Timestamp::MAX)
+}

@@ -1,0 +1,101 @@
+//! Who is calling. Keys are checked against a copy in memory, so no call waits for the database.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::RwLock;
+use sandgate_model::SandboxId;
+use sandgate_store::{Key, Store};
+use sha2::{Digest, Sha256};
+
+use crate::{Control, Error, Result, now};
+
+/// No stored key can have this name.
+const CONFIGURED_ADMIN: &str = "(admin)";
+
+#[derive(Clone, Debug)]
+pub struct Caller {
+    key: Option<Arc<str>>,
+    admin: bool,
+}
+
+impl Caller {
+    /// The key's name. `None` on a gateway that needs no key.
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
+    pub fn require_admin(&self) -> Result<()> {
+        if self.admin { Ok(()) } else { Err(Error::AdminOnly) }
+    }
+
+    /// The one owner whose things it sees, or `None` if it sees everybody's.
+    pub(crate) fn scope(&self) -> Option<&str> {
+        self.key().filter(|_| !self.admin)
+    }
+
+    pub(crate) fn sees(&self, owner: Option<&str>) -> bool {
+        self.admin || self.key() == owner
+    }
+}
+
+pub(crate) struct Keys {
+    configured_admin: Option<String>,
+    always_needed: bool,
+    /// By hash. `None` while no key is needed.
+    callers: RwLock<Option<HashMap<String, Caller>>>,
+}
+
+impl Keys {
+    pub(crate) fn new(admin_key: Option<&str>, always_needed: bool) -> Self {
+        let configured_admin = admin_key.map(hash);
+        Self { configured_admin, always_needed, callers: RwLock::new(Some(HashMap::new())) }
+    }
+
+    pub(crate) async fn reload(&self, store: &Store) -> Result<()> {
+        let stored = store.keys().await?;
+        let needed = self.always_needed || self.configured_admin.is_some() || !stored.is_empty();
+        let in_use = stored.into_iter().filter(|key| key.revoked_at.is_none());
+        let configured = self.configured_admin.clone();
+        let callers = in_use
+            .map(|key| (key.sha256, key.name, key.admin))
+            .chain(configured.map(|sha256| (sha256, CONFIGURED_ADMIN.into(), true)))
+            .map(|(sha256, name, admin)| (sha256, Caller { key: Some(name.into()), admin }));
+        *self.callers.write() = needed.then(|| callers.collect());
+        Ok(())
+    }
+}
+
+impl Control {
+    pub fn needs_key(&self) -> bool {
+        self.keys.callers.read().is_some()
+    }
+
+    /// Takes the first of the offered secrets that is a key, since a proxy in front may add one of its own.
+    pub fn authenticate(&self, offered: impl IntoIterator<Item: AsRef<str>>) -> Result<Caller> {
+        let callers = self.keys.callers.read();
+        let Some(callers) = &*callers else { return Ok(Caller { key: None, admin: true }) };
+        let mut offered = offered.into_iter().peekable();
+        offered.peek().ok_or(Error::KeyMissing)?;
+        let caller = offered.find_map(|secret| callers.get(&hash(secret.as_ref())));
+        caller.cloned().ok_or(Error::KeyUnknown)
+    }
+}
+
+/// Returns the secret, which cannot be had again. A revoked key's name may be used again, and the new
+/// key then owns what the old one did.
+pub async fn create_key(store: &Store, name: &str, admin: bool) -> Result<String> {
+    // Names go into labels and file names, as ids do.
+    let name = name.parse::<SandboxId>().map_err(|cause| Error::invalid("name", cause))?.to_string();
+    let secret = format!("sg_{}", hex::encode(rand::random::<[u8; 24]>()));
+    let key = Key { name, sha256: hash(&secret), admin, created_at: now(), revoked_at: None };
+    if store.insert_key(&key).await? {
+        Ok(secret)
+    } else {
+        Err(Error::Conflict(format!("there is a key named `{}` already", key.name)))
+    }
+}
+
+/// Keys are long and random, so a fast hash is enough.
+fn hash(secret: &str) -> String {
+    hex::encode(Sha256::digest(secret.trim()))
+}

@@ -1,0 +1,97 @@
+//! Commands and shell sessions.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sandgate_link::calls::{
+    Call, CloseSession, Ending, Env, Execute, Once, OpenSession, Outcome, Program, RunInSession,
+    SessionOptions,
+};
+
+use crate::{
+    Handle, Resend, Result, Upload,
+    request::{check_env, digest},
+};
+
+/// One command outside any session.
+pub struct Command {
+    pub program: Program,
+    pub cwd: Option<String>,
+    pub env: Env,
+    pub user: Option<String>,
+    pub stdin: Option<Bytes>,
+    pub timeout: Option<Duration>,
+    /// A repeat with the same key gives the first run's result.
+    pub idempotency_key: Option<String>,
+}
+
+pub struct SessionCommand {
+    pub session: String,
+    /// Opens the session with these options if it is missing.
+    pub open_with: Option<SessionOptions>,
+    pub command: String,
+    pub merge_output: bool,
+    pub timeout: Option<Duration>,
+    pub idempotency_key: Option<String>,
+}
+
+impl Handle {
+    pub async fn execute(&self, command: Command) -> Result<Outcome> {
+        let Command { program, cwd, env, user, stdin, timeout, idempotency_key } = command;
+        check_env(&env)?;
+        let (once, output_cap) = (once(idempotency_key.as_deref()), self.output_cap());
+        let call = Execute { once, program, cwd, env, user, stdin, timeout, output_cap };
+        self.run("execute", call, |call| &mut call.once).await
+    }
+
+    pub async fn open_session(&self, name: String, options: SessionOptions) -> Result<()> {
+        check_env(&options.env)?;
+        self.call("create_session", OpenSession { name, options }, Resend::Freely).await
+    }
+
+    pub async fn run_in_session(&self, command: SessionCommand) -> Result<Outcome> {
+        let call = RunInSession {
+            once: once(command.idempotency_key.as_deref()),
+            name: command.session,
+            open_with: command.open_with,
+            command: command.command,
+            merge_output: command.merge_output,
+            timeout: command.timeout,
+            output_cap: self.output_cap(),
+        };
+        self.run("run_in_session", call, |call| &mut call.once).await
+    }
+
+    pub async fn close_session(&self, name: String) -> Result<()> {
+        self.call("close_session", CloseSession { name }, Resend::Freely).await
+    }
+
+    pub(crate) fn output_cap(&self) -> usize {
+        self.settings().max_output.0 as usize
+    }
+
+    async fn run<C: Call<Reply = Outcome>>(
+        &self,
+        operation: &'static str,
+        call: C,
+        id: fn(&mut C) -> &mut Once,
+    ) -> Result<Outcome> {
+        let mut timer = self.timer(operation);
+        let sent = self.send(call, Resend::WithId(id), Upload::None).await;
+        timer.observe(&sent);
+        let (outcome, _) = sent?;
+        timer.bytes().add(outcome.stdout.len() + outcome.stderr.len());
+        match outcome.ending {
+            Ending::Timeout => timer.fail("timeout"),
+            Ending::OutOfMemory => timer.fail("out_of_memory"),
+            _ => {}
+        }
+        Ok(outcome)
+    }
+}
+
+/// The id under which an agent runs something once.
+pub(crate) fn once(idempotency_key: Option<&str>) -> Once {
+    let id = idempotency_key.as_ref().map_or_else(rand::random, digest);
+    Once { id, chosen_by_caller: idempotency_key.is_some(), first_sent: None }
+}

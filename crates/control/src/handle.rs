@@ -1,0 +1,193 @@
+//! Calls to a running sandbox's agent. No database is on this path while the link holds.
+
+use std::{io, sync::Arc};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use sandgate_link::{
+    LinkError, Payload,
+    calls::{Activity, Call, Once, Status},
+};
+use sandgate_model::{Sandbox, SandboxId};
+use tokio::time::Instant;
+
+use crate::{
+    Caller, Control, Error, Result, Settings, links::Live, lookup::check_owner, metering::Timer,
+};
+
+/// A workload can make its agent drop every link, so sending again has an end.
+const MAX_RESENDS: u32 = 50;
+
+/// The right to use one sandbox, which was running when this was made.
+#[derive(Clone)]
+pub struct Handle {
+    pub(crate) control: Arc<Control>,
+    pub(crate) live: Arc<Live>,
+}
+
+/// What to do with a call whose link broke before the reply came.
+pub enum Resend<C> {
+    /// Report that its outcome is unknown.
+    Never,
+    /// It does no harm twice.
+    Freely,
+    /// It carries an id, by which the same agent knows it again.
+    WithId(fn(&mut C) -> &mut Once),
+}
+
+/// Bytes that follow a call.
+pub enum Upload {
+    None,
+    Whole(Bytes),
+    /// Cannot be sent twice.
+    Stream(Payload),
+}
+
+impl Control {
+    /// Waits for a sandbox that is starting.
+    pub async fn handle(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Handle> {
+        let live = match self.links.get(id) {
+            Some(live) => live,
+            None => self.live(self.running(caller, id).await?)?,
+        };
+        check_owner(caller, &live.sandbox)?;
+        Ok(Handle { control: self.clone(), live })
+    }
+}
+
+impl Handle {
+    /// As it was when this replica first linked to it.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.live.sandbox
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.control.settings
+    }
+
+    /// Counts as a call, which restarts the idle clock.
+    pub async fn touch(&self) -> Result<Activity> {
+        self.call("status", Status { touch: true }, Resend::Freely).await
+    }
+
+    /// Makes a call, and records it under `operation`.
+    pub async fn call<C: Call>(&self, operation: &'static str, call: C, resend: Resend<C>) -> Result<C::Reply> {
+        self.upload(operation, call, resend, Upload::None).await
+    }
+
+    /// As [`Handle::call`], with bytes that go in.
+    pub async fn upload<C: Call>(
+        &self,
+        operation: &'static str,
+        call: C,
+        resend: Resend<C>,
+        upload: Upload,
+    ) -> Result<C::Reply> {
+        let timer = self.timer(operation);
+        let sent = self.send(call, resend, counted(upload, &timer)).await;
+        timer.finish(sent).map(|(reply, _)| reply)
+    }
+
+    /// As [`Handle::upload`], with bytes that come out too. The record covers all of the transfer.
+    pub async fn exchange<C: Call>(
+        &self,
+        operation: &'static str,
+        call: C,
+        resend: Resend<C>,
+        upload: Upload,
+    ) -> Result<(C::Reply, Payload)> {
+        let mut timer = self.timer(operation);
+        let sent = self.send(call, resend, counted(upload, &timer)).await;
+        timer.observe(&sent);
+        let (reply, payload) = sent?;
+        let state = (payload, timer, self.live.retired.clone());
+        let payload = stream::try_unfold(state, async |(mut payload, mut timer, retired)| {
+            let next = retired.run_until_cancelled(payload.try_next()).await;
+            let next = next.unwrap_or_else(|| Err(io::Error::other("the sandbox no longer runs")));
+            let Some(chunk) = next.inspect_err(|_| timer.fail("transfer_broken"))? else {
+                return Ok(None);
+            };
+            timer.bytes().add(chunk.len());
+            Ok(Some((chunk, (payload, timer, retired))))
+        });
+        Ok((reply, payload.boxed()))
+    }
+
+    pub(crate) fn timer(&self, operation: &'static str) -> Timer {
+        self.control.recorder.timer_in(self.live.series.clone(), &self.live.sandbox.id, operation)
+    }
+
+    /// Makes a call without a record, and sees it through broken links as far as `resend` allows.
+    pub(crate) async fn send<C: Call>(
+        &self,
+        mut call: C,
+        resend: Resend<C>,
+        mut upload: Upload,
+    ) -> Result<(C::Reply, Payload)> {
+        let repeatable = !matches!(resend, Resend::Never) && !matches!(upload, Upload::Stream(_));
+        let mut live = self.live.clone();
+        // When it first left, and for which agent.
+        let mut first: Option<(Instant, String)> = None;
+        let mut cause = String::new();
+        for _ in 0..MAX_RESENDS {
+            if live.retired.is_cancelled() {
+                live = self.control.live(self.control.load(&live.sandbox.id).await?)?;
+            }
+            let link = match live.retired.run_until_cancelled(self.control.link(&live)).await {
+                None => continue,
+                Some(Err(Error::Unreachable(cause))) if first.is_some() => {
+                    return Err(Error::OutcomeUnknown(cause));
+                }
+                Some(link) => link?,
+            };
+            // Only now, so that a sandbox that has ended is reported as that.
+            match (&first, &resend) {
+                (None, _) => first = Some((Instant::now(), link.boot_id().to_owned())),
+                (Some(_), _) if !repeatable => break,
+                (Some((_, boot_id)), Resend::WithId(_)) if boot_id != link.boot_id() => {
+                    return Err(Error::OutcomeUnknown("the sandbox's agent was restarted".into()));
+                }
+                (Some((at, _)), Resend::WithId(once)) => once(&mut call).first_sent = Some(at.elapsed()),
+                (Some(_), _) => {}
+            }
+            match live.retired.run_until_cancelled(link.exchange(&call, upload.payload())).await {
+                Some(Ok(reply)) => return Ok(reply),
+                Some(Err(LinkError::Refused(refusal))) => return Err(refusal.into()),
+                Some(Err(LinkError::Protocol(cause))) => return Err(Error::BadReply(cause)),
+                Some(Err(LinkError::Payload(cause))) => return Err(Error::Upload(cause)),
+                Some(Err(LinkError::Dropped(dropped))) => cause = dropped,
+                None => cause = "the sandbox was paused".into(),
+            }
+            // The link notices a moment after its calls do that it is closed.
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+        Err(Error::OutcomeUnknown(cause))
+    }
+}
+
+impl Upload {
+    fn payload(&mut self) -> Option<Payload> {
+        match std::mem::replace(self, Self::None) {
+            Self::None => None,
+            Self::Whole(bytes) => {
+                *self = Self::Whole(bytes.clone());
+                Some(stream::iter([Ok(bytes)]).boxed())
+            }
+            Self::Stream(payload) => Some(payload),
+        }
+    }
+}
+
+fn counted(upload: Upload, timer: &Timer) -> Upload {
+    let count = timer.bytes().clone();
+    match upload {
+        Upload::None => Upload::None,
+        Upload::Whole(bytes) => {
+            count.add(bytes.len());
+            Upload::Whole(bytes)
+        }
+        Upload::Stream(payload) => {
+            Upload::Stream(payload.inspect_ok(move |chunk| count.add(chunk.len())).boxed())
+        }
+    }
+}

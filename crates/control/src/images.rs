@@ -1,0 +1,92 @@
+//! Which image a name stands for, and fetching it ahead of time.
+
+use std::collections::BTreeMap;
+
+use sandgate_backends::Progress;
+use sandgate_model::Image;
+use serde::Deserialize;
+
+use crate::{Control, Result, Site};
+
+/// The `[images]` table. A key is an exact name, or a prefix followed by `*`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(try_from = "BTreeMap<String, String>")]
+pub struct ImageAliases {
+    exact: BTreeMap<String, String>,
+    prefixes: BTreeMap<String, String>,
+}
+
+impl TryFrom<BTreeMap<String, String>> for ImageAliases {
+    type Error = String;
+
+    fn try_from(table: BTreeMap<String, String>) -> std::result::Result<Self, String> {
+        let mut aliases = Self::default();
+        for (from, to) in table {
+            match (from.strip_suffix('*'), to.strip_suffix('*')) {
+                (Some(from), Some(to)) => aliases.prefixes.insert(from.into(), to.into()),
+                (None, None) => aliases.exact.insert(from, to),
+                _ => return Err(format!("`{from}` and `{to}` must both end in `*`, or neither")),
+            };
+        }
+        Ok(aliases)
+    }
+}
+
+impl ImageAliases {
+    pub(crate) fn resolve(&self, image: Image) -> Image {
+        let name = image.reference.trim();
+        let in_full = in_full(name);
+        let exact = self.exact.get(name).or_else(|| self.exact.get(&in_full)).cloned();
+        let reference = exact.or_else(|| self.rewrite(name)).or_else(|| self.rewrite(&in_full));
+        Image { reference: reference.unwrap_or_else(|| name.to_owned()), ..image }
+    }
+
+    /// Backwards, since of two prefixes that match, the longer sorts last.
+    fn rewrite(&self, name: &str) -> Option<String> {
+        let mut prefixes = self.prefixes.iter().rev();
+        prefixes.find_map(|(from, to)| Some(format!("{to}{}", name.strip_prefix(from)?)))
+    }
+}
+
+/// Spells out the default registry, so that a mirror for it also catches short names.
+fn in_full(name: &str) -> String {
+    match name.split_once('/') {
+        Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => name.to_owned(),
+        Some(_) => format!("docker.io/{name}"),
+        None if name == "host" => name.to_owned(),
+        None => format!("docker.io/library/{name}"),
+    }
+}
+
+impl Control {
+    /// Fetches an image for every key's use.
+    pub async fn prepare_image(&self, site: &Site, image: Image, progress: &Progress) -> Result<()> {
+        Ok(site.backend.prepare(&self.images.resolve(image), None, progress).await?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_exact_alias_beats_the_longest_prefix() {
+        let table = [
+            ("python:3.11", "host"),
+            ("docker.io/*", "mirror.test/*"),
+            ("docker.io/swebench/*", "bench.test/*"),
+        ];
+        let table = BTreeMap::from(table.map(|(from, to)| (from.to_owned(), to.to_owned())));
+        let aliases = ImageAliases::try_from(table).unwrap();
+        for (asked, given) in [
+            (" python:3.11\n", "host"),
+            ("python:3.12", "mirror.test/library/python:3.12"),
+            ("swebench/task:1", "bench.test/task:1"),
+            ("other.test/a", "other.test/a"),
+            ("host", "host"),
+        ] {
+            let image = Image { reference: asked.into(), ..Image::default() };
+            assert_eq!(aliases.resolve(image).reference, given);
+        }
+    }
+}

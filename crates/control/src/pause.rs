@@ -1,0 +1,125 @@
+//! Pausing, resuming and restarting.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use sandgate_model::{MachineState, Sandbox, SandboxId, State};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use crate::{Caller, Control, Error, Result, now, site::machine_of, start::Boot, upkeep::LEASE};
+
+/// Lets this replica do one thing to a machine at a time, so that a snapshot's brief freeze, say, is
+/// not taken for a pause.
+#[derive(Default)]
+pub(crate) struct MachineLocks(parking_lot::Mutex<HashMap<SandboxId, Weak<Mutex<()>>>>);
+
+impl MachineLocks {
+    pub(crate) async fn lock(&self, id: &SandboxId) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut locks = self.0.lock();
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
+            locks.insert(id.clone(), Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
+    }
+}
+
+impl Control {
+    /// Pausing one that is paused changes nothing.
+    pub async fn pause(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
+        let sandbox = self.settled(caller, id, None).await?;
+        let site = self.site_of(&sandbox)?.clone();
+        site.capabilities.pause.ok_or_else(|| site.unsupported("pause a sandbox"))?;
+        self.detached(|control| async move {
+            let timer = control.recorder.timer(&sandbox, "pause");
+            let _exclusive = control.machine_locks.lock(&sandbox.id).await;
+            let paused = async {
+                let mut sandbox = control.load(&sandbox.id).await?;
+                if sandbox.state == State::Running {
+                    site.backend.pause(&machine_of(&sandbox)).await?;
+                    sandbox = control.record_pause(&sandbox, None).await?;
+                }
+                match sandbox.state {
+                    State::Paused => Ok(sandbox),
+                    _ => Err(Error::wrong_state(&sandbox)),
+                }
+            };
+            timer.finish(paused.await)
+        })
+        .await
+    }
+
+    /// Returns once it runs. Resuming one that runs changes nothing.
+    pub async fn resume(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
+        self.wake(caller, id, |sandbox| sandbox.state == State::Paused).await?;
+        self.running(caller, id).await
+    }
+
+    /// Brings back a stopped sandbox that kept its files. Like [`Control::start`], it does not wait.
+    pub async fn restart(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
+        let halted = |sandbox: &Sandbox| sandbox.machine == MachineState::Halted;
+        match self.wake(caller, id, halted).await? {
+            (sandbox, true) => Ok(sandbox),
+            (sandbox, false) if !sandbox.state.has_ended() => Err(Error::wrong_state(&sandbox)),
+            (sandbox, false) => Err(match self.site_of(&sandbox)? {
+                site if site.capabilities.halt.is_none() => site.unsupported("restart a sandbox"),
+                _ => Error::Conflict(format!("sandbox {id} has ended and its files were not kept")),
+            }),
+        }
+    }
+
+    /// Starts the machine again, at today's price, if the sandbox is `asleep`. Says whether it was.
+    async fn wake(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &SandboxId,
+        asleep: fn(&Sandbox) -> bool,
+    ) -> Result<(Sandbox, bool)> {
+        let price = self.site_of(&self.get(caller, id).await?)?.price;
+        let id = id.clone();
+        self.detached(|control| async move {
+            let _exclusive = control.machine_locks.lock(&id).await;
+            let mut woken = false;
+            let wake = |sandbox: &mut Sandbox| {
+                woken = asleep(sandbox);
+                if woken {
+                    sandbox.meter.rate = price.rate(&sandbox.spec.resources);
+                    sandbox.enter(State::Starting, now());
+                    (sandbox.machine, sandbox.check_at) = (MachineState::Present, Some(now() + LEASE));
+                }
+            };
+            let sandbox = control.update(&id, wake).await?;
+            if woken {
+                control.boot_in_background(sandbox.clone(), Boot::Resume);
+            }
+            Ok((sandbox, woken))
+        })
+        .await
+    }
+
+    /// After a resume that failed, and may have got half way.
+    pub(crate) async fn pause_again(&self, sandbox: &Sandbox, cause: String) -> Result<()> {
+        if let Err(error) = self.site_of(sandbox)?.backend.pause(&machine_of(sandbox)).await {
+            tracing::warn!(sandbox = %sandbox.id, %error, "could not be paused again");
+        }
+        self.record_pause(sandbox, Some(format!("it could not be resumed: {cause}"))).await.map(drop)
+    }
+
+    /// Does nothing if the sandbox has changed state since it was `seen`.
+    pub(crate) async fn record_pause(&self, seen: &Sandbox, detail: Option<String>) -> Result<Sandbox> {
+        let pause = |sandbox: &mut Sandbox| {
+            if (sandbox.state, sandbox.state_since) == (seen.state, seen.state_since) {
+                sandbox.enter(State::Paused, now());
+                sandbox.detail.clone_from(&detail);
+                sandbox.check_at = Some(sandbox.state_since + self.settings.retention_s.0);
+            }
+        };
+        let paused = self.update_persistently(&seen.id, pause).await;
+        self.links.retire(&seen.id);
+        paused
+    }
+}

@@ -1,0 +1,150 @@
+//! A start as a caller asks for it, in any dialect.
+
+use std::time::Duration;
+
+use sandgate_link::calls::Env;
+use sandgate_model::{ByteSize, Image, Resources, SandboxId, SnapshotId, Spec, Tags, check_text};
+use serde::{Serialize, Serializer};
+use sha2::{Digest, Sha256};
+
+use crate::{Caller, Error, Result, Settings};
+
+const CPUS: std::ops::RangeInclusive<f64> = 0.01..=1024.0;
+const MEMORY: std::ops::RangeInclusive<ByteSize> = ByteSize::mib(16)..=ByteSize::gib(16 << 10);
+const MAX_GPUS: u32 = 64;
+
+/// What is left out comes from the snapshot, if there is one, and else from the [`Settings`].
+#[derive(Clone, Default, Serialize)]
+pub struct StartRequest {
+    pub origin: Origin,
+    pub id: Option<SandboxId>,
+    /// A repeat with the same key gives the same sandbox.
+    pub idempotency_key: Option<String>,
+    /// Pins the backend.
+    pub backend: Option<String>,
+    pub cpus: Option<f64>,
+    /// A higher limit than `cpus`, which is then only what is billed.
+    pub burst_cpus: Option<f64>,
+    pub memory: Option<ByteSize>,
+    pub disk: Option<ByteSize>,
+    pub gpus: u32,
+    pub gpu_model: Option<String>,
+    pub network: Option<bool>,
+    pub own_kernel: bool,
+    pub idle_timeout: Option<Duration>,
+    pub max_lifetime: Option<Duration>,
+    pub startup_timeout: Option<Duration>,
+    /// Keeps the files this long after a stop, where the backend can, so that it can be restarted.
+    pub keep_stopped_for: Option<Duration>,
+    pub env: Env,
+    pub tags: Tags,
+}
+
+#[derive(Clone, Serialize)]
+pub enum Origin {
+    Image(#[serde(serialize_with = "reference_alone")] Image),
+    Snapshot(SnapshotId),
+}
+
+impl Default for Origin {
+    fn default() -> Self {
+        Self::Image(Image::default())
+    }
+}
+
+fn reference_alone<S: Serializer>(image: &Image, to: S) -> std::result::Result<S::Ok, S::Error> {
+    image.reference.serialize(to)
+}
+
+impl StartRequest {
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Origin::Image(image) = &self.origin {
+            check_text("image", &image.reference)?;
+            if image.reference.trim().is_empty() {
+                return Err(Error::invalid("image", "must not be empty"));
+            }
+        }
+        let times = [
+            ("idle timeout", self.idle_timeout),
+            ("maximum lifetime", self.max_lifetime),
+            ("start-up timeout", self.startup_timeout),
+        ];
+        if let Some((field, _)) = times.iter().find(|(_, time)| *time == Some(Duration::ZERO)) {
+            return Err(Error::invalid(field, "must be above zero"));
+        }
+        if self.gpus > MAX_GPUS {
+            return Err(Error::invalid("gpus", format_args!("at most {MAX_GPUS}")));
+        }
+        check_env(&self.env)?;
+        Ok(self.tags.check()?)
+    }
+
+    pub(crate) fn spec(&self, inherited: Option<&Spec>, settings: &Settings) -> Result<Spec> {
+        let base = inherited.cloned().unwrap_or_else(|| Spec {
+            resources: Resources { memory: settings.memory, ..Resources::default() },
+            network: true,
+            own_kernel: false,
+            idle_timeout: settings.idle_timeout_s.0,
+            max_lifetime: settings.max_lifetime_s.0,
+        });
+        let cpus = self.cpus.or(inherited.map(|spec| spec.resources.cpus()));
+        let memory = self.memory.unwrap_or(base.resources.memory);
+        if !MEMORY.contains(&memory) {
+            let (least, most) = MEMORY.into_inner();
+            let cause = format!("expected {least} to {most}, with a unit; got {} bytes", memory.0);
+            return Err(Error::invalid("memory", cause));
+        }
+        let millicpus = to_millicpus("cpus", cpus.unwrap_or(settings.cpus))?;
+        let burst = self.burst_cpus.map(|cpus| to_millicpus("CPU limit", cpus)).transpose()?;
+        Ok(Spec {
+            resources: Resources {
+                millicpus,
+                burst_millicpus: burst.or(base.resources.burst_millicpus).map(|n| n.max(millicpus)),
+                memory,
+                disk: self.disk.or(base.resources.disk),
+                gpus: self.gpus.max(base.resources.gpus),
+                gpu_model: self.gpu_model.clone().or(base.resources.gpu_model),
+            },
+            network: self.network.unwrap_or(base.network),
+            own_kernel: self.own_kernel || base.own_kernel,
+            idle_timeout: (self.idle_timeout.unwrap_or(base.idle_timeout))
+                .min(settings.max_idle_timeout_s.0),
+            max_lifetime: (self.max_lifetime.unwrap_or(base.max_lifetime))
+                .min(settings.max_lifetime_s.0),
+        })
+    }
+
+    /// An idempotency key determines the id, so the store's primary key is what stops a second sandbox.
+    pub(crate) fn sandbox_id(&self, caller: &Caller) -> SandboxId {
+        let derived = || Some(digest(&(caller.key(), self.idempotency_key.as_ref()?)).into());
+        self.id.clone().or_else(derived).unwrap_or_else(SandboxId::random)
+    }
+
+    /// The key is part of it and is not stored, so the digest gives nothing of `env` away.
+    pub(crate) fn digest(&self) -> Option<String> {
+        self.idempotency_key.as_ref().map(|_| hex::encode(digest(self)))
+    }
+}
+
+pub(crate) fn digest(value: &impl Serialize) -> [u8; 16] {
+    let hash = Sha256::digest(serde_json::to_vec(value).unwrap_or_default());
+    std::array::from_fn(|index| hash[index])
+}
+
+fn to_millicpus(field: &str, cpus: f64) -> Result<u32> {
+    let (least, most) = CPUS.into_inner();
+    let millicpus = CPUS.contains(&cpus).then(|| (cpus * 1000.0).round() as u32);
+    millicpus.ok_or_else(|| Error::invalid(field, format_args!("expected {least} to {most}")))
+}
+
+pub(crate) fn check_env(env: &Env) -> Result<()> {
+    for (name, value) in env {
+        if name.is_empty() || name.contains(['=', '\0']) {
+            return Err(Error::invalid("env", format_args!("{name:?} cannot name a variable")));
+        }
+        if value.contains('\0') {
+            return Err(Error::invalid("env", format_args!("{name} holds a NUL character")));
+        }
+    }
+    Ok(())
+}

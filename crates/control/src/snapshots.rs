@@ -1,0 +1,113 @@
+//! Copies of a sandbox: snapshots, forks and images.
+
+use std::sync::Arc;
+
+use sandgate_model::{Image, Sandbox, SandboxId, Snapshot, SnapshotId, State};
+
+use crate::{
+    Caller, Control, Error, Origin, Result, StartRequest, now, site::machine_of,
+    start::check_group_size,
+};
+
+impl Control {
+    pub async fn snapshot(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Snapshot> {
+        let sandbox = self.with_machine(caller, id).await?;
+        let site = self.site_of(&sandbox)?.clone();
+        let keeps = site.capabilities.snapshot.ok_or_else(|| site.unsupported("take a snapshot"))?;
+        self.detached(|control| async move {
+            let timer = control.recorder.timer(&sandbox, "snapshot");
+            let _exclusive = control.machine_locks.lock(&sandbox.id).await;
+            let taken = async {
+                let id = SnapshotId::random();
+                let handle = site.backend.snapshot(&machine_of(&sandbox), &id).await?;
+                let Sandbox { id: sandbox, owner, image, spec, placement, .. } = sandbox;
+                let (backend, node, created_at) = (placement.backend, placement.node, now());
+                let snapshot =
+                    Snapshot { id, owner, sandbox, image, spec, backend, node, handle, keeps, created_at };
+                if let Err(error) = control.store.insert_snapshot(&snapshot).await {
+                    site.backend.delete_snapshot(&snapshot.handle).await?;
+                    return Err(error.into());
+                }
+                Ok(snapshot)
+            };
+            timer.finish(taken.await)
+        })
+        .await
+    }
+
+    pub async fn snapshots(&self, caller: &Caller) -> Result<Vec<Snapshot>> {
+        Ok(self.store.snapshots(caller.scope()).await?)
+    }
+
+    pub async fn find_snapshot(&self, caller: &Caller, id: &SnapshotId) -> Result<Snapshot> {
+        let snapshot = self.store.snapshot(id).await?;
+        let visible = snapshot.filter(|snapshot| caller.sees(snapshot.owner.as_deref()));
+        visible.ok_or_else(|| Error::not_found("snapshot", id))
+    }
+
+    /// Sandboxes that were started from it are unharmed.
+    pub async fn delete_snapshot(self: &Arc<Self>, caller: &Caller, id: &SnapshotId) -> Result<()> {
+        let snapshot = self.find_snapshot(caller, id).await?;
+        let site = self.holder(&snapshot.backend, snapshot.node.as_deref())?.clone();
+        self.detached(|control| async move {
+            site.backend.delete_snapshot(&snapshot.handle).await?;
+            Ok(control.store.delete_snapshot(&snapshot.id).await?)
+        })
+        .await
+    }
+
+    /// Makes `count` running copies, or none. They have the original's tags, under those of `changes`.
+    pub async fn fork(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &SandboxId,
+        count: u32,
+        mut changes: StartRequest,
+    ) -> Result<Vec<Sandbox>> {
+        check_group_size(count)?;
+        let original = self.with_machine(caller, id).await?;
+        let (tags, inherited) = (&mut changes.tags, original.tags.clone());
+        tags.user = tags.user.take().or(inherited.user);
+        tags.experiment = tags.experiment.take().or(inherited.experiment);
+        tags.namespace = tags.namespace.take().or(inherited.namespace);
+        tags.labels = inherited.labels.into_iter().chain(std::mem::take(&mut tags.labels)).collect();
+        let caller = caller.clone();
+        self.detached(|control| async move {
+            let timer = control.recorder.timer(&original, "fork");
+            let forked = async {
+                let snapshot = control.snapshot(&caller, &original.id).await?.id;
+                let request = StartRequest { origin: Origin::Snapshot(snapshot.clone()), ..changes };
+                let copies = control.start_group(&caller, request, count).await;
+                if let Err(error) = control.delete_snapshot(&caller, &snapshot).await {
+                    tracing::warn!(%snapshot, ?error, "a fork's snapshot is left over");
+                }
+                copies
+            };
+            timer.finish(forked.await)
+        })
+        .await
+    }
+
+    /// Pushes the sandbox's files to a registry, as the image `target`.
+    pub async fn commit(self: &Arc<Self>, caller: &Caller, id: &SandboxId, target: Image) -> Result<()> {
+        let sandbox = self.with_machine(caller, id).await?;
+        let site = self.site_of(&sandbox)?.clone();
+        if !site.capabilities.commit {
+            return Err(site.unsupported("commit a sandbox to an image"));
+        }
+        self.detached(|control| async move {
+            let timer = control.recorder.timer(&sandbox, "commit");
+            let _exclusive = control.machine_locks.lock(&sandbox.id).await;
+            timer.finish(site.backend.commit(&machine_of(&sandbox), &target).await.map_err(Error::from))
+        })
+        .await
+    }
+
+    async fn with_machine(&self, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
+        let sandbox = self.settled(caller, id, None).await?;
+        match sandbox.state {
+            State::Running | State::Paused => Ok(sandbox),
+            _ => Err(Error::wrong_state(&sandbox)),
+        }
+    }
+}

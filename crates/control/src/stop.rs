@@ -1,0 +1,148 @@
+//! Ending sandboxes. The row ends first and the machine goes after, so a removal that fails is tried again.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use sandgate_model::{EndReason, MachineState, Sandbox, SandboxId, State};
+
+use crate::{Caller, Control, Error, Filter, Page, Result, now, site::machine_of, upkeep::LEASE};
+
+const STOPS_AT_ONCE: usize = 16;
+
+impl Control {
+    /// Stopping one that has ended changes nothing.
+    pub async fn stop(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
+        let sandbox = self.get(caller, id).await?;
+        if sandbox.state.has_ended() {
+            return Ok(sandbox);
+        }
+        self.site_of(&sandbox)?;
+        self.detached(|control| async move {
+            let timer = control.recorder.timer(&sandbox, "stop");
+            let pending = control.starts.lock().get(&sandbox.id).cloned();
+            let ended = control.record_end(&sandbox.id, EndReason::Requested, None, now()).await?;
+            let released = match pending {
+                // The start's own task removes whatever it had made.
+                Some(pending) if !pending.done.is_cancelled() => {
+                    pending.cancel.cancel();
+                    pending.done.cancelled().await;
+                    control.release(control.load(&sandbox.id).await?).await
+                }
+                _ => control.release(ended).await,
+            };
+            timer.finish(released)
+        })
+        .await
+    }
+
+    /// Stops every sandbox that matches, and returns those that it stopped.
+    pub async fn stop_all(self: &Arc<Self>, caller: &Caller, filter: Filter) -> Result<Vec<Sandbox>> {
+        let states = vec![State::Starting, State::Running, State::Paused];
+        let found = self.list(caller, Filter { states, ..filter }, &Page::ALL).await?;
+        let caller = caller.clone();
+        self.detached(|control| async move {
+            let (control, caller) = (&control, &caller);
+            let stop = move |sandbox: Sandbox| async move { control.stop(caller, &sandbox.id).await };
+            // Collected first, so that one failure does not spare the rest.
+            let outcomes: Vec<_> = stream::iter(found).map(stop).buffered(STOPS_AT_ONCE).collect().await;
+            stream::iter(outcomes).try_collect().await
+        })
+        .await
+    }
+
+    /// Removes the files that a stopped sandbox kept for a restart. Its record and cost stay.
+    pub async fn discard(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
+        let sandbox = self.get(caller, id).await?;
+        self.site_of(&sandbox)?;
+        self.detached(|control| async move {
+            let timer = control.recorder.timer(&sandbox, "discard");
+            let sandbox = control.update(&sandbox.id, keep_no_longer).await?;
+            if !sandbox.state.has_ended() {
+                return timer.finish(Err(Error::wrong_state(&sandbox)));
+            }
+            timer.finish(control.release(sandbox).await)
+        })
+        .await
+    }
+
+    pub(crate) async fn end(
+        self: &Arc<Self>,
+        id: &SandboxId,
+        reason: EndReason,
+        detail: Option<String>,
+        at: Timestamp,
+    ) -> Result<Sandbox> {
+        let id = id.clone();
+        self.detached(|control| async move {
+            control.release(control.record_end(&id, reason, detail, at).await?).await
+        })
+        .await
+    }
+
+    async fn record_end(
+        &self,
+        id: &SandboxId,
+        reason: EndReason,
+        detail: Option<String>,
+        at: Timestamp,
+    ) -> Result<Sandbox> {
+        let end = |sandbox: &mut Sandbox| {
+            if sandbox.state.has_ended() {
+                return;
+            }
+            sandbox.end(reason, detail.clone(), at.min(now()));
+            sandbox.check_at = Some(now() + LEASE);
+            let restartable = matches!(reason, EndReason::Requested | EndReason::Idle);
+            if !restartable || sandbox.started_at.is_none() {
+                sandbox.keep_stopped_for = None;
+            }
+            tracing::info!(sandbox = %id, %reason, detail, "ended");
+        };
+        let ended = self.update(id, end).await?;
+        self.links.retire(id);
+        Ok(ended)
+    }
+
+    /// Halts or removes the machine of a sandbox that has ended. If the backend fails, upkeep comes back to it.
+    pub(crate) async fn release(&self, sandbox: Sandbox) -> Result<Sandbox> {
+        let _exclusive = self.machine_locks.lock(&sandbox.id).await;
+        let expire = |sandbox: &mut Sandbox| {
+            if sandbox.kept_until().is_some_and(|until| until <= now()) {
+                keep_no_longer(sandbox);
+            }
+        };
+        // Where files are kept, a restart may have come first, so the row decides.
+        let sandbox = match sandbox.keep_stopped_for {
+            Some(_) => self.update(&sandbox.id, expire).await?,
+            None => sandbox,
+        };
+        if !sandbox.state.has_ended() || sandbox.machine == MachineState::Removed {
+            return Ok(sandbox);
+        }
+        let (backend, machine) = (&self.site_of(&sandbox)?.backend, machine_of(&sandbox));
+        let kept_until = sandbox.kept_until();
+        let (work, reached) = match kept_until {
+            Some(_) => (backend.halt(&machine), MachineState::Halted),
+            None => (backend.destroy(&machine), MachineState::Removed),
+        };
+        let released = tokio::time::timeout(LEASE, work).await;
+        if !matches!(released, Ok(Ok(()))) {
+            tracing::warn!(sandbox = %sandbox.id, ?released, "its machine is still there");
+            return Ok(sandbox);
+        }
+        let record = |stored: &mut Sandbox| {
+            if stored.state.has_ended() && stored.kept_until() == kept_until {
+                (stored.machine, stored.check_at) = (reached, kept_until);
+            }
+        };
+        self.update(&sandbox.id, record).await
+    }
+}
+
+fn keep_no_longer(sandbox: &mut Sandbox) {
+    if sandbox.state.has_ended() && sandbox.machine != MachineState::Removed {
+        sandbox.keep_stopped_for = None;
+        (sandbox.machine, sandbox.check_at) = (MachineState::Present, Some(now() + LEASE));
+    }
+}

@@ -1,0 +1,162 @@
+//! What happens without a caller: limits are enforced, losses noticed and leftovers removed.
+//!
+//! Each sandbox's row says when it next needs a look. Whichever replica claims it then does the
+//! looking, so there is no leader and no timer to lose in a crash.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use sandgate_link::calls::Status;
+use sandgate_model::{EndReason, Sandbox, State};
+use tokio::time::{MissedTickBehavior, timeout};
+
+use crate::{Control, Handle, Resend, Result, Site, Upload, now};
+
+/// How long a replica may take over a sandbox's next step before another steps in.
+pub(crate) const LEASE: Duration = Duration::from_secs(20);
+/// The longest that a loss goes unnoticed while no replica has a link to the sandbox.
+const LONGEST_WITHOUT_CHECK: Duration = Duration::from_secs(60);
+const CHECKS_AT_ONCE: u32 = 256;
+const TICK: Duration = Duration::from_millis(250);
+
+pub(crate) fn next_check(sandbox: &Sandbox, idle_for: Duration) -> Timestamp {
+    let idle_left = sandbox.spec.idle_timeout.saturating_sub(idle_for);
+    now() + idle_left.min(sandbox.lifetime_left(now())).min(LONGEST_WITHOUT_CHECK)
+}
+
+impl Control {
+    pub fn start_upkeep(self: &Arc<Self>) {
+        self.every(TICK, "check sandboxes", Self::check_due);
+        self.every(2 * TICK, "write operations", |control| async move {
+            control.recorder.flush(&control.store).await
+        });
+        self.every(Duration::from_secs(1), "read keys", |control| async move {
+            control.keys.reload(&control.store).await
+        });
+        self.every(Duration::from_secs(60), "expire operations", |control| async move {
+            let before = now() - control.settings.operation_retention_s.0;
+            Ok(control.store.expire_operations(before).await?)
+        });
+        for site in self.sites.iter().cloned() {
+            let sweep = move |control: Arc<Self>| control.sweep(site.clone());
+            self.every(Duration::from_secs(30), "sweep for orphans", sweep);
+        }
+    }
+
+    /// Gives work in progress this long to finish, then writes the last records. Sandboxes run on.
+    pub async fn shut_down(&self, patience: Duration) -> Result<()> {
+        self.stopping.cancel();
+        self.tasks.close();
+        if timeout(patience, self.tasks.wait()).await.is_err() {
+            tracing::warn!(tasks = self.tasks.len(), "leaving unfinished work to the next gateway");
+        }
+        self.recorder.flush(&self.store).await
+    }
+
+    /// Logs a failure when it begins and when it ends, not at each tick.
+    pub(crate) fn every<F>(
+        self: &Arc<Self>,
+        period: Duration,
+        job: &'static str,
+        work: impl Fn(Arc<Self>) -> F + Send + 'static,
+    ) where
+        F: Future<Output = Result<()>> + Send,
+    {
+        let control = self.clone();
+        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(async move {
+            let mut ticks = tokio::time::interval(period);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            let mut failing = false;
+            loop {
+                ticks.tick().await;
+                let result = work(control.clone()).await;
+                match &result {
+                    Err(error) if !failing => tracing::warn!(job, ?error, "upkeep is failing"),
+                    Ok(()) if failing => tracing::info!(job, "upkeep works again"),
+                    _ => {}
+                }
+                failing = result.is_err();
+            }
+        }));
+    }
+
+    async fn check_due(self: Arc<Self>) -> Result<()> {
+        for live in self.links.take_broken() {
+            let control = self.clone();
+            // Dialling again is what finds out whether the sandbox is lost.
+            tokio::spawn(async move { control.link(&live).await.is_ok() });
+        }
+        let backends = Vec::from_iter(self.sites.iter().map(|site| site.name.as_str()));
+        let due = self.store.claim_due(&self.node, &backends, now(), now() + LEASE, CHECKS_AT_ONCE);
+        for sandbox in due.await? {
+            let control = self.clone();
+            self.tasks.spawn(async move {
+                let id = sandbox.id.clone();
+                if let Err(error) = control.check(sandbox).await {
+                    tracing::debug!(sandbox = %id, ?error, "its check did not finish");
+                }
+            });
+        }
+        Ok(())
+    }
+
+    async fn check(self: &Arc<Self>, sandbox: Sandbox) -> Result<()> {
+        match sandbox.state {
+            State::Starting if self.starts.lock().contains_key(&sandbox.id) => Ok(()),
+            State::Starting => {
+                self.give_up_start(&sandbox, "the gateway that was starting it went away".into()).await
+            }
+            State::Running => self.check_running(sandbox).await,
+            State::Paused => {
+                let expiry = sandbox.state_since + self.settings.retention_s.0;
+                if expiry > now() {
+                    return self.check_again(&sandbox, expiry).await;
+                }
+                let detail = "it was paused for longer than paused sandboxes are kept".to_owned();
+                self.end(&sandbox.id, EndReason::Lifetime, Some(detail), now()).await.map(drop)
+            }
+            State::Stopped | State::Failed => self.release(sandbox).await.map(drop),
+        }
+    }
+
+    async fn check_running(self: &Arc<Self>, sandbox: Sandbox) -> Result<()> {
+        // Asked even when its lifetime is over: if it ended by itself long ago, that is when its cost stops.
+        let handle = Handle { control: self.clone(), live: self.live(sandbox.clone())? };
+        let status = handle.send(Status { touch: false }, Resend::Freely, Upload::None);
+        let idle_for = match timeout(LEASE / 4, status).await {
+            Ok(Ok((activity, _))) => activity.idle_for,
+            // An agent that does not answer may be busy. Only the lifetime bounds it.
+            _ => Duration::ZERO,
+        };
+        let reason = if sandbox.lifetime_left(now()).is_zero() {
+            EndReason::Lifetime
+        } else if idle_for >= sandbox.spec.idle_timeout {
+            EndReason::Idle
+        } else {
+            return self.check_again(&sandbox, next_check(&sandbox, idle_for)).await;
+        };
+        self.end(&sandbox.id, reason, None, now()).await.map(drop)
+    }
+
+    /// Whoever has changed the row since it was `seen` has also said when to look again.
+    async fn check_again(&self, seen: &Sandbox, at: Timestamp) -> Result<()> {
+        let postpone = |sandbox: &mut Sandbox| {
+            if sandbox == seen {
+                sandbox.check_at = Some(at);
+            }
+        };
+        self.update(&seen.id, postpone).await.map(drop)
+    }
+
+    /// Removes machines that the store does not know. Rows come before machines, so the list is read first.
+    async fn sweep(self: Arc<Self>, site: Arc<Site>) -> Result<()> {
+        let machines = site.backend.list().await?;
+        let known = self.store.sandboxes_with_machines().await?;
+        let mut outcome = Ok(());
+        for orphan in machines.iter().filter(|machine| !known.contains(machine.sandbox.as_str())) {
+            tracing::info!(sandbox = %orphan.sandbox, backend = site.name, "removing an orphan");
+            outcome = site.backend.destroy(orphan).await.and(outcome);
+        }
+        Ok(outcome?)
+    }
+}

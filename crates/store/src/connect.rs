@@ -1,0 +1,79 @@
+//! Opening and migrating the database.
+
+use std::{path::Path, time::Duration};
+
+use sandgate_model::DeploymentId;
+use sqlx::{
+    AnyConnection, ConnectOptions, Connection,
+    any::{AnyConnectOptions, AnyPoolOptions},
+    migrate::MigrateError,
+    sqlite::SqliteConnectOptions,
+};
+
+use crate::{Engine, Result, Store, StoreError};
+
+const CONNECTIONS: u32 = 16;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The URL of an SQLite file, given its absolute path.
+pub fn sqlite_url(file: &Path) -> String {
+    SqliteConnectOptions::new().filename(file).create_if_missing(true).to_url_lossy().into()
+}
+
+impl Store {
+    /// Connects, and brings the schema up to date. A newer schema is refused untouched.
+    pub async fn open(url: &str) -> Result<Self> {
+        sqlx::any::install_default_drivers();
+        let engine = match url.split(':').next() {
+            Some("postgres" | "postgresql") => Engine::Postgres,
+            Some("sqlite") => Engine::Sqlite,
+            _ => return Err(StoreError::UnknownEngine),
+        };
+        let options = url.parse::<AnyConnectOptions>()?.disable_statement_logging();
+
+        // Outside a pool, which would retry and then report only that it had timed out.
+        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options.connect());
+        let mut connection = connecting.await.map_err(|late| sqlx::Error::Io(late.into()))??;
+        prepare(engine, &mut connection).await?;
+        sqlx::migrate!("../../migrations").run(&mut connection).await.map_err(|error| match error {
+            MigrateError::VersionMissing(version) => StoreError::Newer(version),
+            other => StoreError::Migration(other),
+        })?;
+        connection.close().await?;
+
+        let pool = |size| {
+            AnyPoolOptions::new()
+                .max_connections(size)
+                .acquire_timeout(CONNECT_TIMEOUT)
+                .after_connect(move |connection, _| Box::pin(prepare(engine, connection)))
+                .connect_lazy_with(options.clone())
+        };
+        let (reads, writes) = match engine {
+            Engine::Postgres => {
+                let shared = pool(CONNECTIONS);
+                (shared.clone(), shared)
+            }
+            Engine::Sqlite => (pool(4), pool(1)),
+        };
+        Ok(Self { reads, writes, engine })
+    }
+
+    /// The id that the gateways on this database put on their machines.
+    pub async fn deployment(&self) -> Result<DeploymentId> {
+        let id: String = sqlx::query_scalar(
+            "INSERT INTO deployment VALUES (1, $1)
+             ON CONFLICT (only_row) DO UPDATE SET only_row = 1 RETURNING id",
+        )
+        .bind(DeploymentId::random().to_string())
+        .fetch_one(&self.writes)
+        .await?;
+        Ok(serde_json::from_value(id.into())?)
+    }
+}
+
+async fn prepare(engine: Engine, connection: &mut AnyConnection) -> sqlx::Result<()> {
+    if engine == Engine::Sqlite {
+        sqlx::query("PRAGMA journal_mode = WAL").execute(connection).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! Finding sandboxes, newest first.
+
+use std::{fmt, str::FromStr};
+
+use sandgate_model::{Sandbox, SandboxId, State, Tags};
+use sqlx::{Any, Arguments, AssertSqlSafe, Encode, Type, any::AnyArguments};
+
+use crate::{Result, Store, sandboxes::parse};
+
+/// Every part that is set must match.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub owner: Option<String>,
+    pub ids: Option<Vec<SandboxId>>,
+    /// Any of these; empty allows all.
+    pub states: Vec<State>,
+    pub backend: Option<String>,
+    pub image: Option<String>,
+    pub tags: Tags,
+}
+
+#[derive(Clone, Debug)]
+pub struct Page {
+    pub after: Option<Cursor>,
+    pub skip: u32,
+    pub limit: u32,
+}
+
+impl Page {
+    pub const ALL: Self = Self { after: None, skip: 0, limit: u32::MAX };
+}
+
+/// A place in a list, which new sandboxes do not shift.
+#[derive(Clone, Debug, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub struct Cursor {
+    created_at: i64,
+    id: SandboxId,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("not a cursor that a list returned")]
+pub struct InvalidCursor;
+
+impl From<&Sandbox> for Cursor {
+    fn from(sandbox: &Sandbox) -> Self {
+        Self { created_at: sandbox.created_at.as_millisecond(), id: sandbox.id.clone() }
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}_{}", self.created_at, self.id)
+    }
+}
+
+impl TryFrom<String> for Cursor {
+    type Error = InvalidCursor;
+
+    fn try_from(text: String) -> std::result::Result<Self, InvalidCursor> {
+        let (created_at, id) = text.split_once('_').ok_or(InvalidCursor)?;
+        Ok(Self {
+            created_at: created_at.parse().map_err(|_| InvalidCursor)?,
+            id: SandboxId::from_str(id).map_err(|_| InvalidCursor)?,
+        })
+    }
+}
+
+impl Store {
+    pub async fn sandboxes(&self, filter: &Filter, page: &Page) -> Result<Vec<Sandbox>> {
+        let mut parameters = Parameters::default();
+        let mut conditions = self.conditions(filter, &mut parameters)?;
+        if let Some(cursor) = &page.after {
+            let created_at = parameters.add(cursor.created_at)?;
+            let id = parameters.add(cursor.id.to_string())?;
+            conditions += &format!(" AND (created_at, id) < ({created_at}, {id})");
+        }
+        let limit = parameters.add(i64::from(page.limit))?;
+        let skip = parameters.add(i64::from(page.skip))?;
+        let select = format!(
+            "SELECT record, check_at FROM sandboxes WHERE {conditions}
+             ORDER BY created_at DESC, id DESC LIMIT {limit} OFFSET {skip}"
+        );
+        let rows = sqlx::query_as_with(AssertSqlSafe(select), parameters.0);
+        rows.fetch_all(&self.reads).await?.into_iter().map(parse).collect()
+    }
+
+    pub async fn count_sandboxes(&self, filter: &Filter) -> Result<u64> {
+        let mut parameters = Parameters::default();
+        let conditions = self.conditions(filter, &mut parameters)?;
+        let select = format!("SELECT COUNT(*) FROM sandboxes WHERE {conditions}");
+        let count: i64 = sqlx::query_scalar_with(AssertSqlSafe(select), parameters.0)
+            .fetch_one(&self.reads)
+            .await?;
+        Ok(count.unsigned_abs())
+    }
+
+    fn conditions(&self, filter: &Filter, parameters: &mut Parameters) -> Result<String> {
+        let mut conditions = vec!["TRUE".to_owned()];
+        let columns = [
+            ("owner", &filter.owner),
+            ("backend", &filter.backend),
+            ("image", &filter.image),
+            ("user_name", &filter.tags.user),
+            ("experiment", &filter.tags.experiment),
+            ("namespace", &filter.tags.namespace),
+        ];
+        for (column, wanted) in columns {
+            if let Some(wanted) = wanted {
+                conditions.push(format!("{column} = {}", parameters.add(wanted.clone())?));
+            }
+        }
+        if !filter.states.is_empty() {
+            let states: Vec<_> = filter.states.iter().map(|state| format!("'{state}'")).collect();
+            conditions.push(format!("state IN ({})", states.join(", ")));
+        }
+        if let Some(ids) = &filter.ids {
+            let ids = self.json_strings(&parameters.add(serde_json::to_string(ids)?)?);
+            conditions.push(format!("id IN (SELECT value FROM {ids})"));
+        }
+        for (name, value) in &filter.tags.labels {
+            let (name, value) = (parameters.add(name.clone())?, parameters.add(value.clone())?);
+            conditions.push(format!(
+                "EXISTS (SELECT 1 FROM labels WHERE sandbox_id = id AND name = {name} AND value = {value})"
+            ));
+        }
+        Ok(conditions.join(" AND "))
+    }
+}
+
+/// Binds the values of a query that is put together at run time. sqlx's own builder writes `?` for
+/// them, which Postgres does not take.
+#[derive(Default)]
+pub(crate) struct Parameters(pub(crate) AnyArguments);
+
+impl Parameters {
+    /// Returns the placeholder.
+    pub(crate) fn add<'q>(&mut self, value: impl Encode<'q, Any> + Type<Any>) -> Result<String> {
+        self.0.add(value).map_err(sqlx::Error::Encode)?;
+        Ok(format!("${}", self.0.len()))
+    }
+}

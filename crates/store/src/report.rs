@@ -1,0 +1,73 @@
+//! What the cost and latency reports have in common.
+
+use std::{fmt, str::FromStr};
+
+use jiff::Timestamp;
+
+pub(crate) const MILLIS_PER_HOUR: i64 = 3_600_000;
+pub(crate) const MILLIS_PER_DAY: i64 = 24 * MILLIS_PER_HOUR;
+
+#[derive(Clone, Debug)]
+pub struct Report {
+    /// `None` covers every key.
+    pub owner: Option<String>,
+    pub group_by: Vec<Dimension>,
+    pub from: Timestamp,
+    pub to: Timestamp,
+}
+
+/// A row's value for each of the report's dimensions.
+pub type Group = Vec<Option<String>>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Dimension {
+    Backend,
+    Key,
+    User,
+    Experiment,
+    Image,
+    Label(String),
+    Operation,
+    /// In UTC.
+    Day,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "`{0}` is not one of backend, key, user, experiment, image, label:NAME, operation and day"
+)]
+pub struct InvalidDimension(String);
+
+const NAMED: [(&str, Dimension); 7] = [
+    ("backend", Dimension::Backend),
+    ("key", Dimension::Key),
+    ("user", Dimension::User),
+    ("experiment", Dimension::Experiment),
+    ("image", Dimension::Image),
+    ("operation", Dimension::Operation),
+    ("day", Dimension::Day),
+];
+
+impl FromStr for Dimension {
+    type Err = InvalidDimension;
+
+    fn from_str(text: &str) -> Result<Self, InvalidDimension> {
+        let text = text.trim();
+        let label = text.strip_prefix("label:").map(|name| Self::Label(name.to_owned()));
+        let named = || NAMED.into_iter().find(|(name, _)| *name == text).map(|(_, known)| known);
+        label.or_else(named).ok_or_else(|| InvalidDimension(text.to_owned()))
+    }
+}
+
+impl fmt::Display for Dimension {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Label(name) => write!(f, "label:{name}"),
+            _ => f.write_str(NAMED.iter().find(|(_, known)| known == self).ok_or(fmt::Error)?.0),
+        }
+    }
+}
+
+pub(crate) fn day_of(millis: i64) -> String {
+    crate::time(millis).strftime("%F").to_string()
+}
