@@ -1,1 +1,45 @@
+//! The HTTP dialects. Each only translates: what happens is decided in `sandgate_control`.
+//!
+//! A route and its OpenAPI description come from one registration. Every failure is an
+//! [`error::ApiError`], which each dialect renders in its own form.
 
+mod auth;
+mod error;
+mod extract;
+mod openapi;
+mod probes;
+mod text;
+mod trace;
+mod v1;
+
+use std::sync::Arc;
+
+use axum::{Router, extract::FromRef};
+use sandgate_control::Control;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_swagger_ui::SwaggerUi;
+
+#[derive(Clone, FromRef)]
+pub struct App {
+    pub control: Arc<Control>,
+}
+
+pub fn router(app: App) -> Router {
+    let (router, spec) = routes().split_for_parts();
+    // By default the page would send the spec's address to Swagger's validator.
+    let offline = utoipa_swagger_ui::Config::default().validator_url("none");
+    router
+        .merge(SwaggerUi::new("/docs").url("/openapi.json", spec).config(offline))
+        .fallback(error::no_such_route)
+        .method_not_allowed_fallback(error::no_such_method)
+        .layer(axum::middleware::from_fn(trace::trace))
+        .with_state(app)
+}
+
+pub fn spec() -> utoipa::openapi::OpenApi {
+    routes().into_openapi()
+}
+
+fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::with_openapi(openapi::preamble()).merge(v1::routes()).merge(probes::routes())
+}

@@ -85,7 +85,8 @@ impl Control {
 /// key then owns what the old one did.
 pub async fn create_key(store: &Store, name: &str, admin: bool) -> Result<String> {
     // Names go into labels and file names, as ids do.
-    let name = name.parse::<SandboxId>().map_err(|cause| Error::invalid("name", cause))?.to_string();
+    let name =
+        name.parse::<SandboxId>().map_err(|cause| Error::invalid("name", cause))?.to_string();
     let secret = format!("sg_{}", hex::encode(rand::random::<[u8; 24]>()));
     let key = Key { name, sha256: hash(&secret), admin, created_at: now(), revoked_at: None };
     if store.insert_key(&key).await? {

@@ -9,7 +9,7 @@ use sandgate_link::calls::{
 };
 
 use crate::{
-    Handle, Resend, Result, Upload,
+    Error, Handle, Resend, Result, Upload,
     request::{check_env, digest},
 };
 
@@ -33,6 +33,23 @@ pub struct SessionCommand {
     pub merge_output: bool,
     pub timeout: Option<Duration>,
     pub idempotency_key: Option<String>,
+}
+
+impl SessionCommand {
+    /// Changes the session's directory and variables first, and runs the command only if that worked.
+    pub fn after_setting(self, cwd: Option<String>, env: &Env) -> Result<Self> {
+        if cwd.is_none() && env.is_empty() {
+            return Ok(self);
+        }
+        let cd = cwd.map(|cwd| ("cd --", cwd));
+        let exports = env.iter().map(|(name, value)| ("export", format!("{name}={value}")));
+        let steps = cd.into_iter().chain(exports).chain([("eval", self.command)]);
+        let steps = steps.map(|(builtin, word)| match shlex::try_quote(&word) {
+            Ok(word) => Ok(format!("{builtin} {word}")),
+            Err(cause) => Err(Error::invalid("command", cause)),
+        });
+        Ok(Self { command: steps.collect::<Result<Vec<_>>>()?.join(" && "), ..self })
+    }
 }
 
 impl Handle {

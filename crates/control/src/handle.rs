@@ -71,7 +71,12 @@ impl Handle {
     }
 
     /// Makes a call, and records it under `operation`.
-    pub async fn call<C: Call>(&self, operation: &'static str, call: C, resend: Resend<C>) -> Result<C::Reply> {
+    pub async fn call<C: Call>(
+        &self,
+        operation: &'static str,
+        call: C,
+        resend: Resend<C>,
+    ) -> Result<C::Reply> {
         self.upload(operation, call, resend, Upload::None).await
     }
 
@@ -147,7 +152,9 @@ impl Handle {
                 (Some((_, boot_id)), Resend::WithId(_)) if boot_id != link.boot_id() => {
                     return Err(Error::OutcomeUnknown("the sandbox's agent was restarted".into()));
                 }
-                (Some((at, _)), Resend::WithId(once)) => once(&mut call).first_sent = Some(at.elapsed()),
+                (Some((at, _)), Resend::WithId(once)) => {
+                    once(&mut call).first_sent = Some(at.elapsed())
+                }
                 (Some(_), _) => {}
             }
             match live.retired.run_until_cancelled(link.exchange(&call, upload.payload())).await {

@@ -60,7 +60,12 @@ fn in_full(name: &str) -> String {
 
 impl Control {
     /// Fetches an image for every key's use.
-    pub async fn prepare_image(&self, site: &Site, image: Image, progress: &Progress) -> Result<()> {
+    pub async fn prepare_image(
+        &self,
+        site: &Site,
+        image: Image,
+        progress: &Progress,
+    ) -> Result<()> {
         Ok(site.backend.prepare(&self.images.resolve(image), None, progress).await?)
     }
 }

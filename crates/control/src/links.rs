@@ -36,7 +36,12 @@ impl Links {
     }
 
     /// An entry for the same stretch of running is kept, so that racing callers share one link.
-    pub(crate) fn insert(&self, sandbox: Sandbox, site: Arc<Site>, link: Option<Link>) -> Arc<Live> {
+    pub(crate) fn insert(
+        &self,
+        sandbox: Sandbox,
+        site: Arc<Site>,
+        link: Option<Link>,
+    ) -> Arc<Live> {
         let mut all = self.0.write();
         if let Some(known) = all.get(&sandbox.id) {
             if known.sandbox.state_since >= sandbox.state_since {
@@ -65,7 +70,10 @@ impl Links {
     }
 }
 
-pub(crate) async fn dial(site: &Site, machine: &Machine) -> std::result::Result<Link, BackendError> {
+pub(crate) async fn dial(
+    site: &Site,
+    machine: &Machine,
+) -> std::result::Result<Link, BackendError> {
     let open = async {
         Link::open(site.backend.connect(machine).await?).await.map_err(BackendError::retryable)
     };
@@ -136,7 +144,9 @@ impl Control {
         let (reason, detail, at) = match live.site.backend.inspect(&machine_of(&seen)).await {
             Ok(Health::Ended { reason, detail, at }) => (reason, detail, at),
             Ok(Health::Gone) => (EndReason::BackendLost, "its machine is gone".to_owned(), None),
-            Ok(Health::Paused) => return Err(Error::wrong_state(&self.record_pause(&seen, None).await?)),
+            Ok(Health::Paused) => {
+                return Err(Error::wrong_state(&self.record_pause(&seen, None).await?));
+            }
             Ok(Health::Starting | Health::Running) | Err(_) => return Ok(()),
         };
         drop(exclusive);

@@ -56,7 +56,11 @@ impl Control {
     /// Waits out a start, and gives the cause if the sandbox then does not run.
     pub async fn running(&self, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
         let sandbox = self.settled(caller, id, None).await?;
-        if sandbox.state == State::Running { Ok(sandbox) } else { Err(Error::wrong_state(&sandbox)) }
+        if sandbox.state == State::Running {
+            Ok(sandbox)
+        } else {
+            Err(Error::wrong_state(&sandbox))
+        }
     }
 
     /// Newest first.
@@ -72,7 +76,11 @@ impl Control {
         self.store.sandbox(id).await?.ok_or_else(|| Error::not_found("sandbox", id))
     }
 
-    pub(crate) async fn update(&self, id: &SandboxId, change: impl FnOnce(&mut Sandbox)) -> Result<Sandbox> {
+    pub(crate) async fn update(
+        &self,
+        id: &SandboxId,
+        change: impl FnOnce(&mut Sandbox),
+    ) -> Result<Sandbox> {
         let updated = self.store.update_sandbox(id, change).await?;
         updated.ok_or_else(|| Error::not_found("sandbox", id))
     }
@@ -83,7 +91,8 @@ impl Control {
         id: &SandboxId,
         change: impl Fn(&mut Sandbox),
     ) -> Result<Sandbox> {
-        let backoff = ExponentialBuilder::new().with_min_delay(POLL).with_max_times(8).with_jitter();
+        let backoff =
+            ExponentialBuilder::new().with_min_delay(POLL).with_max_times(8).with_jitter();
         let update = || self.update(id, &change);
         update.retry(backoff).when(|error| matches!(error, Error::Store(_))).await
     }
@@ -96,7 +105,9 @@ pub(crate) fn check_owner(caller: &Caller, sandbox: &Sandbox) -> Result<()> {
 
 fn scoped(caller: &Caller, filter: Filter) -> Result<Filter> {
     filter.tags.check()?;
-    for (field, text) in [("key", &filter.owner), ("backend", &filter.backend), ("image", &filter.image)] {
+    for (field, text) in
+        [("key", &filter.owner), ("backend", &filter.backend), ("image", &filter.image)]
+    {
         sandgate_model::check_text(field, text.as_deref().unwrap_or_default())?;
     }
     Ok(Filter { owner: caller.scope().map(String::from).or(filter.owner), ..filter })

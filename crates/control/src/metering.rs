@@ -44,7 +44,12 @@ impl Recorder {
         self.timer_in(Arc::new(sandbox.into()), &sandbox.id, kind)
     }
 
-    pub(crate) fn timer_in(self: &Arc<Self>, series: Arc<Series>, id: &SandboxId, kind: &'static str) -> Timer {
+    pub(crate) fn timer_in(
+        self: &Arc<Self>,
+        series: Arc<Series>,
+        id: &SandboxId,
+        kind: &'static str,
+    ) -> Timer {
         let operation = Operation {
             at: jiff::Timestamp::now(),
             sandbox: id.clone(),
@@ -55,7 +60,12 @@ impl Recorder {
             duration: Duration::ZERO,
             bytes: 0,
         };
-        Timer { recorder: self.clone(), started: Instant::now(), bytes: ByteCount::default(), operation }
+        Timer {
+            recorder: self.clone(),
+            started: Instant::now(),
+            bytes: ByteCount::default(),
+            operation,
+        }
     }
 
     /// Writes all that was recorded before this call.

@@ -89,7 +89,8 @@ impl Control {
                 if woken {
                     sandbox.meter.rate = price.rate(&sandbox.spec.resources);
                     sandbox.enter(State::Starting, now());
-                    (sandbox.machine, sandbox.check_at) = (MachineState::Present, Some(now() + LEASE));
+                    (sandbox.machine, sandbox.check_at) =
+                        (MachineState::Present, Some(now() + LEASE));
                 }
             };
             let sandbox = control.update(&id, wake).await?;
@@ -106,11 +107,17 @@ impl Control {
         if let Err(error) = self.site_of(sandbox)?.backend.pause(&machine_of(sandbox)).await {
             tracing::warn!(sandbox = %sandbox.id, %error, "could not be paused again");
         }
-        self.record_pause(sandbox, Some(format!("it could not be resumed: {cause}"))).await.map(drop)
+        self.record_pause(sandbox, Some(format!("it could not be resumed: {cause}")))
+            .await
+            .map(drop)
     }
 
     /// Does nothing if the sandbox has changed state since it was `seen`.
-    pub(crate) async fn record_pause(&self, seen: &Sandbox, detail: Option<String>) -> Result<Sandbox> {
+    pub(crate) async fn record_pause(
+        &self,
+        seen: &Sandbox,
+        detail: Option<String>,
+    ) -> Result<Sandbox> {
         let pause = |sandbox: &mut Sandbox| {
             if (sandbox.state, sandbox.state_since) == (seen.state, seen.state_since) {
                 sandbox.enter(State::Paused, now());

@@ -13,7 +13,8 @@ impl Control {
     pub async fn snapshot(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Snapshot> {
         let sandbox = self.with_machine(caller, id).await?;
         let site = self.site_of(&sandbox)?.clone();
-        let keeps = site.capabilities.snapshot.ok_or_else(|| site.unsupported("take a snapshot"))?;
+        let keeps =
+            site.capabilities.snapshot.ok_or_else(|| site.unsupported("take a snapshot"))?;
         self.detached(|control| async move {
             let timer = control.recorder.timer(&sandbox, "snapshot");
             let _exclusive = control.machine_locks.lock(&sandbox.id).await;
@@ -22,8 +23,18 @@ impl Control {
                 let handle = site.backend.snapshot(&machine_of(&sandbox), &id).await?;
                 let Sandbox { id: sandbox, owner, image, spec, placement, .. } = sandbox;
                 let (backend, node, created_at) = (placement.backend, placement.node, now());
-                let snapshot =
-                    Snapshot { id, owner, sandbox, image, spec, backend, node, handle, keeps, created_at };
+                let snapshot = Snapshot {
+                    id,
+                    owner,
+                    sandbox,
+                    image,
+                    spec,
+                    backend,
+                    node,
+                    handle,
+                    keeps,
+                    created_at,
+                };
                 if let Err(error) = control.store.insert_snapshot(&snapshot).await {
                     site.backend.delete_snapshot(&snapshot.handle).await?;
                     return Err(error.into());
@@ -70,13 +81,15 @@ impl Control {
         tags.user = tags.user.take().or(inherited.user);
         tags.experiment = tags.experiment.take().or(inherited.experiment);
         tags.namespace = tags.namespace.take().or(inherited.namespace);
-        tags.labels = inherited.labels.into_iter().chain(std::mem::take(&mut tags.labels)).collect();
+        tags.labels =
+            inherited.labels.into_iter().chain(std::mem::take(&mut tags.labels)).collect();
         let caller = caller.clone();
         self.detached(|control| async move {
             let timer = control.recorder.timer(&original, "fork");
             let forked = async {
                 let snapshot = control.snapshot(&caller, &original.id).await?.id;
-                let request = StartRequest { origin: Origin::Snapshot(snapshot.clone()), ..changes };
+                let request =
+                    StartRequest { origin: Origin::Snapshot(snapshot.clone()), ..changes };
                 let copies = control.start_group(&caller, request, count).await;
                 if let Err(error) = control.delete_snapshot(&caller, &snapshot).await {
                     tracing::warn!(%snapshot, ?error, "a fork's snapshot is left over");
@@ -89,7 +102,12 @@ impl Control {
     }
 
     /// Pushes the sandbox's files to a registry, as the image `target`.
-    pub async fn commit(self: &Arc<Self>, caller: &Caller, id: &SandboxId, target: Image) -> Result<()> {
+    pub async fn commit(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &SandboxId,
+        target: Image,
+    ) -> Result<()> {
         let sandbox = self.with_machine(caller, id).await?;
         let site = self.site_of(&sandbox)?.clone();
         if !site.capabilities.commit {
@@ -98,7 +116,9 @@ impl Control {
         self.detached(|control| async move {
             let timer = control.recorder.timer(&sandbox, "commit");
             let _exclusive = control.machine_locks.lock(&sandbox.id).await;
-            timer.finish(site.backend.commit(&machine_of(&sandbox), &target).await.map_err(Error::from))
+            timer.finish(
+                site.backend.commit(&machine_of(&sandbox), &target).await.map_err(Error::from),
+            )
         })
         .await
     }

@@ -36,13 +36,17 @@ pub(crate) struct Pending {
 
 /// How a machine comes to run.
 pub(crate) enum Boot {
-    Create { launch: Launch, env: Env },
+    Create { launch: Box<Launch>, env: Env },
     Resume,
 }
 
 impl Control {
     /// Returns as soon as the start is on record. [`Control::running`] waits for its outcome.
-    pub async fn start(self: &Arc<Self>, caller: &Caller, request: StartRequest) -> Result<Sandbox> {
+    pub async fn start(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: StartRequest,
+    ) -> Result<Sandbox> {
         let (sandbox, launch) = self.plan(caller, &request).await?;
         let env = self.settings.env.clone().into_iter().chain(request.env).collect();
         let caller = caller.clone();
@@ -50,7 +54,7 @@ impl Control {
             if !control.store.insert_sandbox(&sandbox).await? {
                 return control.earlier_start(&caller, &sandbox).await;
             }
-            control.boot_in_background(sandbox.clone(), Boot::Create { launch, env });
+            control.boot_in_background(sandbox.clone(), Boot::Create { launch: launch.into(), env });
             Ok(sandbox)
         })
         .await
@@ -94,7 +98,10 @@ impl Control {
                 let snapshot = self.find_snapshot(caller, id).await?;
                 let holder = &self.holder(&snapshot.backend, snapshot.node.as_deref())?.name;
                 if pinned.get_or_insert_with(|| holder.clone()) != holder {
-                    return Err(Error::invalid("backend", format!("the snapshot is on `{holder}`")));
+                    return Err(Error::invalid(
+                        "backend",
+                        format!("the snapshot is on `{holder}`"),
+                    ));
                 }
                 (Source::Snapshot(snapshot.handle), snapshot.image, Some(snapshot.spec))
             }
@@ -222,7 +229,8 @@ impl Control {
             }
             Boot::Resume => {
                 let machine = machine_of(sandbox);
-                retrying(progress, || site.backend.resume(&machine, lifetime_left, progress)).await?;
+                retrying(progress, || site.backend.resume(&machine, lifetime_left, progress))
+                    .await?;
                 Env::new()
             }
         };
@@ -257,7 +265,11 @@ impl Control {
     }
 
     /// A first start fails for good. A resume or restart goes back to where it was, since files are at stake.
-    pub(crate) async fn give_up_start(self: &Arc<Self>, sandbox: &Sandbox, cause: String) -> Result<()> {
+    pub(crate) async fn give_up_start(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        cause: String,
+    ) -> Result<()> {
         tracing::warn!(sandbox = %sandbox.id, cause, "did not start");
         let reason = match sandbox.history.last().map(|transition| transition.from) {
             Some(State::Paused) => return self.pause_again(sandbox, cause).await,

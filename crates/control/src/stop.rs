@@ -37,15 +37,21 @@ impl Control {
     }
 
     /// Stops every sandbox that matches, and returns those that it stopped.
-    pub async fn stop_all(self: &Arc<Self>, caller: &Caller, filter: Filter) -> Result<Vec<Sandbox>> {
+    pub async fn stop_all(
+        self: &Arc<Self>,
+        caller: &Caller,
+        filter: Filter,
+    ) -> Result<Vec<Sandbox>> {
         let states = vec![State::Starting, State::Running, State::Paused];
         let found = self.list(caller, Filter { states, ..filter }, &Page::ALL).await?;
         let caller = caller.clone();
         self.detached(|control| async move {
             let (control, caller) = (&control, &caller);
-            let stop = move |sandbox: Sandbox| async move { control.stop(caller, &sandbox.id).await };
+            let stop =
+                move |sandbox: Sandbox| async move { control.stop(caller, &sandbox.id).await };
             // Collected first, so that one failure does not spare the rest.
-            let outcomes: Vec<_> = stream::iter(found).map(stop).buffered(STOPS_AT_ONCE).collect().await;
+            let outcomes: Vec<_> =
+                stream::iter(found).map(stop).buffered(STOPS_AT_ONCE).collect().await;
             stream::iter(outcomes).try_collect().await
         })
         .await

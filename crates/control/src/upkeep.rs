@@ -37,7 +37,7 @@ impl Control {
             let before = now() - control.settings.operation_retention_s.0;
             Ok(control.store.expire_operations(before).await?)
         });
-        for site in self.sites.iter().cloned() {
+        for site in self.sites.clone() {
             let sweep = move |control: Arc<Self>| control.sweep(site.clone());
             self.every(Duration::from_secs(30), "sweep for orphans", sweep);
         }
@@ -104,7 +104,8 @@ impl Control {
         match sandbox.state {
             State::Starting if self.starts.lock().contains_key(&sandbox.id) => Ok(()),
             State::Starting => {
-                self.give_up_start(&sandbox, "the gateway that was starting it went away".into()).await
+                self.give_up_start(&sandbox, "the gateway that was starting it went away".into())
+                    .await
             }
             State::Running => self.check_running(sandbox).await,
             State::Paused => {

@@ -15,10 +15,10 @@ pub use lifecycle::{EndReason, State};
 pub use money::{Money, Price, Rate};
 pub use sandbox::{MachineState, Meter, Placement, Sandbox, Transition};
 pub use seconds::{InvalidSeconds, Seconds};
-pub use snapshot::Snapshot;
-pub use tags::{InvalidTag, Labels, Tags, check_text};
 pub use size::{ByteSize, InvalidSize};
+pub use snapshot::Snapshot;
 pub use spec::{Credentials, Image, Keeps, PullPolicy, Resources, Spec};
+pub use tags::{InvalidTag, Labels, Tags, check_text};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

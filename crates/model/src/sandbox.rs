@@ -100,7 +100,13 @@ impl Meter {
 
 impl Sandbox {
     /// A sandbox that is starting, and so already costs money.
-    pub fn new(id: SandboxId, spec: Spec, placement: Placement, rate: Rate, now: Timestamp) -> Self {
+    pub fn new(
+        id: SandboxId,
+        spec: Spec,
+        placement: Placement,
+        rate: Rate,
+        now: Timestamp,
+    ) -> Self {
         Self {
             id,
             owner: None,

@@ -32,8 +32,11 @@ impl Tags {
         if self.labels.len() > MAX_LABELS {
             return Err(InvalidTag::TooManyLabels);
         }
-        let named =
-            [("user", &self.user), ("experiment", &self.experiment), ("namespace", &self.namespace)];
+        let named = [
+            ("user", &self.user),
+            ("experiment", &self.experiment),
+            ("namespace", &self.namespace),
+        ];
         let named = named.into_iter().filter_map(|(field, text)| Some((field, text.as_ref()?)));
         let labels = self.labels.keys().chain(self.labels.values()).map(|text| ("labels", text));
         named.chain(labels).try_for_each(|(field, text)| check_text(field, text))

@@ -1,1 +1,60 @@
-fn main() {}
+//! The executable: command line, configuration and wiring.
+//!
+//! Failures here end the program, so they are `anyhow` errors whose chain of causes is printed.
+
+mod backends;
+mod config;
+mod images;
+mod keys;
+mod logging;
+mod serve;
+mod storage;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+Examples:
+  sandgate serve                                  run sandboxes on this machine
+  sandgate serve --backend kubernetes             or on the cluster of your kubeconfig
+  sandgate keys create alice                      turn keys on, and print the first
+  sandgate images prepare images.txt              pull images ahead of a run";
+
+#[derive(Parser)]
+#[command(version, about, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the gateway
+    Serve(serve::Serve),
+    /// Manage API keys
+    #[command(subcommand)]
+    Keys(keys::Keys),
+    /// Import or pull images
+    #[command(subcommand)]
+    Images(images::Images),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    // It fails only if there is a provider already.
+    #[expect(deprecated, reason = "kube and sqlx are built on ring")]
+    rustls::crypto::ring::default_provider().install_default().ok();
+    let outcome = match Cli::parse().command {
+        Command::Serve(serve) => serve.run().await,
+        Command::Keys(keys) => keys.run().await,
+        Command::Images(images) => images.run().await,
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

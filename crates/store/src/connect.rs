@@ -35,10 +35,12 @@ impl Store {
         let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options.connect());
         let mut connection = connecting.await.map_err(|late| sqlx::Error::Io(late.into()))??;
         prepare(engine, &mut connection).await?;
-        sqlx::migrate!("../../migrations").run(&mut connection).await.map_err(|error| match error {
-            MigrateError::VersionMissing(version) => StoreError::Newer(version),
-            other => StoreError::Migration(other),
-        })?;
+        sqlx::migrate!("../../migrations").run(&mut connection).await.map_err(
+            |error| match error {
+                MigrateError::VersionMissing(version) => StoreError::Newer(version),
+                other => StoreError::Migration(other),
+            },
+        )?;
         connection.close().await?;
 
         let pool = |size| {

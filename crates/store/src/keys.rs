@@ -16,25 +16,27 @@ pub struct Key {
 impl Store {
     /// False if a key that is not revoked has this name.
     pub async fn insert_key(&self, key: &Key) -> Result<bool> {
-        let inserted =
-            sqlx::query("INSERT INTO api_keys VALUES ($1, $2, $3, $4, NULL) ON CONFLICT DO NOTHING")
-                .bind(&key.sha256)
-                .bind(&key.name)
-                .bind(i64::from(key.admin))
-                .bind(key.created_at.as_millisecond())
-                .execute(&self.writes)
-                .await?;
+        let inserted = sqlx::query(
+            "INSERT INTO api_keys VALUES ($1, $2, $3, $4, NULL) ON CONFLICT DO NOTHING",
+        )
+        .bind(&key.sha256)
+        .bind(&key.name)
+        .bind(i64::from(key.admin))
+        .bind(key.created_at.as_millisecond())
+        .execute(&self.writes)
+        .await?;
         Ok(inserted.rows_affected() == 1)
     }
 
     /// False if no key in use has this name.
     pub async fn revoke_key(&self, name: &str, now: Timestamp) -> Result<bool> {
-        let revoked =
-            sqlx::query("UPDATE api_keys SET revoked_at = $2 WHERE name = $1 AND revoked_at IS NULL")
-                .bind(name)
-                .bind(now.as_millisecond())
-                .execute(&self.writes)
-                .await?;
+        let revoked = sqlx::query(
+            "UPDATE api_keys SET revoked_at = $2 WHERE name = $1 AND revoked_at IS NULL",
+        )
+        .bind(name)
+        .bind(now.as_millisecond())
+        .execute(&self.writes)
+        .await?;
         Ok(revoked.rows_affected() == 1)
     }
 

@@ -33,9 +33,7 @@ pub enum Dimension {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "`{0}` is not one of backend, key, user, experiment, image, label:NAME, operation and day"
-)]
+#[error("`{0}` is not one of backend, key, user, experiment, image, label:NAME, operation and day")]
 pub struct InvalidDimension(String);
 
 const NAMED: [(&str, Dimension); 7] = [

@@ -75,7 +75,8 @@ impl Store {
         change(&mut sandbox);
         if sandbox != before {
             write(&mut transaction, &sandbox).await?;
-            if (sandbox.meter.since, sandbox.meter.time) != (before.meter.since, before.meter.time) {
+            if (sandbox.meter.since, sandbox.meter.time) != (before.meter.since, before.meter.time)
+            {
                 close_interval(&mut transaction, &before.meter, &sandbox).await?;
                 open_interval(&mut transaction, &sandbox).await?;
             }

@@ -1,0 +1,105 @@
+//! Finds the caller's key, wherever an SDK puts it.
+
+use std::net::IpAddr;
+
+use axum::{
+    extract::FromRequestParts,
+    http::{HeaderMap, StatusCode, header, request::Parts, uri::Authority},
+};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sandgate_control::{Caller, Handle};
+use sandgate_model::SandboxId;
+use serde::Deserialize;
+
+use crate::{
+    App,
+    error::{ApiError, Result},
+    extract::Path,
+};
+
+/// Every header that may hold a gateway key.
+pub(crate) const KEY_HEADERS: [&str; 4] =
+    ["authorization", "xrl-authorization", "x-key", "x-api-key"];
+
+pub(crate) struct Authorized(pub(crate) Caller);
+
+/// The running sandbox that the path's `{id}` names, if it is the caller's.
+pub(crate) struct Target(pub(crate) Handle);
+
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Path)]
+pub(crate) struct SandboxPath {
+    /// The sandbox's id, as its start returned it.
+    #[param(value_type = String)]
+    pub(crate) id: SandboxId,
+}
+
+impl FromRequestParts<App> for Authorized {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let caller = app.control.authenticate(offered_keys(&parts.headers))?;
+        if caller.key().is_none() {
+            refuse_web_pages(parts)?;
+        }
+        Ok(Self(caller))
+    }
+}
+
+impl FromRequestParts<App> for Target {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let Authorized(caller) = Authorized::from_request_parts(parts, app).await?;
+        let Path(SandboxPath { id }) = Path::from_request_parts(parts, app).await?;
+        Ok(Self(app.control.handle(&caller, &id).await?))
+    }
+}
+
+fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = String> {
+    let values = KEY_HEADERS.into_iter().flat_map(|name| headers.get_all(name));
+    values.filter_map(|value| key_in(value.to_str().ok()?))
+}
+
+fn key_in(value: &str) -> Option<String> {
+    match value.split_once(' ') {
+        // A password in the base URL, for clients that can send no header.
+        Some((scheme, login)) if scheme.eq_ignore_ascii_case("basic") => {
+            let login = String::from_utf8(BASE64_STANDARD.decode(login.trim()).ok()?).ok()?;
+            Some(login.split_once(':')?.1.to_owned())
+        }
+        Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => Some(key.to_owned()),
+        _ => Some(value.to_owned()),
+    }
+}
+
+/// Without keys, only this stands between a page in the user's browser and a shell: a page can send a
+/// request to loopback, or point a name of its own at it.
+fn refuse_web_pages(parts: &Parts) -> Result<()> {
+    let text = |name| parts.headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let host =
+        text(header::HOST).or(parts.uri.authority().map(Authority::as_str)).unwrap_or("localhost");
+    let foreign = if !host.parse().is_ok_and(|host| is_loopback(&host)) {
+        "Host"
+    } else if text(header::ORIGIN)
+        .is_some_and(|origin| origin.strip_prefix("http://") != Some(host))
+    {
+        "Origin"
+    } else {
+        return Ok(());
+    };
+    let message = format!(
+        "a gateway without keys refuses a foreign `{foreign}` header; call it as 127.0.0.1 or localhost, \
+         or make a key with `sandgate keys create NAME`"
+    );
+    Err(ApiError::new(StatusCode::FORBIDDEN, "foreign_origin", message))
+}
+
+fn is_loopback(authority: &Authority) -> bool {
+    let host = authority.host();
+    host.eq_ignore_ascii_case("localhost")
+        || host
+            .trim_matches(['[', ']'])
+            .parse::<IpAddr>()
+            .is_ok_and(|address| address.is_loopback())
+}

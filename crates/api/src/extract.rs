@@ -1,0 +1,139 @@
+//! Extractors whose refusals are [`ApiError`]s that name the field at fault.
+
+use std::io;
+
+use axum::{
+    body::{Body, HttpBody},
+    extract::{FromRequest, FromRequestParts, Request},
+    http::{HeaderMap, StatusCode, request::Parts},
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use futures::StreamExt;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use sandgate_control::{Error, Upload};
+use sandgate_model::{ByteSize, Tags};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::error::{ApiError, Result};
+
+/// ROCK's `write_file` carries a whole file in its JSON.
+const MAX_JSON: ByteSize = ByteSize::mib(64);
+/// An upload up to this size is held whole, so that it can be sent again over a new link.
+const MAX_HELD_UPLOAD: ByteSize = ByteSize::mib(1);
+
+/// Asks for no `Content-Type`, since `curl -d` sends a wrong one. An empty body is `{}`.
+pub(crate) struct Json<T>(pub(crate) T);
+pub(crate) struct Query<T>(pub(crate) T);
+pub(crate) struct Path<T>(pub(crate) T);
+
+/// A raw body on its way into a sandbox.
+pub(crate) struct Content(pub(crate) Upload);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        parse_json(&whole(request.into_body(), MAX_JSON).await?).map(Self)
+    }
+}
+
+pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let mut json =
+        serde_json::Deserializer::from_slice(if bytes.is_empty() { b"{}" } else { bytes });
+    let broken = |cause| {
+        ApiError::new(
+            StatusCode::BAD_REQUEST,
+            "invalid_json",
+            format!("the body is not JSON: {cause}"),
+        )
+    };
+    match serde_path_to_error::deserialize(&mut json) {
+        Ok(value) => json.end().map(|()| value).map_err(broken),
+        Err(error) if !error.inner().is_data() => Err(broken(error.into_inner())),
+        Err(error) => Err(Error::Invalid(error.to_string()).into()),
+    }
+}
+
+pub(crate) async fn whole(body: Body, limit: ByteSize) -> Result<Bytes> {
+    let too_large = || {
+        ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "too_large",
+            format!("the body is larger than {limit}"),
+        )
+    };
+    if body.size_hint().lower() > limit.0 {
+        return Err(too_large());
+    }
+    match Limited::new(body, limit.0 as usize).collect().await {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
+        Err(error) => Err(Error::Upload(io::Error::other(error)).into()),
+    }
+}
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response {
+        axum::Json(self.0).into_response()
+    }
+}
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        Ok(Self(query.map_err(|rejection| Error::Invalid(rejection.body_text()))?.0))
+    }
+}
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        // A path that cannot name anything names nothing.
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        Ok(Self(
+            path.map_err(|rejection| {
+                ApiError::new(StatusCode::NOT_FOUND, "not_found", rejection.body_text())
+            })?
+            .0,
+        ))
+    }
+}
+
+impl<S: Sync> FromRequest<S> for Content {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let body = request.into_body();
+        Ok(Self(match body.size_hint().exact() {
+            Some(size) if size <= MAX_HELD_UPLOAD.0 => {
+                Upload::Whole(whole(body, MAX_HELD_UPLOAD).await?)
+            }
+            _ => Upload::Stream(StreamExt::boxed(body.map_err(io::Error::other).into_data_stream())),
+        }))
+    }
+}
+
+/// A header's text, unless it is missing or blank.
+pub(crate) fn header_text(headers: &HeaderMap, name: &str) -> Option<String> {
+    let text = String::from_utf8_lossy(headers.get(name)?.as_bytes());
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+/// ROCK's headers, which every dialect takes.
+pub(crate) fn header_tags(headers: &HeaderMap) -> Tags {
+    Tags {
+        user: header_text(headers, "x-user-id"),
+        experiment: header_text(headers, "x-experiment-id"),
+        namespace: header_text(headers, "x-namespace"),
+        ..Tags::default()
+    }
+}
+
+pub(crate) fn idempotency_key(headers: &HeaderMap) -> Option<String> {
+    header_text(headers, "idempotency-key")
+}

@@ -1,0 +1,60 @@
+//! What each backend can do.
+
+use axum::extract::State;
+use sandgate_control::Site;
+use sandgate_model::{Keeps, Price};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::{App, auth::Authorized, error::Problem, extract::Json};
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Backends {
+    backends: Vec<Backend>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Backend {
+    name: String,
+    kind: &'static str,
+    /// Dollars an hour.
+    price: Price,
+    /// What a pause keeps. Null if it cannot pause.
+    pause: Option<Keeps>,
+    /// What a snapshot or a fork keeps. Null if it can do neither.
+    snapshot: Option<Keeps>,
+    /// What ROCK's `restart` finds again. Null if it cannot restart.
+    restart: Option<Keeps>,
+    /// Whether it can push a sandbox to a registry.
+    commit: bool,
+    /// What its sandboxes must do without, each with its remedy.
+    limitations: Vec<String>,
+}
+
+/// List backends
+///
+/// Each with its prices, the optional operations that it has, and what each of those keeps.
+#[utoipa::path(
+    get, path = "/v1/backends", tag = "Backends", operation_id = "list_backends",
+    responses((status = OK, description = "In the order in which they are tried", body = Backends), Problem),
+)]
+pub(super) async fn list(State(app): State<App>, _: Authorized) -> Json<Backends> {
+    Json(Backends {
+        backends: app.control.sites().iter().map(|site| Backend::from(&**site)).collect(),
+    })
+}
+
+impl From<&Site> for Backend {
+    fn from(site: &Site) -> Self {
+        Self {
+            name: site.name.clone(),
+            kind: site.kind,
+            price: site.price,
+            pause: site.capabilities.pause,
+            snapshot: site.capabilities.snapshot,
+            restart: site.capabilities.halt,
+            commit: site.capabilities.commit,
+            limitations: site.capabilities.limitations.clone(),
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! One sandbox's state.
+
+use axum::extract::State;
+
+use super::view::SandboxView;
+use crate::{
+    App,
+    auth::{Authorized, SandboxPath},
+    error::{Problem, Result},
+    extract::{Json, Path},
+};
+
+/// Get a sandbox
+///
+/// Works after it has ended too, and does not keep it from going idle.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{id}", tag = "Sandboxes", params(SandboxPath),
+    responses((status = OK, description = "The sandbox", body = SandboxView), Problem),
+)]
+pub(super) async fn get(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SandboxPath { id }): Path<SandboxPath>,
+) -> Result<Json<SandboxView>> {
+    Ok(Json(app.control.get(&caller, &id).await?.into()))
+}
+
+/// Stop a sandbox
+///
+/// Kills its processes and removes its files. Its record and final cost stay. Safe to repeat.
+#[utoipa::path(
+    delete, path = "/v1/sandboxes/{id}", tag = "Sandboxes", params(SandboxPath),
+    responses((status = OK, description = "It has ended", body = SandboxView), Problem),
+)]
+pub(super) async fn stop(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SandboxPath { id }): Path<SandboxPath>,
+) -> Result<Json<SandboxView>> {
+    let mut sandbox = app.control.stop(&caller, &id).await?;
+    if sandbox.kept_until().is_some() {
+        sandbox = app.control.discard(&caller, &id).await?;
+    }
+    Ok(Json(sandbox.into()))
+}
+
+/// Pause a sandbox
+///
+/// Paused time is free and counts toward no limit. `GET /v1/backends` says what a pause keeps: the
+/// processes on the local backend and E2B, and only the workspace volume on Kubernetes.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{id}/pause", tag = "Sandboxes", params(SandboxPath),
+    responses((status = OK, description = "It is paused", body = SandboxView), Problem),
+)]
+pub(super) async fn pause(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SandboxPath { id }): Path<SandboxPath>,
+) -> Result<Json<SandboxView>> {
+    Ok(Json(app.control.pause(&caller, &id).await?.into()))
+}
+
+/// Resume a sandbox
+///
+/// Answers once it runs again. If that fails, it stays paused.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{id}/resume", tag = "Sandboxes", params(SandboxPath),
+    responses((status = OK, description = "It runs", body = SandboxView), Problem),
+)]
+pub(super) async fn resume(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SandboxPath { id }): Path<SandboxPath>,
+) -> Result<Json<SandboxView>> {
+    Ok(Json(app.control.resume(&caller, &id).await?.into()))
+}

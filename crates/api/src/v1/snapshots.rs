@@ -1,0 +1,146 @@
+//! Snapshots and forks.
+
+use std::collections::BTreeMap;
+
+use axum::{
+    extract::State,
+    http::{HeaderMap, StatusCode},
+};
+use jiff::Timestamp;
+use sandgate_control::StartRequest;
+use sandgate_model::{Keeps, SandboxId, Snapshot, SnapshotId, Tags};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::view::Sandboxes;
+use crate::{
+    App,
+    auth::{Authorized, SandboxPath},
+    error::{Problem, Result},
+    extract::{Json, Path, header_tags},
+};
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Snapshot)]
+pub(super) struct SnapshotView {
+    id: SnapshotId,
+    sandbox: SandboxId,
+    backend: String,
+    image: String,
+    keeps: Keeps,
+    #[schema(value_type = String, format = DateTime)]
+    created_at: Timestamp,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Snapshots {
+    snapshots: Vec<SnapshotView>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub(super) struct SnapshotPath {
+    /// The snapshot's id.
+    #[param(value_type = String)]
+    snapshot: SnapshotId,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(example = json!({"count": 2}))]
+pub(super) struct Fork {
+    #[schema(minimum = 1, maximum = 256, default = 1)]
+    count: Option<u32>,
+    /// Laid over the original's.
+    labels: Option<BTreeMap<String, String>>,
+}
+
+/// Take a snapshot
+///
+/// Saves a running or paused sandbox and leaves it as it was. Start from it with `snapshot` in
+/// `POST /v1/sandboxes`. It is kept until it is deleted.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{id}/snapshots", tag = "Snapshots", operation_id = "take_snapshot", params(SandboxPath),
+    responses((status = CREATED, description = "The snapshot", body = SnapshotView), Problem),
+)]
+pub(super) async fn take(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SandboxPath { id }): Path<SandboxPath>,
+) -> Result<(StatusCode, Json<SnapshotView>)> {
+    Ok((StatusCode::CREATED, Json(app.control.snapshot(&caller, &id).await?.into())))
+}
+
+/// Fork a sandbox
+///
+/// Makes `count` independent copies with what a snapshot keeps, and answers once they all run. If one
+/// fails, none is left.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{id}/fork", tag = "Snapshots", params(SandboxPath), request_body = Fork,
+    responses((status = CREATED, description = "The copies", body = Sandboxes), Problem),
+)]
+pub(super) async fn fork(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SandboxPath { id }): Path<SandboxPath>,
+    headers: HeaderMap,
+    Json(fork): Json<Fork>,
+) -> Result<(StatusCode, Json<Sandboxes>)> {
+    let tags = Tags { labels: fork.labels.unwrap_or_default(), ..header_tags(&headers) };
+    let changes = StartRequest { tags, ..StartRequest::default() };
+    let copies = app.control.fork(&caller, &id, fork.count.unwrap_or(1), changes).await?;
+    Ok((StatusCode::CREATED, Json(copies.into())))
+}
+
+/// List snapshots
+///
+/// Newest first.
+#[utoipa::path(
+    get, path = "/v1/snapshots", tag = "Snapshots", operation_id = "list_snapshots",
+    responses((status = OK, description = "All that the key may see", body = Snapshots), Problem),
+)]
+pub(super) async fn list(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+) -> Result<Json<Snapshots>> {
+    let snapshots = app.control.snapshots(&caller).await?;
+    Ok(Json(Snapshots { snapshots: snapshots.into_iter().map(Into::into).collect() }))
+}
+
+/// Get a snapshot
+///
+/// Says where it is and what it keeps.
+#[utoipa::path(
+    get, path = "/v1/snapshots/{snapshot}", tag = "Snapshots", operation_id = "get_snapshot", params(SnapshotPath),
+    responses((status = OK, description = "The snapshot", body = SnapshotView), Problem),
+)]
+pub(super) async fn get(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SnapshotPath { snapshot }): Path<SnapshotPath>,
+) -> Result<Json<SnapshotView>> {
+    Ok(Json(app.control.find_snapshot(&caller, &snapshot).await?.into()))
+}
+
+/// Delete a snapshot
+///
+/// Sandboxes that were started from it are unharmed.
+#[utoipa::path(
+    delete, path = "/v1/snapshots/{snapshot}", tag = "Snapshots", operation_id = "delete_snapshot", params(SnapshotPath),
+    responses((status = NO_CONTENT, description = "It is gone"), Problem),
+)]
+pub(super) async fn delete(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SnapshotPath { snapshot }): Path<SnapshotPath>,
+) -> Result<StatusCode> {
+    app.control.delete_snapshot(&caller, &snapshot).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+impl From<Snapshot> for SnapshotView {
+    fn from(snapshot: Snapshot) -> Self {
+        let Snapshot { id, sandbox, backend, image, keeps, created_at, .. } = snapshot;
+        Self { id, sandbox, backend, image, keeps, created_at }
+    }
+}

@@ -1,0 +1,137 @@
+//! Reports of cost and latency.
+
+use std::collections::BTreeMap;
+
+use axum::extract::State;
+use jiff::Timestamp;
+use sandgate_control::{Dimension, Group, Period};
+use sandgate_model::Money;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{
+    App,
+    auth::Authorized,
+    error::{ApiError, Problem, Result},
+    extract::{Json, Query},
+};
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Report {
+    /// With commas between them. Each becomes a field of the rows; with none there is one row.
+    #[param(example = "backend")]
+    group_by: Option<String>,
+    /// A time such as `2027-01-31T09:00:00Z`, or a day, which begins at midnight UTC.
+    from: Option<String>,
+    /// The first moment that is left out.
+    to: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Rows<Row> {
+    rows: Vec<Row>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Cost {
+    #[serde(flatten)]
+    group: BTreeMap<String, Option<String>>,
+    sandboxes: u64,
+    vcpu_seconds: f64,
+    gib_seconds: f64,
+    cost_usd: Money,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Latency {
+    #[serde(flatten)]
+    group: BTreeMap<String, Option<String>>,
+    count: i64,
+    /// Calls that failed or timed out. A command that exits with another status than 0 is not one.
+    errors: i64,
+    p50_ms: f64,
+    p95_ms: f64,
+    p99_ms: f64,
+}
+
+/// Report cost
+///
+/// Allocation times running time, up to this moment, by `backend`, `key`, `user`, `experiment`,
+/// `image`, `label:NAME` or `day`.
+#[utoipa::path(
+    get, path = "/v1/usage/cost", tag = "Usage", params(Report),
+    responses((status = OK, description = "A row for each group", body = Rows<Cost>), Problem),
+)]
+pub(super) async fn cost(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Query(report): Query<Report>,
+) -> Result<Json<Rows<Cost>>> {
+    let group_by = report.dimensions()?;
+    let totals = app.control.cost(&caller, &group_by, report.period()?).await?;
+    let rows = totals.into_iter().map(|(group, total)| Cost {
+        group: named(&group_by, group),
+        sandboxes: total.sandboxes,
+        vcpu_seconds: total.vcpu_seconds,
+        gib_seconds: total.gib_seconds,
+        cost_usd: total.cost,
+    });
+    Ok(Json(Rows { rows: rows.collect() }))
+}
+
+/// Report latency
+///
+/// Percentiles of the calls' durations, by `backend`, `operation`, `key`, `experiment` or `day`. It
+/// covers every hour that the period touches.
+#[utoipa::path(
+    get, path = "/v1/usage/latency", tag = "Usage", params(Report),
+    responses((status = OK, description = "A row for each group", body = Rows<Latency>), Problem),
+)]
+pub(super) async fn latency(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Query(report): Query<Report>,
+) -> Result<Json<Rows<Latency>>> {
+    let group_by = report.dimensions()?;
+    let totals = app.control.latency(&caller, &group_by, report.period()?).await?;
+    let rows = totals.into_iter().map(|(group, total)| {
+        let [p50_ms, p95_ms, p99_ms] =
+            [0.5, 0.95, 0.99].map(|fraction| total.quantile(fraction).as_micros() as f64 / 1000.0);
+        let (count, errors) = (total.calls, total.errors);
+        Latency { group: named(&group_by, group), count, errors, p50_ms, p95_ms, p99_ms }
+    });
+    Ok(Json(Rows { rows: rows.collect() }))
+}
+
+impl Report {
+    fn dimensions(&self) -> Result<Vec<Dimension>> {
+        let names = self.group_by.iter().flat_map(|names| names.split_terminator(','));
+        names
+            .map(|name| name.parse().map_err(|cause| ApiError::invalid("group_by", cause)))
+            .collect()
+    }
+
+    fn period(&self) -> Result<Period> {
+        let moment = |field, text: &Option<String>| {
+            text.as_deref().map(|text| moment(field, text)).transpose()
+        };
+        Ok(Period { from: moment("from", &self.from)?, to: moment("to", &self.to)? })
+    }
+}
+
+fn moment(field: &str, text: &str) -> Result<Timestamp> {
+    // The `+` of an offset arrives as a space unless it was escaped.
+    let moment = text.replace(' ', "+").parse().or_else(|_| format!("{text}T00:00Z").parse());
+    moment.map_err(|_| {
+        ApiError::invalid(
+            field,
+            "expected a day such as `2027-01-31`, or a time such as `2027-01-31T09:00:00Z`",
+        )
+    })
+}
+
+fn named(dimensions: &[Dimension], group: Group) -> BTreeMap<String, Option<String>> {
+    dimensions.iter().map(ToString::to_string).zip(group).collect()
+}

@@ -1,0 +1,81 @@
+//! The one place that knows every kind of backend.
+
+use anyhow::{Context as _, Result};
+use sandgate_backends::{
+    Backend, Context,
+    kubernetes::{KubernetesBackend, KubernetesConfig},
+};
+use sandgate_control::Site;
+use sandgate_model::{Price, SandboxId};
+use serde::Deserialize;
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Kind {
+    Local,
+    Kubernetes,
+}
+
+/// A `[backends.NAME]` table.
+#[derive(Deserialize)]
+#[serde(try_from = "Table")]
+pub(crate) struct BackendConfig {
+    kind: Kind,
+    price: Option<Price>,
+    own: OwnConfig,
+}
+
+enum OwnConfig {
+    Kubernetes(Box<KubernetesConfig>),
+}
+
+/// Read in two steps, since serde cannot both flatten a table and refuse its unknown keys.
+#[derive(Deserialize)]
+struct Table {
+    kind: Kind,
+    price: Option<Price>,
+    #[serde(flatten)]
+    own: toml::Table,
+}
+
+impl Kind {
+    pub(crate) fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+impl TryFrom<Table> for BackendConfig {
+    type Error = toml::de::Error;
+
+    fn try_from(Table { kind, price, own }: Table) -> Result<Self, Self::Error> {
+        let own = match kind {
+            Kind::Local => return Err(serde::de::Error::custom("no local backend")),
+            Kind::Kubernetes => OwnConfig::Kubernetes(own.try_into()?),
+        };
+        Ok(Self { kind, price, own })
+    }
+}
+
+impl BackendConfig {
+    pub(crate) fn default_for(kind: Kind) -> Result<Self> {
+        Ok(Table { kind, price: None, own: toml::Table::new() }.try_into()?)
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub(crate) async fn site(&self, context: Context) -> Result<Site> {
+        let name = context.name.clone();
+        // It goes into labels and file names, as ids do.
+        name.parse::<SandboxId>().context("its name will not do")?;
+        let (backend, list_price): (Box<dyn Backend>, _) = match &self.own {
+            OwnConfig::Kubernetes(config) => (
+                Box::new(KubernetesBackend::new(*config.clone(), context).await?),
+                Price::SELF_HOSTED,
+            ),
+        };
+        Ok(Site::new(name, self.kind.name(), self.price.unwrap_or(list_price), backend))
+    }
+}

@@ -1,0 +1,109 @@
+//! The configuration file, and the [`Control`] that it describes.
+
+use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result, bail};
+use sandgate_control::{Control, ImageAliases, Settings, Setup};
+use sandgate_store::Store;
+use serde::Deserialize;
+
+use crate::{
+    backends::{BackendConfig, Kind},
+    storage::Storage,
+};
+
+/// What every command that works on the backends takes.
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    pub(crate) storage: Storage,
+    /// A TOML file with backends, images and limits
+    #[arg(long, env = "SANDGATE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Use only the configured backends of this kind, or one with default settings
+    #[arg(long, env = "SANDGATE_BACKEND", value_name = "KIND")]
+    backend: Option<Kind>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Config {
+    backends: BTreeMap<String, BackendConfig>,
+    routing: Routing,
+    images: ImageAliases,
+    sandboxes: Settings,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Routing {
+    order: Vec<String>,
+}
+
+/// Who may call.
+#[derive(Default)]
+pub(crate) struct Access {
+    pub(crate) admin_key: Option<String>,
+    pub(crate) always_need_key: bool,
+}
+
+impl Options {
+    pub(crate) fn read_config(&self) -> Result<Config> {
+        let mut config = match &self.config {
+            None => Config::default(),
+            Some(file) => {
+                let context = || format!("cannot use the configuration {}", file.display());
+                toml::from_str(&fs::read_to_string(file).with_context(context)?)
+                    .with_context(context)?
+            }
+        };
+        if let Some(unknown) =
+            config.routing.order.iter().find(|name| !config.backends.contains_key(*name))
+        {
+            bail!("routing.order names `{unknown}`, but there is no [backends.{unknown}]");
+        }
+        config.backends.retain(|_, backend| self.backend.is_none_or(|kind| kind == backend.kind()));
+        if config.backends.is_empty() {
+            let kind = self.backend.unwrap_or(Kind::Local);
+            config.backends.insert(kind.name().to_owned(), BackendConfig::default_for(kind)?);
+        }
+        Ok(config)
+    }
+}
+
+impl Config {
+    pub(crate) async fn control(
+        &self,
+        storage: &Storage,
+        store: Store,
+        access: Access,
+    ) -> Result<Arc<Control>> {
+        let deployment = store.deployment().await?;
+        // A gateway without local sandboxes writes no file, so it can run on a read-only disk.
+        let has_local = self.backends.values().any(|backend| backend.kind() == Kind::Local);
+        let node = if has_local { storage.node()? } else { String::new() };
+
+        let mut backends = Vec::from_iter(&self.backends);
+        let place = |name: &String| self.routing.order.iter().position(|listed| listed == name);
+        backends.sort_by_key(|(name, _)| place(name).unwrap_or(usize::MAX));
+        let mut sites = Vec::new();
+        for (name, backend) in backends {
+            let context = sandgate_backends::Context {
+                name: name.clone(),
+                deployment: deployment.clone(),
+                data_dir: storage.data_dir()?,
+            };
+            sites.push(
+                backend
+                    .site(context)
+                    .await
+                    .with_context(|| format!("cannot use the backend `{name}`"))?,
+            );
+        }
+
+        let (settings, images) = (self.sandboxes.clone(), self.images.clone());
+        let Access { admin_key, always_need_key } = access;
+        Ok(Control::new(Setup { store, sites, settings, images, node, admin_key, always_need_key })
+            .await?)
+    }
+}

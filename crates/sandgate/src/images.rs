@@ -1,0 +1,97 @@
+//! `sandgate images`.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, stream};
+use sandgate_control::{Control, Site};
+use sandgate_model::Image;
+use tokio::sync::watch;
+
+use crate::{
+    config::{Access, Options},
+};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Images {
+    /// Pull or build images ahead of a run, on every backend
+    Prepare {
+        /// One image a line; `#` begins a comment
+        file: PathBuf,
+        /// How many at once
+        #[arg(long, short, default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..))]
+        jobs: u16,
+        #[command(flatten)]
+        options: Options,
+    },
+}
+
+impl Images {
+    pub(crate) async fn run(self) -> Result<()> {
+        match self {
+            Self::Prepare { file, jobs, options } => {
+                prepare_all(&file, jobs.into(), &options).await
+            }
+        }
+    }
+}
+
+async fn prepare_all(file: &Path, jobs: usize, options: &Options) -> Result<()> {
+    let list =
+        fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
+    let images = listed(&list);
+    ensure!(!images.is_empty(), "{} lists no image", file.display());
+    let (config, (store, _)) = (options.read_config()?, options.storage.open().await?);
+    let control = config.control(&options.storage, store, Access::default()).await?;
+
+    let sites = control.sites();
+    let total = images.len() * sites.len();
+    let pairs = images.iter().flat_map(|image| sites.iter().map(move |site| (*image, site)));
+    let mut outcomes = stream::iter(pairs)
+        .map(async |(image, site)| (image, site, prepare(&control, site, image).await))
+        .buffer_unordered(jobs)
+        .zip(stream::iter(1..));
+    let mut failures = 0;
+    while let Some(((image, site, outcome), number)) = outcomes.next().await {
+        failures += usize::from(outcome.is_err());
+        let outcome =
+            outcome.map_or_else(|error| format!("failed: {error}"), |()| "ready".to_owned());
+        println!("[{number}/{total}] {image} on {}: {outcome}", site.name);
+    }
+    ensure!(failures == 0, "{failures} of {total} could not be prepared");
+    Ok(())
+}
+
+async fn prepare(control: &Control, site: &Site, reference: &str) -> sandgate_control::Result<()> {
+    let (progress, mut messages) = watch::channel(String::new());
+    let image = Image { reference: reference.to_owned(), ..Image::default() };
+    let mut preparing = std::pin::pin!(control.prepare_image(site, image, &progress));
+    loop {
+        tokio::select! {
+            outcome = &mut preparing => return outcome,
+            Ok(()) = messages.changed() => eprintln!("{reference} on {}: {}", site.name, *messages.borrow()),
+        }
+    }
+}
+
+fn listed(text: &str) -> BTreeSet<&str> {
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    lines
+        .filter_map(|line| line.split('#').next())
+        .map(str::trim)
+        .filter(|name| !name.is_empty())
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_list_may_come_from_any_editor() {
+        let images = super::listed("\u{feff}a:1\r\n\r\n# tasks\r\n  b:2  # big\r\na:1");
+        assert_eq!(Vec::from_iter(images), ["a:1", "b:2"]);
+    }
+}

@@ -1,0 +1,44 @@
+//! `sandgate keys`, which works on the database, so it needs no key itself.
+
+use anyhow::{Result, ensure};
+
+use crate::storage::Storage;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Keys {
+    /// Make a key and print it. From then on, every call needs one
+    Create {
+        /// Shown in reports, and the owner of what the key starts
+        name: String,
+        /// Let it see and manage everything
+        #[arg(long)]
+        admin: bool,
+        #[command(flatten)]
+        storage: Storage,
+    },
+    /// Withdraw a key. A new key of the same name takes over its sandboxes
+    Revoke {
+        name: String,
+        #[command(flatten)]
+        storage: Storage,
+    },
+}
+
+impl Keys {
+    pub(crate) async fn run(self) -> Result<()> {
+        match self {
+            Self::Create { name, admin, storage } => {
+                let (store, _) = storage.open().await?;
+                println!("{}", sandgate_control::create_key(&store, &name, admin).await?);
+            }
+            Self::Revoke { name, storage } => {
+                let (store, _) = storage.open().await?;
+                ensure!(
+                    store.revoke_key(&name, jiff::Timestamp::now()).await?,
+                    "no key in use is named `{name}`"
+                );
+            }
+        }
+        Ok(())
+    }
+}

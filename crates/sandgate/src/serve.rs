@@ -1,0 +1,102 @@
+//! `sandgate serve`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use axum::serve::ListenerExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandgate_control::Control;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    time::{Instant, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    config::{Access, Options},
+    logging,
+};
+
+const MIN_ADMIN_KEY_LENGTH: usize = 16;
+
+#[derive(clap::Args)]
+pub(crate) struct Serve {
+    /// On any address but loopback, every call needs a key
+    #[arg(long, env = "SANDGATE_LISTEN", default_value = "127.0.0.1:8080", value_name = "ADDR")]
+    listen: String,
+    #[command(flatten)]
+    options: Options,
+    /// An admin key that is not stored, for where nobody can run `keys create`
+    #[arg(long, env = "SANDGATE_ADMIN_KEY", value_name = "KEY", hide_env_values = true)]
+    admin_key: Option<String>,
+    /// How long calls in flight get to finish after SIGTERM or Ctrl-C
+    #[arg(long, env = "SANDGATE_DRAIN_TIMEOUT", default_value_t = 30, value_name = "SECONDS")]
+    drain_timeout: u32,
+    /// RUST_LOG sets the level
+    #[arg(long, env = "SANDGATE_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
+    log_format: logging::Format,
+}
+
+impl Serve {
+    pub(crate) async fn run(self) -> Result<()> {
+        logging::start(self.log_format);
+        // Each sandbox and each client takes a descriptor, and the usual soft limit is 1,024.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+        ensure!(
+            self.admin_key.as_ref().is_none_or(|key| key.trim().len() >= MIN_ADMIN_KEY_LENGTH),
+            "the admin key must have at least {MIN_ADMIN_KEY_LENGTH} characters"
+        );
+
+        let config = self.options.read_config()?;
+        let listener = TcpListener::bind(self.listen.trim()).await;
+        let listener = listener.with_context(|| format!("cannot listen on {}", self.listen))?;
+        let address = listener.local_addr()?;
+        let (store, database) = self.options.storage.open().await?;
+        let access =
+            Access { admin_key: self.admin_key, always_need_key: !address.ip().is_loopback() };
+        let control = config.control(&self.options.storage, store, access).await?;
+        control.start_upkeep();
+
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut signalled =
+            async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+        let draining = CancellationToken::new();
+        let router = sandgate_api::router(sandgate_api::App { control: control.clone() });
+        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        let server = axum::serve(listener, router)
+            .with_graceful_shutdown(draining.clone().cancelled_owned());
+        let server = tokio::spawn(server.into_future());
+        announce(&format!("http://{address}"), &database, &control);
+
+        signalled().await;
+        tracing::info!("finishing the calls in flight; sandboxes keep running");
+        draining.cancel();
+        let mut deadline = Instant::now() + Duration::from_secs(self.drain_timeout.into());
+        tokio::select! {
+            _ = timeout_at(deadline, server) => {}
+            () = signalled() => deadline = Instant::now(),
+        }
+        let patience = deadline.saturating_duration_since(Instant::now());
+        control.shut_down(patience).await.context("the last operations were not recorded")
+    }
+}
+
+fn announce(url: &str, database: &str, control: &Control) {
+    let keys =
+        if control.needs_key() { "needed (sandgate keys create NAME)" } else { "not needed" };
+    let mut lines = format!(
+        "sandgate listens on {url}\n  API docs  {url}/docs\n  database  {database}\n  keys      {keys}"
+    );
+    for site in control.sites() {
+        lines += &format!("\n  backend   {} ({})", site.name, site.kind);
+    }
+    println!("{lines}");
+    for site in control.sites() {
+        for limitation in &site.capabilities.limitations {
+            tracing::warn!(backend = site.name, "{limitation}");
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The data folder and the database.
+
+use std::{
+    env, fs,
+    io::ErrorKind,
+    os::unix::fs::DirBuilderExt,
+    path::{self, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use sandgate_store::Store;
+
+#[derive(clap::Args)]
+pub(crate) struct Storage {
+    /// Holds the SQLite database, images and local sandboxes [default: ~/.local/share/sandgate]
+    #[arg(long, env = "SANDGATE_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// A postgres:// URL, also read from DATABASE_URL [default: SQLite in the data folder]
+    #[arg(long, env = "SANDGATE_DATABASE_URL", value_name = "URL", hide_env_values = true)]
+    database_url: Option<String>,
+}
+
+impl Storage {
+    /// Where the folder is, whether or not it exists.
+    pub(crate) fn data_dir(&self) -> Result<PathBuf> {
+        let shared = env::var_os("XDG_DATA_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+        let shared = shared.or_else(|| Some(env::home_dir()?.join(".local/share")));
+        let chosen = self.data_dir.clone().or(shared.map(|dir| dir.join("sandgate")));
+        Ok(path::absolute(chosen.context("there is no home folder, so give --data-dir")?)?)
+    }
+
+    pub(crate) fn make_data_dir(&self) -> Result<PathBuf> {
+        let dir = self.data_dir()?;
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+        made.with_context(|| format!("cannot make the data folder {}", dir.display()))?;
+        Ok(dir)
+    }
+
+    /// Also says which database it is, without its password.
+    pub(crate) async fn open(&self) -> Result<(Store, String)> {
+        let given = self.database_url.clone().or_else(|| env::var("DATABASE_URL").ok());
+        let (url, name) = match given.as_deref().map(str::trim).filter(|url| !url.is_empty()) {
+            Some(url) => (url.to_owned(), without_secrets(url)),
+            None => {
+                let file = self.make_data_dir()?.join("sandgate.db");
+                (sandgate_store::sqlite_url(&file), file.display().to_string())
+            }
+        };
+        let store =
+            Store::open(&url).await.with_context(|| format!("cannot use the database {name}"))?;
+        Ok((store, name))
+    }
+
+    /// Names this data folder. Host names alone would not do: they change, and one host may have several.
+    pub(crate) fn node(&self) -> Result<String> {
+        let file = self.make_data_dir()?.join("node");
+        match fs::read_to_string(&file) {
+            Ok(node) => Ok(node.trim().to_owned()),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let host = rustix::system::uname();
+                let node =
+                    format!("{}-{:08x}", host.nodename().to_string_lossy(), rand::random::<u32>());
+                fs::write(&file, &node).map(|()| node)
+            }
+            Err(error) => Err(error),
+        }
+        .with_context(|| format!("cannot use {}", file.display()))
+    }
+}
+
+fn without_secrets(url: &str) -> String {
+    let Ok(mut url) = reqwest::Url::parse(url) else { return "at that URL".to_owned() };
+    url.set_password(None).ok();
+    url.set_query(None);
+    url.into()
+}

@@ -1,0 +1,7 @@
+//! What a sandbox does, whichever backend it is on.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod lifecycle;

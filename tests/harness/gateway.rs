@@ -1,0 +1,283 @@
+//! A gateway process with a data folder and a database of its own.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    ops::Deref,
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+    sync::Arc,
+    thread,
+};
+
+use reqwest::Url;
+use rustix::process::{Pid, Signal, kill_process};
+use sqlx::{AnyConnection, AssertSqlSafe, Connection};
+use tempfile::TempDir;
+
+use super::{Client, backend, block_on, eventually};
+
+/// Lets the harness clean up, whichever keys a test has made.
+const CLEANUP_KEY: &str = "the-harness-cleans-up-with-this";
+
+/// Derefs to a [`Client`] without a key. When the last replica is dropped, it stops every sandbox and
+/// fails the test if a machine or an open cost interval is left.
+pub struct Gateway {
+    client: Client,
+    process: Child,
+    builder: Builder,
+    shared: Arc<Shared>,
+    log_file: PathBuf,
+}
+
+struct Shared {
+    folder: TempDir,
+    database_url: String,
+}
+
+#[derive(Clone)]
+pub struct Builder {
+    backends: String,
+    config: String,
+    env: Vec<(String, String)>,
+    adjust: fn(Command) -> Command,
+}
+
+impl Builder {
+    /// More of the configuration file. Lines before a first table header belong to the backend `test`.
+    pub fn config(self, toml: &str) -> Self {
+        Self { config: format!("{}\n{toml}", self.config), ..self }
+    }
+
+    /// These `[backends.*]` tables, in place of the one that the environment chooses.
+    pub fn backends(self, toml: &str) -> Self {
+        Self { backends: toml.to_owned(), ..self }
+    }
+
+    /// Every flag has a variable, and the harness itself sets nothing but variables.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Changes or wraps the executable's command, before its variables and arguments are added.
+    pub fn adjust(self, adjust: fn(Command) -> Command) -> Self {
+        Self { adjust, ..self }
+    }
+
+    pub async fn start(self) -> Gateway {
+        sqlx::any::install_default_drivers();
+        let folder = TempDir::with_prefix("sandgate-").unwrap();
+        let database_url = match env::var("SANDGATE_TEST_POSTGRES") {
+            Ok(server) => new_database(&server).await,
+            Err(_) => format!("sqlite://{}/sandgate.db?mode=rwc", folder.path().display()),
+        };
+        self.start_on(Arc::new(Shared { folder, database_url }))
+    }
+
+    fn start_on(self, shared: Arc<Shared>) -> Gateway {
+        let log_file = shared.folder.path().join(format!("{:08x}.log", rand::random::<u32>()));
+        let (process, url) = self.serve(&shared, &log_file, &[]);
+        Gateway { client: Client::new(&url), process, builder: self, shared, log_file }
+    }
+
+    fn command(&self, shared: &Shared) -> Command {
+        let config = shared.folder.path().join(format!("{:08x}.toml", rand::random::<u32>()));
+        fs::write(&config, format!("{}\n{}", self.backends, self.config)).unwrap();
+        let mut command = (self.adjust)(Command::new(env!("CARGO_BIN_EXE_sandgate")));
+        command
+            .env("SANDGATE_LISTEN", "127.0.0.1:0")
+            .env("SANDGATE_CONFIG", config)
+            .env("SANDGATE_DATA_DIR", shared.folder.path().join("data"))
+            .env("SANDGATE_DATABASE_URL", &shared.database_url)
+            .envs(self.env.clone());
+        command
+    }
+
+    fn serve(&self, shared: &Shared, log_file: &PathBuf, env: &[(&str, &str)]) -> (Child, String) {
+        let log = File::options().create(true).append(true).open(log_file).unwrap();
+        let mut command = self.command(shared);
+        command
+            .arg("serve")
+            .envs(env.iter().copied())
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(log);
+        let mut process = command.spawn().unwrap();
+        let mut first_line = String::new();
+        BufReader::new(process.stdout.as_mut().unwrap()).read_line(&mut first_line).unwrap();
+        let Some(url) = first_line.trim().strip_prefix("sandgate listens on ") else {
+            panic!(
+                "it did not start ({:?}): {}",
+                process.wait(),
+                fs::read_to_string(log_file).unwrap()
+            );
+        };
+        (process, url.replace("0.0.0.0", "127.0.0.1"))
+    }
+}
+
+impl Gateway {
+    pub fn builder() -> Builder {
+        let settings = env::var("SANDGATE_TEST_BACKEND_SETTINGS").unwrap_or_default();
+        let backends = format!("[backends.test]\nkind = {:?}\n{settings}", backend());
+        Builder { backends, config: String::new(), env: Vec::new(), adjust: |command| command }
+    }
+
+    pub async fn start() -> Self {
+        Self::builder().start().await
+    }
+
+    /// Another process on the same database and data folder.
+    pub fn replica(&self) -> Self {
+        self.builder.clone().start_on(self.shared.clone())
+    }
+
+    /// A scratch folder, which holds the data folder.
+    pub fn folder(&self) -> PathBuf {
+        self.shared.folder.path().to_owned()
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.folder().join("data")
+    }
+
+    pub fn database_url(&self) -> &str {
+        &self.shared.database_url
+    }
+
+    pub async fn database(&self) -> AnyConnection {
+        AnyConnection::connect(self.database_url()).await.unwrap()
+    }
+
+    /// The one number that a query gives.
+    pub async fn count(&self, query: &str) -> i64 {
+        sqlx::query_scalar(AssertSqlSafe(query))
+            .fetch_one(&mut self.database().await)
+            .await
+            .unwrap()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log_file).unwrap()
+    }
+
+    /// The executable, set up for this gateway's configuration, data folder and database.
+    pub fn cli(&self, arguments: &[&str]) -> Command {
+        let mut command = self.builder.command(&self.shared);
+        command.args(arguments);
+        command
+    }
+
+    /// Makes a key, and waits until the gateway knows it. `arguments` follow `keys create`.
+    pub async fn key(&self, arguments: &[&str]) -> String {
+        let made = self.cli(&["keys", "create"]).args(arguments).output().unwrap();
+        assert!(made.status.success(), "{made:?}");
+        let key = String::from_utf8(made.stdout).unwrap().trim().to_owned();
+        let accepts = async |client: &Client| client.get("/v1/backends").await.status == 200;
+        eventually("the key works", async || {
+            !accepts(self).await && accepts(&self.with_key(&key)).await
+        })
+        .await;
+        key
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    pub fn wait(&mut self) -> std::process::ExitStatus {
+        self.process.wait().unwrap()
+    }
+
+    /// As `kill -9` would.
+    pub fn kill(&mut self) {
+        self.process.kill().unwrap();
+        self.wait();
+    }
+
+    /// Kills it if it runs, and starts it again at the same address.
+    pub fn restart(&mut self) {
+        self.restart_with(|builder| builder);
+    }
+
+    pub fn restart_with(&mut self, change: impl FnOnce(Builder) -> Builder) {
+        self.kill();
+        self.builder = change(self.builder.clone());
+        let listen = [("SANDGATE_LISTEN", self.url.trim_start_matches("http://"))];
+        self.process = self.builder.serve(&self.shared, &self.log_file, &listen).0;
+    }
+
+    /// Returns how many sandboxes' machines and open intervals are left.
+    async fn stop_sandboxes(&mut self) -> i64 {
+        const LEFT: &str = "SELECT id FROM sandboxes WHERE check_at IS NOT NULL
+                            UNION SELECT sandbox_id FROM cost_intervals WHERE ended_at IS NULL";
+        let mut database = self.database().await;
+        let mut left =
+            async || sqlx::query_scalar::<_, String>(LEFT).fetch_all(&mut database).await.unwrap();
+        // A client of its own, since the test's connections belong to a runtime that is now blocked.
+        let mut client = Client::new(&self.url);
+        let exited = self.process.try_wait().unwrap().is_some();
+        if exited || client.get("/v1/backends").await.status != 200 {
+            self.kill();
+            let url;
+            (self.process, url) = self.builder.serve(
+                &self.shared,
+                &self.log_file,
+                &[("SANDGATE_ADMIN_KEY", CLEANUP_KEY)],
+            );
+            client = Client::new(&url).with_key(CLEANUP_KEY);
+        }
+        let stop = async |id: String| client.delete(&format!("/v1/sandboxes/{id}")).await;
+        futures::future::join_all(left().await.into_iter().map(stop)).await;
+        // One that had just ended by itself, or under a gateway that was killed, is removed by upkeep.
+        for _ in 0..600 {
+            if left().await.is_empty() {
+                break;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        }
+        left().await.len() as i64
+    }
+}
+
+impl Deref for Gateway {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("--- the gateway's log ---\n{}", self.log());
+        }
+        let last_replica = Arc::strong_count(&self.shared) == 1;
+        let left = if last_replica { block_on(self.stop_sandboxes()) } else { 0 };
+        self.kill();
+        assert!(
+            left == 0 || thread::panicking(),
+            "{left} sandboxes could not be removed:\n{}",
+            self.log()
+        );
+    }
+}
+
+async fn new_database(server: &str) -> String {
+    let name = format!("sandgate_{:016x}", rand::random::<u64>());
+    let mut connection = AnyConnection::connect(server).await.unwrap();
+    sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name}")))
+        .execute(&mut connection)
+        .await
+        .unwrap();
+    let mut url = Url::parse(server).unwrap();
+    url.set_path(&name);
+    url.into()
+}
