@@ -17,6 +17,7 @@ mod output;
 mod process;
 mod routes;
 mod scratch;
+mod termination;
 
 use std::{error::Error, process::ExitCode};
 
@@ -45,6 +46,7 @@ fn run() -> Result<(), Box<dyn Error>> {
 async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
     let listener = Listener::open(options.listener.take())?;
     let agent = Agent::start(options)?;
+    termination::obey_the_runtime();
     tokio::spawn(listener.serve(agent));
     let status = agent.clock.run_out().await;
     std::process::exit(status)
