@@ -71,7 +71,6 @@ impl<'a> Blueprint<'a> {
         let lifetime = launch.spec.max_lifetime.saturating_add(launch.startup_timeout);
         spec.merge_from(manifest(json!({
             "restartPolicy": "Never",
-            "shareProcessNamespace": false,
             "activeDeadlineSeconds": deadline_seconds(lifetime),
             "runtimeClassName": config.kata_runtime_class.as_ref().filter(|_| launch.spec.own_kernel),
             "volumes": [{"name": AGENT_VOLUME, "emptyDir": {}}],

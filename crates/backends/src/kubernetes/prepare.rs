@@ -1,6 +1,6 @@
 //! Pulls an image on every node that could run it, through a short-lived DaemonSet.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod};
@@ -121,7 +121,8 @@ async fn run(
                 _ => {}
             }
         }
-        progress.send_replace(format!("pulled on {pulled} of {nodes} nodes"));
+        let news = format!("pulled on {pulled} of {nodes} nodes");
+        progress.send_if_modified(|last| mem::replace(last, news.clone()) != news);
         if pulled >= nodes {
             return Ok(());
         }

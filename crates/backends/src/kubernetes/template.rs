@@ -21,6 +21,11 @@ impl TryFrom<Value> for Template {
         if let Some(field) = dropped_field(&written, &json!(template)) {
             return Err(format!("a pod template has no field `{}`", &field[1..]));
         }
+        // The agent must be PID 1, and its socket belongs to the network namespace.
+        let shares = ["hostNetwork", "hostPID", "shareProcessNamespace"];
+        if let Some(field) = shares.iter().find(|field| written["spec"][field] == true) {
+            return Err(format!("a sandbox cannot have `{field}`"));
+        }
         let mut containers = template.spec.iter().flat_map(|spec| &spec.containers);
         if containers.any(|container| container.name != CONTAINER && container.image.is_none()) {
             return Err(format!("a container needs an `image`, or `name = \"{CONTAINER}\"`"));
