@@ -15,7 +15,7 @@ use sandgate_link::{
 
 use crate::{
     account::Account, clock::Clock, environment::Environment, ledger::Ledger, oom::OomCounter,
-    options::Options, process::Children, scratch::Scratch,
+    options::Options, process::Children, scratch::Scratch, session::Sessions,
 };
 
 pub(crate) struct Agent {
@@ -25,6 +25,7 @@ pub(crate) struct Agent {
     pub ledger: Ledger,
     pub oom: OomCounter,
     pub scratch: Scratch,
+    pub sessions: Sessions,
     boot_id: String,
     user: Arc<Account>,
     working_dir: PathBuf,
@@ -44,6 +45,7 @@ impl Agent {
             ledger: Ledger::default(),
             oom: OomCounter::open(options.oom_counter),
             scratch: Scratch::new(&options.state_dir),
+            sessions: Sessions::default(),
             boot_id: format!("{:016x}{:016x}", random(), random()),
             user: Arc::new(user),
             working_dir: std::env::current_dir().unwrap_or_else(|_| "/".into()),

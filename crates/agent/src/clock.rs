@@ -75,6 +75,19 @@ impl Clock {
         }
     }
 
+    /// Gives up on `work` after `limit` of running time.
+    pub(crate) async fn within<T>(
+        &self,
+        limit: Option<Duration>,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        tokio::select! {
+            biased;
+            result = work => Some(result),
+            () = self.sleep(limit) => None,
+        }
+    }
+
     /// Drives the clocks until one passes its limit, and gives the status to exit with.
     pub(crate) async fn run_out(&self) -> i32 {
         loop {

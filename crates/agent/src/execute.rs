@@ -80,7 +80,7 @@ pub(crate) fn start(
             Ok((spawn(&process::find_shell("sh")?, &["sh", "-c", "--", text])?, None))
         }
         Program::Script(text) => {
-            let file = agent.scratch.file(&[text], user)?;
+            let file = agent.scratch.file(text, user)?;
             let source = format!(". {file}");
             Ok((spawn(&process::find_shell("sh")?, &["sh", "-c", &source])?, Some(file)))
         }
@@ -89,16 +89,13 @@ pub(crate) fn start(
 
 /// Waits for a child, and at the timeout kills all that it started.
 pub(crate) async fn wait(agent: &Agent, child: &Child, timeout: Option<Duration>) -> Ending {
-    tokio::select! {
-        biased;
-        ending = child.wait() => ending,
-        () = agent.clock.sleep(timeout) => {
-            child.kill_all().await;
-            // A process stuck in the kernel can't be killed, and must not hold up the reply.
-            let _ = tokio::time::timeout(Duration::from_secs(1), child.wait()).await;
-            Ending::Timeout
-        }
+    if let Some(ending) = agent.clock.within(timeout, child.wait()).await {
+        return ending;
     }
+    child.kill_all().await;
+    // A process stuck in the kernel can't be killed, and must not hold up the reply.
+    let _ = tokio::time::timeout(Duration::from_secs(1), child.wait()).await;
+    Ending::Timeout
 }
 
 /// The output of a command to come, and the ends that it writes to.
@@ -108,6 +105,7 @@ pub(crate) fn capture(cap: usize) -> io::Result<(Output, [OwnedFd; 2])> {
     Ok((output, [stdout_writer, stderr_writer]))
 }
 
+/// A pipe to read `input` from, which is filled for as long as the guard is kept.
 fn feed(input: Bytes) -> io::Result<(OwnedFd, impl Sized)> {
     let (mut writer, reader) = pipe::pipe()?;
     let reader = reader.into_blocking_fd()?;

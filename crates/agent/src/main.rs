@@ -17,6 +17,7 @@ mod output;
 mod process;
 mod routes;
 mod scratch;
+mod session;
 mod termination;
 
 use std::{error::Error, process::ExitCode};

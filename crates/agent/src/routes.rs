@@ -11,7 +11,7 @@ use sandgate_link::{
 
 use crate::{
     agent::{self, Agent},
-    execute, files,
+    execute, files, session,
 };
 
 const MESSAGE_LIMIT: usize = 256 << 20;
@@ -24,6 +24,9 @@ fn route(path: &str, call: Arrival) -> Answer {
         Configure::PATH => call.plain(agent::configure),
         Status::PATH => call.plain(agent::status),
         Execute::PATH => call.plain(execute::execute),
+        OpenSession::PATH => call.plain(session::open),
+        RunInSession::PATH => call.plain(session::run),
+        CloseSession::PATH => call.plain(session::close),
         ReadFile::PATH => call.streamed(files::read),
         WriteFile::PATH => call.streamed(files::write),
         _ => {

@@ -7,12 +7,15 @@ use std::{
     io::{self, Write},
     os::{
         fd::OwnedFd,
-        unix::fs::{OpenOptionsExt, PermissionsExt},
+        unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     },
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::{
+    fs::{CWD, Mode, OFlags},
+    process::geteuid,
+};
 use sandgate_link::Refusal;
 
 use crate::{account::Account, agent::random};
@@ -32,16 +35,16 @@ impl Drop for ScratchPath {
 
 impl Scratch {
     pub(crate) fn new(state_dir: &Path) -> Self {
-        let in_memory = format!("/dev/shm/.sandgate-{}", rustix::process::geteuid().as_raw());
+        let in_memory = format!("/dev/shm/.sandgate-{}", geteuid().as_raw());
         Self { folders: [in_memory.into(), state_dir.join("run")] }
     }
 
     /// A file that only `reader` can read.
-    pub(crate) fn file(&self, parts: &[&str], reader: &Account) -> Result<ScratchPath, Refusal> {
+    pub(crate) fn file(&self, text: &str, reader: &Account) -> Result<ScratchPath, Refusal> {
         let made = self.create(|path| {
             let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
             reader.take(&file)?;
-            file.write_all(parts.concat().as_bytes())
+            file.write_all(text.as_bytes())
         });
         Ok(made?.0)
     }
@@ -60,19 +63,28 @@ impl Scratch {
         make: impl Fn(&Path) -> io::Result<T>,
     ) -> Result<(ScratchPath, T), Refusal> {
         let create_in = |folder: &Path| {
+            secure(folder)?;
             let path = ScratchPath(folder.join(format!("{:016x}", random())));
-            let made = make(&path.0).or_else(|_| {
-                let _ = fs::remove_file(&path.0);
-                // The workload may remove the folder at any time. Other users can't list its names.
-                fs::create_dir_all(folder)?;
-                fs::set_permissions(folder, Permissions::from_mode(0o711))?;
-                make(&path.0)
-            })?;
+            let made = make(&path.0)?;
             io::Result::Ok((path, made))
         };
         let [in_memory, on_disk] = &self.folders;
         let created = create_in(in_memory).or_else(|_| create_in(on_disk));
         created.map_err(|error| Refusal::cannot("hand the command to the shell", error))
+    }
+}
+
+/// The workload may remove the folder at any time, or put one of its own there.
+fn secure(folder: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(folder) {
+        Ok(found) if found.is_dir() && found.uid() == geteuid().as_raw() => Ok(()),
+        Ok(_) => Err(io::ErrorKind::AlreadyExists.into()),
+        Err(_) => {
+            folder.parent().map(fs::create_dir_all).transpose()?;
+            fs::create_dir(folder)?;
+            // Every user must reach the files, and none may learn another's names.
+            fs::set_permissions(folder, Permissions::from_mode(0o711))
+        }
     }
 }
 

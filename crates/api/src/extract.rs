@@ -113,7 +113,9 @@ impl<S: Sync> FromRequest<S> for Content {
             Some(size) if size <= MAX_HELD_UPLOAD.0 => {
                 Upload::Whole(whole(body, MAX_HELD_UPLOAD).await?)
             }
-            _ => Upload::Stream(StreamExt::boxed(body.map_err(io::Error::other).into_data_stream())),
+            _ => {
+                Upload::Stream(StreamExt::boxed(body.map_err(io::Error::other).into_data_stream()))
+            }
         }))
     }
 }

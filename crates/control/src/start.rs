@@ -54,7 +54,8 @@ impl Control {
             if !control.store.insert_sandbox(&sandbox).await? {
                 return control.earlier_start(&caller, &sandbox).await;
             }
-            control.boot_in_background(sandbox.clone(), Boot::Create { launch: launch.into(), env });
+            control
+                .boot_in_background(sandbox.clone(), Boot::Create { launch: launch.into(), env });
             Ok(sandbox)
         })
         .await

@@ -12,9 +12,7 @@ use sandgate_control::{Control, Site};
 use sandgate_model::Image;
 use tokio::sync::watch;
 
-use crate::{
-    config::{Access, Options},
-};
+use crate::config::{Access, Options};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Images {

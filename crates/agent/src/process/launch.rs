@@ -51,8 +51,8 @@ pub(super) fn shed_inheritance() -> Rlimit {
 #[derive(Clone, Copy)]
 enum Step {
     Prepare,
-    BecomeUser,
     ChangeDirectory,
+    BecomeUser,
     Exec,
 }
 
@@ -132,6 +132,8 @@ impl Plan<'_> {
         let _ = process::setrlimit(Resource::Locks, self.tag.as_limit());
         let _ = process::setrlimit(Resource::Nofile, self.open_files);
 
+        self.step = Step::ChangeDirectory;
+        process::chdir(self.cwd.as_c_str())?;
         if let Some(user) = self.user {
             self.step = Step::BecomeUser;
             // A user namespace may forbid this one call.
@@ -139,8 +141,6 @@ impl Plan<'_> {
             thread::set_thread_res_gid(user.gid, user.gid, user.gid)?;
             thread::set_thread_res_uid(user.uid, user.uid, user.uid)?;
         }
-        self.step = Step::ChangeDirectory;
-        process::chdir(self.cwd.as_c_str())?;
 
         self.step = Step::Exec;
         // SAFETY: both lists end in a null pointer, and `launch` keeps their strings alive.

@@ -48,7 +48,7 @@ pub struct Outcome {
     pub stderr: Bytes,
     pub truncated: bool,
     pub duration: Duration,
-    /// The session's shell was lost, so its next command gets a fresh one.
+    /// The session's shell was lost, during this command or since the last, and its state with it.
     pub shell_replaced: bool,
 }
 

@@ -1,0 +1,128 @@
+//! What the agent types into a session's shell.
+//!
+//! Earlier commands may have left any options, aliases, functions and traps behind. So these lines lean on
+//! syntax, which can't be redefined, and a backslash keeps aliases off the few commands in them. `&& _=`
+//! after a command hides its failure from `set -e` and from an `ERR` trap, and leaves `$?` as it is.
+
+use crate::{process::Tag, scratch::ScratchPath};
+
+/// The status of a checked text that parses, in a shell that still obeys.
+pub(super) const PARSED: i32 = 77;
+
+/// A real-time signal that no program is likely to use.
+pub(super) const INTERRUPT: i32 = 61;
+
+/// Takes back what a command may have redefined or turned off, of all that these lines need.
+pub(super) const REPAIR: &str = r"\unset -f builtin command enable eval return . && _=; \enable builtin command eval return . && _=";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dialect {
+    Bash,
+    Posix,
+}
+
+impl Dialect {
+    /// Only an interactive shell outlives an interrupted command.
+    pub(super) fn argv(self) -> &'static [&'static str] {
+        match self {
+            Self::Bash => &["bash", "--norc", "--noediting", "+H", "+m", "-i"],
+            // On standard input proper, BusyBox takes the end of a background job for the end of input.
+            Self::Posix => &["sh", "+m", "-i", "/dev/stdin"],
+        }
+    }
+
+    /// The start-up files run as a command does, so they can neither read our lines nor hide our reports.
+    pub(super) fn startup(self, sources: &[String]) -> String {
+        let mut script = String::from(match self {
+            Self::Bash => {
+                "[ -r /etc/bash.bashrc ] && . /etc/bash.bashrc\n[ -r ~/.bashrc ] && . ~/.bashrc\n"
+            }
+            Self::Posix => "",
+        });
+        for path in sources {
+            let (home, path) = path.strip_prefix("~/").map_or(("", &**path), |rest| ("~/", rest));
+            let folder = if home.is_empty() && !path.contains('/') { "./" } else { home };
+            let path = shlex::try_quote(path).unwrap_or_default();
+            script += &format!("\\{} . {folder}{path} && _=\n", self.sourcer());
+        }
+        script
+    }
+
+    /// A plain SIGINT would end only the current program, and a trap on it would let the rest run.
+    pub(super) fn setup(self) -> String {
+        let trap = format!(
+            r"trap '{{ \command trap - INT; \command kill -INT $$; }} 2>/dev/null' {INTERRUPT}"
+        );
+        match self {
+            Self::Bash => format!("set +o history; history -c; unset HISTFILE MAILCHECK; {trap}"),
+            Self::Posix => trap,
+        }
+    }
+
+    /// Sources a file in such a way that `set -e` holds inside it even before `&&`, and that an error in
+    /// it does not end the shell.
+    fn sourcer(self) -> &'static str {
+        match self {
+            Self::Bash => "builtin",
+            Self::Posix => "command",
+        }
+    }
+
+    /// Sources a file made by [`unreachable`]. It needs all that [`Self::run`] does, so it tests the shell too.
+    pub(super) fn check(self, file: &ScratchPath) -> String {
+        let sourcer = self.sourcer();
+        let source = format!(r"\command . {file} && _=");
+        let source = shlex::try_quote(&source).unwrap_or_default();
+        format!(r"\{sourcer} eval {source} </dev/null >|/dev/null 2>&1 && _=")
+    }
+
+    /// Sources a command's file, with `$?` as the last command left it.
+    pub(super) fn run(self, file: &ScratchPath, redirections: &str, status: i32) -> String {
+        let mut line = String::new();
+        for name in self.idle_hooks() {
+            line += &format!(
+                r"case ${{{name}:+1}}${{_sg{name}:+2}} in 2) {name}=$_sg{name}; \unset _sg{name};; esac; "
+            );
+        }
+        if status != 0 {
+            line += &format!(r"_sg() {{ \unset -f _sg; \return {status}; }}; \_sg && _=; ");
+        }
+        line + &format!(r"\{} . {file} </dev/null {redirections} && _=", self.sourcer())
+    }
+
+    /// Sets the idle hooks aside until the next [`Self::run`].
+    pub(super) fn rest(self) -> String {
+        let set_aside =
+            |name| format!("case ${{{name}:+1}} in 1) _sg{name}=${name} {name}=;; esac; ");
+        self.idle_hooks().iter().map(set_aside).collect()
+    }
+
+    /// Variables that make a shell run code, or log out, while it waits for a line.
+    fn idle_hooks(self) -> &'static [&'static str] {
+        match self {
+            Self::Bash => &["PS1", "PS0", "PROMPT_COMMAND", "TMOUT"],
+            Self::Posix => &["PS1"],
+        }
+    }
+}
+
+/// For a shell whose limits the agent may not set. Shells disagree on the option's letter.
+pub(super) fn carry(tag: Tag) -> String {
+    format!(r"\command ulimit -S -x {0} || \command ulimit -S -w {0} && _=; ", tag.0)
+}
+
+/// Makes the shell tell `$?` with no command at all: it fails to open a file, and complains by name.
+pub(super) fn report(token: &str) -> String {
+    format!(r#"! {{ _=; }} 3<"/dev/null/{token}$?:""#)
+}
+
+/// The status in the shell's complaint, once all of it has arrived.
+pub(super) fn reported_status(said: &str, token: &str) -> Option<i32> {
+    said.split(token).skip(1).find_map(|rest| rest.split_once(':')?.0.parse().ok())
+}
+
+/// A script that has the shell parse `text` and run none of it. The text stands in two kinds of bracket,
+/// since a stray closing one would fit either alone.
+pub(super) fn unreachable(text: &str) -> String {
+    format!("case 0 in 0) \\return {PARSED};; 1) {{ :\n{text}\n}}; ( :\n{text}\n) esac\n")
+}

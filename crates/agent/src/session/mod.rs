@@ -1,0 +1,145 @@
+//! Named shell sessions. A session outlives its shells: when one is lost, the next command starts another.
+
+mod lines;
+mod run;
+mod shell;
+mod syntax;
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use parking_lot::Mutex;
+use sandgate_link::{
+    Refusal, RefusalKind,
+    calls::{CloseSession, OpenSession, Outcome, RunInSession, SessionOptions},
+};
+use tokio_util::sync::CancellationToken;
+
+use self::shell::Shell;
+use crate::{agent::Agent, ledger};
+
+const SESSION_LIMIT: usize = 512;
+const DISPOSABLE_KEPT: usize = 64;
+const NAME_LIMIT: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct Sessions(Mutex<HashMap<String, Entry>>);
+
+struct Entry {
+    session: Arc<Session>,
+    opened_by_command: bool,
+    last_used: Instant,
+}
+
+struct Session {
+    options: SessionOptions,
+    /// This lock is fair, so it is also the queue of commands.
+    shell: tokio::sync::Mutex<Option<Shell>>,
+    closed: CancellationToken,
+}
+
+pub(crate) async fn open(agent: &Agent, call: OpenSession) -> Result<(), Refusal> {
+    let sessions = &agent.sessions;
+    if sessions.0.lock().get(&call.name).is_some_and(|entry| !entry.opened_by_command) {
+        return Ok(());
+    }
+    let session = sessions.insert(&call.name, call.options, false)?;
+    let mut slot = session.shell.lock().await;
+    let shell = Shell::start(agent, &session.options).await;
+    *slot = Some(shell.inspect_err(|_| sessions.forget(&call.name, &session))?);
+    Ok(())
+}
+
+pub(crate) async fn run(agent: &'static Agent, call: RunInSession) -> Result<Outcome, Refusal> {
+    if call.command.contains('\0') {
+        return Err(Refusal::invalid("the command holds a NUL byte"));
+    }
+    let fingerprint = ledger::fingerprint((&call.name, &call.command));
+    ledger::once(agent, call.once, fingerprint, move || {
+        let session = match (agent.sessions.touch(&call.name), &call.open_with) {
+            (Some(session), _) => session,
+            (None, Some(options)) => agent.sessions.insert(&call.name, options.clone(), true)?,
+            (None, None) => return Err(missing(&call.name)),
+        };
+        Ok(async move {
+            let mut slot = session.shell.lock().await;
+            if session.closed.is_cancelled() {
+                return Err(missing(&call.name));
+            }
+            run::run(agent, &session, &mut slot, &call).await
+        })
+    })
+    .await
+}
+
+pub(crate) async fn close(agent: &Agent, call: CloseSession) -> Result<(), Refusal> {
+    let Some(Entry { session, .. }) = agent.sessions.0.lock().remove(&call.name) else {
+        return Ok(());
+    };
+    session.closed.cancel();
+    let shell = session.shell.lock().await.take();
+    if let Some(shell) = shell {
+        shell.hang_up().await;
+    }
+    Ok(())
+}
+
+fn missing(name: &str) -> Refusal {
+    Refusal::new(RefusalKind::NotFound, format!("the session {name:?} does not exist"))
+}
+
+impl Sessions {
+    fn touch(&self, name: &str) -> Option<Arc<Session>> {
+        let mut entries = self.0.lock();
+        let entry = entries.get_mut(name)?;
+        entry.last_used = Instant::now();
+        Some(entry.session.clone())
+    }
+
+    /// A session that this displaces finishes its queue and leaves its background jobs alive.
+    fn insert(
+        &self,
+        name: &str,
+        options: SessionOptions,
+        opened_by_command: bool,
+    ) -> Result<Arc<Session>, Refusal> {
+        if name.len() > NAME_LIMIT {
+            return Err(Refusal::invalid(format!(
+                "a session's name is at most {NAME_LIMIT} bytes"
+            )));
+        }
+        let mut entries = self.0.lock();
+        while options.disposable
+            && let Some(leaked) = most_likely_leaked(&entries)
+        {
+            entries.remove(&leaked);
+        }
+        if entries.len() >= SESSION_LIMIT && !entries.contains_key(name) {
+            let message =
+                format!("the sandbox already has {SESSION_LIMIT} sessions; close one first");
+            return Err(Refusal::new(RefusalKind::LimitReached, message));
+        }
+        let session =
+            Arc::new(Session { options, shell: None.into(), closed: CancellationToken::new() });
+        let entry =
+            Entry { session: session.clone(), opened_by_command, last_used: Instant::now() };
+        entries.insert(name.to_owned(), entry);
+        Ok(session)
+    }
+
+    fn forget(&self, name: &str, session: &Arc<Session>) {
+        let mut entries = self.0.lock();
+        if entries.get(name).is_some_and(|entry| Arc::ptr_eq(&entry.session, session)) {
+            entries.remove(name);
+        }
+    }
+}
+
+/// The disposable session to close so that another fits, if one must go and one is idle.
+fn most_likely_leaked(entries: &HashMap<String, Entry>) -> Option<String> {
+    let disposable = entries.iter().filter(|(_, entry)| entry.session.options.disposable);
+    if disposable.clone().count() < DISPOSABLE_KEPT {
+        return None;
+    }
+    let idle = disposable.filter(|(_, entry)| Arc::strong_count(&entry.session) == 1);
+    idle.min_by_key(|(_, entry)| entry.last_used).map(|(name, _)| name.clone())
+}

@@ -1,0 +1,91 @@
+//! Finds a syntax error before any of a command has run.
+
+use std::{os::fd::AsFd, path::Path, time::Duration};
+
+use sandgate_link::{
+    Refusal,
+    calls::{Ending, Outcome, RunInSession},
+};
+
+use super::{
+    lines::{self, Dialect},
+    shell::Shell,
+};
+use crate::{
+    agent::Agent,
+    environment::Variables,
+    execute,
+    process::{self, Spawn},
+};
+
+/// A longer text could exhaust the stack of a shell that parses it as one command.
+const LONGEST_QUICK_CHECK: usize = 64 << 10;
+/// Only a shell that is stuck takes this long.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) enum Quick {
+    Parses,
+    /// Usually a syntax error, but scripts get away with some things, such as an unfinished here-document.
+    Doubtful,
+    ShellIsBroken,
+}
+
+/// Asks the session's own shell, which takes no new process and knows its aliases and options.
+pub(super) async fn check_quickly(
+    agent: &Agent,
+    shell: &mut Shell,
+    text: &str,
+) -> Result<Quick, Refusal> {
+    if text.len() <= LONGEST_QUICK_CHECK {
+        match parses(agent, shell, text).await? {
+            Some(true) => return Ok(Quick::Parses),
+            Some(false) => {}
+            None => return Ok(Quick::ShellIsBroken),
+        }
+    }
+    if parses(agent, shell, "").await? == Some(true) {
+        return Ok(Quick::Doubtful);
+    }
+    agent.clock.within(Some(PATIENCE), shell.ask(lines::REPAIR)).await;
+    let repaired = parses(agent, shell, "").await? == Some(true);
+    Ok(if repaired { Quick::Doubtful } else { Quick::ShellIsBroken })
+}
+
+/// `None` if the shell gives no answer.
+async fn parses(agent: &Agent, shell: &mut Shell, text: &str) -> Result<Option<bool>, Refusal> {
+    let file = agent.scratch.file(&lines::unreachable(text), &shell.user)?;
+    let line = shell.dialect.check(&file);
+    let status = agent.clock.within(Some(PATIENCE), shell.ask(&line)).await;
+    Ok(status.and_then(Result::ok).map(|status| status == lines::PARSED))
+}
+
+/// Asks a shell of its own, and gives the reply to a command that does not parse.
+pub(super) async fn complaint(
+    agent: &Agent,
+    dialect: Dialect,
+    call: &RunInSession,
+) -> Result<Option<Outcome>, Refusal> {
+    let text = &call.command;
+    // With `-n` the command that turns this option on does not run.
+    let may_use_extglob = text.len() > LONGEST_QUICK_CHECK || text.contains("extglob");
+    let argv: &[&str] = match dialect {
+        Dialect::Bash if may_use_extglob => &["bash", "-n", "-O", "extglob"],
+        Dialect::Bash => &["bash", "-n"],
+        Dialect::Posix => &["sh", "-n"],
+    };
+    let failed = |error| Refusal::cannot("check the command's syntax", error);
+    let file = agent.scratch.file(text, &*agent.account(None)?)?;
+    let stdin = std::fs::File::open(&file.0).map_err(failed)?;
+    let (mut output, writers) = execute::capture(call.output_cap).map_err(failed)?;
+    let child = agent.children.spawn(&Spawn {
+        program: &process::find_shell(argv[0])?,
+        argv,
+        env: &Variables::new(),
+        cwd: Path::new("/"),
+        user: &*agent.account(None)?,
+        stdio: [Some(stdin.as_fd()), None, Some(writers[usize::from(!call.merge_output)].as_fd())],
+    })?;
+    let ending = output.during(execute::wait(agent, &child, Some(PATIENCE))).await;
+    let is_error = matches!(ending, Ending::Exited(1..));
+    Ok(is_error.then(|| output.into_outcome(Ending::SyntaxError, Duration::ZERO)))
+}
