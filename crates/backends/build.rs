@@ -5,7 +5,7 @@
 use std::{env, error::Error, fs, path::PathBuf, process::Command};
 
 /// Folders under `crates/`. Each holds the package `sandgate-<folder>`.
-const GUESTS: [&str; 1] = ["agent"];
+const GUESTS: [&str; 2] = ["agent", "jail"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);

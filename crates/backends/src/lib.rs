@@ -6,6 +6,7 @@
 mod backend;
 mod error;
 pub mod kubernetes;
+pub mod local;
 
 pub use backend::{
     Backend, Capabilities, Connection, Context, Created, Health, Launch, Machine, Progress, Source,

@@ -4,6 +4,7 @@ use anyhow::{Context as _, Result};
 use sandgate_backends::{
     Backend, Context,
     kubernetes::{KubernetesBackend, KubernetesConfig},
+    local::{LocalBackend, LocalConfig},
 };
 use sandgate_control::Site;
 use sandgate_model::{Price, SandboxId};
@@ -27,6 +28,7 @@ pub(crate) struct BackendConfig {
 }
 
 enum OwnConfig {
+    Local(LocalConfig),
     Kubernetes(Box<KubernetesConfig>),
 }
 
@@ -50,7 +52,7 @@ impl TryFrom<Table> for BackendConfig {
 
     fn try_from(Table { kind, price, own }: Table) -> Result<Self, Self::Error> {
         let own = match kind {
-            Kind::Local => return Err(serde::de::Error::custom("no local backend")),
+            Kind::Local => OwnConfig::Local(own.try_into()?),
             Kind::Kubernetes => OwnConfig::Kubernetes(own.try_into()?),
         };
         Ok(Self { kind, price, own })
@@ -71,6 +73,9 @@ impl BackendConfig {
         // It goes into labels and file names, as ids do.
         name.parse::<SandboxId>().context("its name will not do")?;
         let (backend, list_price): (Box<dyn Backend>, _) = match &self.own {
+            OwnConfig::Local(config) => {
+                (Box::new(LocalBackend::new(config.clone(), context).await?), Price::SELF_HOSTED)
+            }
             OwnConfig::Kubernetes(config) => (
                 Box::new(KubernetesBackend::new(*config.clone(), context).await?),
                 Price::SELF_HOSTED,

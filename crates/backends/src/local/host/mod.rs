@@ -1,0 +1,143 @@
+//! The built-in image `host`: this machine's programs and libraries, and none of its data.
+//!
+//! It is kept as a snapshot whose one layer lies over the machine's folders. The snapshot is named after
+//! that layer's content, so it is built again only when the machine has changed.
+
+mod survey;
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use sandgate_jail::{Ids, Overlay, Root};
+use sandgate_model::{Image, SnapshotId};
+use sha2::{Digest, Sha256};
+use tokio::sync::Mutex;
+
+use self::survey::{Entry, Survey};
+use super::{blocking, jail::Jail, storage::Storage};
+
+const SNAPSHOT_PREFIX: &str = "host.";
+
+pub(super) fn is_named(image: &Image) -> bool {
+    matches!(image.reference.trim(), "host" | "host:latest")
+}
+
+pub(super) struct Host {
+    builder: Builder,
+    current: Mutex<Option<SnapshotId>>,
+}
+
+impl Host {
+    pub(super) fn new(data_dir: &Path, storage: Arc<Storage>, jail: Arc<Jail>) -> Self {
+        Self {
+            builder: Builder { data_dir: data_dir.into(), storage, jail },
+            current: Mutex::default(),
+        }
+    }
+
+    /// The image's files, which last as long as `pins`, a sandbox's, does.
+    pub(super) async fn borrow(&self, pins: &Path) -> io::Result<Root> {
+        let storage = &self.builder.storage;
+        let mut current = self.current.lock().await;
+        if let Some(id) = &*current
+            && let Some(root) = storage.borrow(id, pins)?
+        {
+            return Ok(root);
+        }
+        let (builder, sandbox) = (self.builder.clone(), pins.with_file_name(""));
+        let id = current.insert(blocking(move || builder.build(&sandbox)).await?);
+        storage.borrow(id, pins)?.ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    pub(super) fn limitation(&self, root: &Root) -> Option<&'static str> {
+        let on_host = root.mounts.iter().any(|overlay| overlay.over_machine);
+        (on_host && !self.builder.maps_owners()).then_some(
+            "files can be added to /usr/local, but the machine's own under /usr cannot be changed: \
+             use an image other than `host`, or run the gateway as root",
+        )
+    }
+}
+
+#[derive(Clone)]
+struct Builder {
+    data_dir: PathBuf,
+    storage: Arc<Storage>,
+    jail: Arc<Jail>,
+}
+
+impl Builder {
+    /// Whether root in a sandbox owns the files that root on the machine does.
+    fn maps_owners(&self) -> bool {
+        matches!(self.jail.ids, Ids::Shifted { .. })
+    }
+
+    fn build(&self, sandbox: &Path) -> io::Result<SnapshotId> {
+        let survey = Survey::take(&self.data_dir, self.maps_owners());
+        let digest = Sha256::digest(format!("{survey:?}{:?}", self.jail.ids));
+        let id = format!("{SNAPSHOT_PREFIX}{}", hex::encode(&digest[..16]));
+        let id = id.parse().map_err(io::Error::other)?;
+        let snapshot = self.storage.snapshot(&id);
+        if !snapshot.exists() {
+            let draft = self.storage.draft(sandbox)?;
+            let written = self.write(&survey, &draft.files);
+            let built = written.and_then(|()| self.storage.publish(&draft, root(&survey), &id));
+            self.storage.abandon(draft)?;
+            // Another backend on this data folder may have been quicker.
+            if !snapshot.exists() {
+                built?;
+            }
+        }
+        for other in self.storage.snapshots()? {
+            let name = other.file_name().unwrap_or_default().to_string_lossy();
+            if name.starts_with(SNAPSHOT_PREFIX) && other != snapshot {
+                self.storage.discard(&other)?;
+            }
+        }
+        Ok(id)
+    }
+
+    fn write(&self, survey: &Survey, layer: &Path) -> io::Result<()> {
+        for (index, target) in survey.mounts.iter().enumerate() {
+            let folder = layer.join(index.to_string());
+            self.write_entry(&folder, &Entry::Folder(0o755))?;
+            for (path, entry) in survey.entries_of(target) {
+                self.write_entry(&folder.join(path), entry)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_entry(&self, path: &Path, entry: &Entry) -> io::Result<()> {
+        let set_mode = |mode| fs::set_permissions(path, Permissions::from_mode(mode));
+        match entry {
+            Entry::Folder(mode) => fs::create_dir(path).and_then(|()| set_mode(*mode))?,
+            Entry::File(mode, content) => {
+                fs::write(path, content).and_then(|()| set_mode(*mode))?
+            }
+            Entry::Link(target) => symlink(target, path)?,
+            Entry::Hidden => mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), 0)?,
+        }
+        self.jail.hand_over(path)
+    }
+}
+
+fn root(survey: &Survey) -> Root {
+    let overlay = |target: &PathBuf| Overlay {
+        target: target.clone(),
+        layers: Vec::new(),
+        over_machine: target.parent().is_some(),
+    };
+    Root {
+        mounts: survey.mounts.iter().map(overlay).collect(),
+        pristine: true,
+        env: vec!["LANG=C.UTF-8".into()],
+        workdir: None,
+        user: None,
+    }
+}

@@ -1,0 +1,96 @@
+//! Choosing the richest id mapping that the gateway's user is entitled to.
+
+use std::fs;
+
+use rustix::process::geteuid;
+use sandgate_jail::{Ids, Range};
+
+/// The block that systemd leaves unassigned. It is wide, so that archives with large owners unpack.
+const UNASSIGNED: Range = Range { first: 0x7000_0000, count: 0x0ffe_0000 };
+
+/// The mapping to try; [`Ids::Single`] remains if the system refuses it.
+pub(super) fn preferred() -> Ids {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let uid = geteuid().as_raw();
+    let ids = if uid == 0 {
+        let ranges = spare(&read("/proc/self/uid_map")).zip(spare(&read("/proc/self/gid_map")));
+        ranges.map(|(users, groups)| Ids::Shifted { users, groups })
+    } else {
+        let name = accounts().into_iter().find(|account| account.uid == uid).map(|own| own.name);
+        let owners = [uid.to_string(), name.or(std::env::var("USER").ok()).unwrap_or_default()];
+        let granted = |path| subordinate(&read(path), &owners);
+        let ranges = granted("/etc/subuid").zip(granted("/etc/subgid"));
+        ranges.map(|(users, groups)| Ids::Subordinate { users, groups })
+    };
+    ids.unwrap_or(Ids::Single)
+}
+
+pub(super) struct Account {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub home: String,
+    pub shell: String,
+}
+
+pub(super) fn accounts() -> Vec<Account> {
+    let account = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
+        [name, _, uid, gid, _, home, shell] => Some(Account {
+            name: name.into(),
+            uid: uid.parse().ok()?,
+            gid: gid.parse().ok()?,
+            home: home.into(),
+            shell: shell.into(),
+        }),
+        _ => None,
+    };
+    fs::read_to_string("/etc/passwd").unwrap_or_default().lines().filter_map(account).collect()
+}
+
+/// Ids that root may hand out, given its own `uid_map` or `gid_map`. In a container they can be few.
+fn spare(map: &str) -> Option<Range> {
+    let extent = |line: &str| {
+        let mut numbers = line.split_whitespace().map(str::parse::<u32>);
+        let (first, count) = (numbers.next()?.ok()?, numbers.nth(1)?.ok()?);
+        Some(if first == 0 { Range { first: 1, count: count - 1 } } else { Range { first, count } })
+    };
+    let widest = map.lines().filter_map(extent).max_by_key(|range| range.count)?;
+    let end = |range: Range| range.first.saturating_add(range.count);
+    if widest.first <= UNASSIGNED.first && end(widest) >= end(UNASSIGNED) {
+        return Some(UNASSIGNED);
+    }
+    (widest.count > 0).then_some(widest)
+}
+
+/// The widest grant to one of `owners` in the text of `/etc/subuid` or `/etc/subgid`.
+fn subordinate(grants: &str, owners: &[String]) -> Option<Range> {
+    let grant = |line: &str| match line.trim().split(':').collect::<Vec<_>>()[..] {
+        [owner, first, count] if owners.iter().any(|own| own == owner) => {
+            Some(Range { first: first.parse().ok()?, count: count.parse().ok()? })
+        }
+        _ => None,
+    };
+    grants.lines().filter_map(grant).max_by_key(|range| range.count)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn root_never_hands_out_its_own_id() {
+        assert_eq!(spare("  0  0 4294967295\n"), Some(UNASSIGNED));
+        assert_eq!(spare("0 100000 65536\n"), Some(Range { first: 1, count: 65535 }));
+        assert_eq!(spare("0 1000 1\n1 100000 65536\n"), Some(Range { first: 1, count: 65536 }));
+        assert_eq!(spare("0 1000 1\n"), None);
+    }
+
+    #[test]
+    fn subordinate_ids_are_found_by_name_or_number() {
+        let grants = "# note\nci:100000:65536\r\n1001:200000:10\nother:300000:99999\n";
+        let found = |owner: &str| subordinate(grants, &[owner.into()]);
+        assert_eq!(found("ci"), Some(Range { first: 100_000, count: 65536 }));
+        assert_eq!(found("1001"), Some(Range { first: 200_000, count: 10 }));
+        assert_eq!(found("c"), None);
+    }
+}

@@ -1,0 +1,225 @@
+//! Sandboxes on the gateway's own machine, made from Linux namespaces.
+//!
+//! All that is known about a sandbox is in its folder, so any gateway on the same data folder can take
+//! over. Work that needs a process of its own is done by the `sandgate-jail` helper.
+
+mod cgroup;
+mod config;
+mod host;
+mod ids;
+mod images;
+mod jail;
+mod network;
+mod runtime;
+mod sandbox;
+mod storage;
+
+use std::{io, path::Path, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+pub use config::LocalConfig;
+use sandgate_jail::{Ids, Overlay, Root};
+use sandgate_model::{ByteSize, Image, Keeps, Resources, SnapshotId};
+
+use self::{
+    host::Host, images::Images, jail::Jail, network::Network, runtime::Runtime, sandbox::Record,
+    storage::Storage,
+};
+use crate::{
+    Backend, BackendError, Capabilities, Connection, Context, Created, Health, Launch, Machine,
+    Progress, Source,
+};
+
+type Result<T> = std::result::Result<T, BackendError>;
+
+/// Below this, not even a shell starts.
+const MIN_MEMORY: ByteSize = ByteSize::mib(16);
+
+pub struct LocalBackend {
+    runtime: Arc<Runtime>,
+    storage: Arc<Storage>,
+    images: Images,
+    host: Host,
+}
+
+impl LocalBackend {
+    pub async fn new(config: LocalConfig, context: Context) -> Result<Self> {
+        let jail = Arc::new(Jail::new().await.map_err(cannot("load the sandbox helper"))?);
+        let storage = Storage::open(&context.data_dir.join("local"), jail.clone())
+            .map_err(cannot(format_args!("use the data folder {}", context.data_dir.display())))?;
+        let storage = Arc::new(storage);
+        let images = Images::open(storage.folder.join("images"), &config, jail.clone())?;
+        let network = Network::new(&config, jail.clone()).await?;
+        let host = Host::new(&context.data_dir, storage.clone(), jail.clone());
+        let runtime = Runtime::new(&config, &context, jail, storage.clone(), network)
+            .map_err(cannot("set up the local backend"))?;
+        Ok(Self { runtime: Arc::new(runtime), storage, images, host })
+    }
+
+    /// Finds the files to start from, and keeps them from removal for as long as `pins` exists.
+    async fn root(&self, launch: &Launch, pins: &Path, progress: &Progress) -> Result<Root> {
+        match &launch.source {
+            Source::Snapshot(handle) => self
+                .storage
+                .borrow(&snapshot_id(handle)?, pins)
+                .map_err(cannot("read the snapshot"))?
+                .ok_or_else(|| BackendError::permanent("the snapshot is not on this machine")),
+            Source::Image(image) if host::is_named(image) => {
+                self.host.borrow(pins).await.map_err(cannot("build the image `host`"))
+            }
+            Source::Image(image) => {
+                let owner = launch.owner.as_deref();
+                let image = self.images.acquire(image, owner, Some(pins), progress).await?;
+                let layers =
+                    image.layers.iter().map(|layer| self.storage.relative(layer)).collect();
+                Ok(Root {
+                    mounts: vec![Overlay { target: "/".into(), layers, over_machine: false }],
+                    pristine: true,
+                    env: image.env,
+                    workdir: image.workdir,
+                    user: image.user,
+                })
+            }
+        }
+    }
+
+    fn limitations(&self, network: bool) -> Vec<String> {
+        let ids = match self.runtime.jail.ids {
+            Ids::Single => Some(
+                "all accounts in a sandbox are one user, so `su` and `chown` have no effect: install \
+                 newuidmap, and list the gateway's user in /etc/subuid and /etc/subgid",
+            ),
+            Ids::Shifted { .. } | Ids::Subordinate { .. } => None,
+        };
+        let own = [self.storage.unsuitable, self.runtime.cgroups.limitation(), ids];
+        let network = if network { self.runtime.network.limitations() } else { Vec::new() };
+        own.into_iter().flatten().map(String::from).chain(network).collect()
+    }
+}
+
+#[async_trait]
+impl Backend for LocalBackend {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            bound_to_node: true,
+            pause: Some(Keeps::Processes),
+            halt: Some(Keeps::Files),
+            snapshot: Some(Keeps::Files),
+            commit: false,
+            limitations: self.limitations(true),
+        }
+    }
+
+    fn allocate(&self, launch: &Launch) -> Result<Resources> {
+        let asked = &launch.spec.resources;
+        let refusal = if asked.gpus > 0 {
+            "a local sandbox cannot have a GPU".into()
+        } else if launch.spec.own_kernel {
+            "a local sandbox cannot have a kernel of its own".into()
+        } else if asked.memory < MIN_MEMORY {
+            format!("a local sandbox needs at least {MIN_MEMORY} of memory")
+        } else {
+            return Ok(Resources { disk: None, gpu_model: None, ..asked.clone() });
+        };
+        Err(BackendError::permanent(refusal))
+    }
+
+    async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created> {
+        let resources = self.allocate(launch)?;
+        if let Some(reason) = self.storage.unsuitable {
+            return Err(BackendError::permanent(reason));
+        }
+        let (sandbox, network) = (self.runtime.sandbox(&launch.sandbox), launch.spec.network);
+        let mut limitations = self.limitations(network);
+        match sandbox.health().map_err(cannot("read the sandbox's folder"))? {
+            Health::Running | Health::Paused => return Ok(Created { handle: None, limitations }),
+            Health::Starting | Health::Ended { .. } => self.runtime.destroy(&sandbox).await?,
+            Health::Gone => {}
+        }
+        std::fs::create_dir_all(sandbox.pins()).map_err(cannot("make the sandbox's folder"))?;
+        let root = self.root(launch, &sandbox.pins(), progress).await?;
+        limitations.extend(self.host.limitation(&root).map(String::from));
+        let cgroup = self.runtime.cgroups.place(&launch.sandbox);
+        let record = Record { root, resources, network, cgroup };
+        self.runtime.start(&sandbox, record, launch.startup_timeout).await?;
+        Ok(Created { handle: None, limitations })
+    }
+
+    async fn connect(&self, machine: &Machine) -> Result<Connection> {
+        let sandbox = self.runtime.sandbox(&machine.sandbox);
+        self.runtime.recover(&sandbox).await?;
+        match sandbox.connect().await {
+            Ok(stream) => Ok(Box::new(stream)),
+            Err(error) => Err(BackendError::retryable(format!("cannot reach the agent: {error}"))),
+        }
+    }
+
+    async fn inspect(&self, machine: &Machine) -> Result<Health> {
+        self.runtime.sandbox(&machine.sandbox).health().map_err(BackendError::undetermined)
+    }
+
+    async fn list(&self) -> Result<Vec<Machine>> {
+        let ids = self.runtime.list().map_err(BackendError::undetermined)?;
+        Ok(ids.into_iter().map(|sandbox| Machine { sandbox, handle: None }).collect())
+    }
+
+    async fn destroy(&self, machine: &Machine) -> Result<()> {
+        self.runtime.destroy(&self.runtime.sandbox(&machine.sandbox)).await
+    }
+
+    async fn prepare(&self, image: &Image, owner: Option<&str>, progress: &Progress) -> Result<()> {
+        if !host::is_named(image) {
+            self.images.acquire(image, owner, None, progress).await?;
+        }
+        Ok(())
+    }
+
+    async fn pause(&self, machine: &Machine) -> Result<()> {
+        self.runtime.pause(&self.runtime.sandbox(&machine.sandbox)).await
+    }
+
+    async fn halt(&self, machine: &Machine) -> Result<()> {
+        self.runtime.halt(&self.runtime.sandbox(&machine.sandbox)).await
+    }
+
+    async fn resume(&self, machine: &Machine, lifetime_left: Duration, _: &Progress) -> Result<()> {
+        self.runtime.resume(&self.runtime.sandbox(&machine.sandbox), lifetime_left).await
+    }
+
+    async fn snapshot(&self, machine: &Machine, id: &SnapshotId) -> Result<String> {
+        self.runtime.snapshot(&self.runtime.sandbox(&machine.sandbox), id.clone()).await?;
+        Ok(id.to_string())
+    }
+
+    async fn delete_snapshot(&self, handle: &str) -> Result<()> {
+        let folder = self.storage.snapshot(&snapshot_id(handle)?);
+        self.storage.discard(&folder).map_err(cannot("delete the snapshot"))
+    }
+}
+
+fn snapshot_id(handle: &str) -> Result<SnapshotId> {
+    handle.parse().map_err(BackendError::permanent)
+}
+
+/// Says what failed, and tells a machine that is full from one that is set up wrongly.
+fn cannot(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> BackendError {
+    const SHORTAGES: [i32; 6] =
+        [libc::EAGAIN, libc::ENOMEM, libc::ENOSPC, libc::EDQUOT, libc::EMFILE, libc::ENFILE];
+    let action = action.to_string();
+    move |error| {
+        let message = format!("cannot {action}: {error}");
+        // The helper's errors arrive as text.
+        if SHORTAGES.iter().any(|errno| message.ends_with(&format!("(os error {errno})"))) {
+            BackendError::no_capacity(message)
+        } else {
+            BackendError::permanent(message)
+        }
+    }
+}
+
+/// Runs file system work off the threads that serve requests.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

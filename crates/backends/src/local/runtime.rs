@@ -1,0 +1,324 @@
+//! Changing a sandbox's state: boot, pause, halt, snapshot and destroy.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io,
+    path::PathBuf,
+    process::Stdio,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use sandgate_jail::{Plan, Task, entry};
+use sandgate_model::{SandboxId, SnapshotId};
+use tokio::{io::AsyncReadExt, sync::Mutex, time::timeout};
+
+use super::{
+    LocalConfig, Result, blocking, cannot,
+    cgroup::{self, Cgroups},
+    jail::{Jail, sealed},
+    network::Network,
+    sandbox::{Init, Mark, Record, Sandbox},
+    storage::{Storage, if_present},
+};
+use crate::{AGENT, BackendError, Context};
+
+/// Killed processes take longer only if they are stuck in the kernel.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Runtime {
+    pub jail: Arc<Jail>,
+    pub cgroups: Cgroups,
+    pub network: Network,
+    storage: Arc<Storage>,
+    /// Holds this backend's sandboxes, and no other's.
+    folder: PathBuf,
+    agent: File,
+    max_processes: u32,
+    turns: parking_lot::Mutex<HashMap<SandboxId, Weak<Mutex<()>>>>,
+}
+
+impl Runtime {
+    pub(super) fn new(
+        config: &LocalConfig,
+        context: &Context,
+        jail: Arc<Jail>,
+        storage: Arc<Storage>,
+        network: Network,
+    ) -> io::Result<Self> {
+        let owner = format!("{}-{}", context.deployment, context.name);
+        let folder = storage.folder.join("sandboxes").join(&owner);
+        fs::create_dir_all(&folder)?;
+        Ok(Self {
+            jail,
+            cgroups: Cgroups::find(owner),
+            network,
+            storage,
+            folder,
+            agent: sealed("sandgate-agent", AGENT)?,
+            max_processes: config.max_processes.get(),
+            turns: Default::default(),
+        })
+    }
+
+    pub(super) fn sandbox(&self, id: &SandboxId) -> Sandbox {
+        Sandbox { id: id.clone(), folder: self.folder.join(id.as_str()) }
+    }
+
+    pub(super) fn list(&self) -> io::Result<Vec<SandboxId>> {
+        let id = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
+        fs::read_dir(&self.folder)?.filter_map(|entry| entry.map(id).transpose()).collect()
+    }
+
+    pub(super) async fn start(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        record: Record,
+        deadline: Duration,
+    ) -> Result<()> {
+        self.in_turn(sandbox, async move |this, sandbox| {
+            sandbox.save(&record).map_err(cannot("write to the data folder"))?;
+            this.boot(&sandbox, record, deadline).await
+        })
+        .await
+    }
+
+    pub(super) async fn pause(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
+        self.in_turn(sandbox, async |this, sandbox| {
+            let pause = async {
+                if !sandbox.is(Mark::Halted) {
+                    sandbox.init()?.ok_or_else(ended)?;
+                    this.freeze(&sandbox, Mark::Paused).await?;
+                }
+                Ok(())
+            };
+            pause.await.map_err(cannot("pause the sandbox"))
+        })
+        .await
+    }
+
+    pub(super) async fn halt(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
+        self.in_turn(sandbox, async |this, sandbox| {
+            sandbox.mark(Mark::Halted).map_err(cannot("keep the sandbox"))?;
+            this.end(&sandbox).await
+        })
+        .await
+    }
+
+    pub(super) async fn resume(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        deadline: Duration,
+    ) -> Result<()> {
+        self.in_turn(sandbox, async move |this, sandbox| {
+            let failed = || cannot("resume the sandbox");
+            if !sandbox.is(Mark::Halted) {
+                sandbox.init().and_then(|init| init.ok_or_else(ended)).map_err(failed())?;
+                return this.thaw(&sandbox, Mark::Paused).await.map_err(failed());
+            }
+            // An earlier halt or resume may have been cut short.
+            this.end(&sandbox).await?;
+            let mut record = sandbox.record().map_err(failed())?;
+            record.root.pristine = false;
+            record.cgroup = this.cgroups.place(&sandbox.id);
+            sandbox.save(&record).map_err(failed())?;
+            this.forget_last_run(&sandbox).map_err(failed())?;
+            this.boot(&sandbox, record, deadline).await?;
+            sandbox.unmark(Mark::Halted).map_err(failed())
+        })
+        .await
+    }
+
+    pub(super) async fn snapshot(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        id: SnapshotId,
+    ) -> Result<()> {
+        self.in_turn(sandbox, async move |this, sandbox| {
+            let take = async {
+                if this.storage.snapshot(&id).try_exists()? {
+                    return Ok(());
+                }
+                let root = sandbox.record()?.root;
+                let save = this.storage.save_changes(&sandbox.folder, root, &id);
+                if sandbox.is(Mark::Paused) {
+                    return save.await;
+                }
+                this.freeze(&sandbox, Mark::Held).await?;
+                let saved = save.await;
+                this.thaw(&sandbox, Mark::Held).await.and(saved)
+            };
+            take.await.map_err(cannot("take the snapshot"))
+        })
+        .await
+    }
+
+    /// Thaws a sandbox whose gateway died in the middle of a snapshot.
+    pub(super) async fn recover(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
+        if !sandbox.is(Mark::Held) {
+            return Ok(());
+        }
+        self.in_turn(sandbox, async |this, sandbox| {
+            if sandbox.is(Mark::Held) && !sandbox.is(Mark::Paused) {
+                this.thaw(&sandbox, Mark::Held).await.map_err(cannot("thaw the sandbox"))?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub(super) async fn destroy(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
+        // Ahead of its turn, so that a workload cannot put off its end by stalling another change.
+        if let Ok(Some(init)) = sandbox.init() {
+            init.kill().map_err(BackendError::undetermined)?;
+        }
+        self.in_turn(sandbox, async |this, sandbox| {
+            this.end(&sandbox).await?;
+            let discarded = blocking(move || this.storage.discard(&sandbox.folder)).await;
+            discarded.map_err(cannot("remove the sandbox's files"))
+        })
+        .await
+    }
+
+    /// Runs one change to a sandbox at a time, and runs it to its end even if the caller gives up.
+    async fn in_turn<F: Future<Output = Result<()>> + Send + 'static>(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        change: impl FnOnce(Arc<Self>, Sandbox) -> F,
+    ) -> Result<()> {
+        let turns = {
+            let mut all = self.turns.lock();
+            all.retain(|_, turns| turns.strong_count() > 0);
+            let turns = all.get(&sandbox.id).and_then(Weak::upgrade).unwrap_or_default();
+            all.insert(sandbox.id.clone(), Arc::downgrade(&turns));
+            turns
+        };
+        let turn = turns.lock_owned().await;
+        let change = change(self.clone(), sandbox.clone());
+        let task = tokio::spawn(async move {
+            let _turn = turn;
+            change.await
+        });
+        task.await.map_err(BackendError::undetermined)?
+    }
+
+    async fn boot(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        record: Record,
+        deadline: Duration,
+    ) -> Result<()> {
+        let network = record.network;
+        let launch = async {
+            let (this, own) = (self.clone(), sandbox.clone());
+            let mut keeper = blocking(move || this.spawn_keeper(&own, record, deadline)).await?;
+            let mut complaint = String::new();
+            if let Some(mut stderr) = keeper.stderr.take() {
+                stderr.read_to_string(&mut complaint).await?;
+            }
+            tokio::spawn(async move { keeper.wait().await });
+            match complaint.trim() {
+                "" => sandbox.init()?.ok_or_else(ended),
+                complaint => Err(io::Error::other(complaint)),
+            }
+        };
+        let init = launch.await.map_err(cannot("start the sandbox"))?;
+        if network {
+            self.network.attach(init.pid, &sandbox.folder).await?;
+        }
+        Ok(())
+    }
+
+    fn spawn_keeper(
+        &self,
+        sandbox: &Sandbox,
+        record: Record,
+        deadline: Duration,
+    ) -> io::Result<tokio::process::Child> {
+        for name in [entry::CHANGES, entry::WORK] {
+            let folder = sandbox.folder.join(name);
+            if !folder.exists() {
+                self.jail.create_folder(&folder)?;
+            }
+        }
+        if let Some(cgroup) = &record.cgroup {
+            cgroup::create(cgroup, &record.resources, self.max_processes)?;
+        }
+        let plan = Plan {
+            root: record.root,
+            resolv_conf: if record.network { self.network.resolv_conf() } else { String::new() },
+            cgroup: record.cgroup,
+            memory_bytes: record.resources.memory.0,
+            max_processes: self.max_processes,
+            deadline,
+        };
+        fs::write(sandbox.folder.join(entry::PLAN), serde_json::to_vec(&plan)?)?;
+        let task = Task::Boot { folder: self.storage.relative(&sandbox.folder) };
+        let mut keeper = self.jail.command(&self.storage.folder, task)?;
+        keeper.stdin(self.agent.try_clone()?).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
+    }
+
+    fn forget_last_run(&self, sandbox: &Sandbox) -> io::Result<()> {
+        for name in [entry::INIT, entry::SOCKET] {
+            if_present(fs::remove_file(sandbox.folder.join(name)))?;
+        }
+        sandbox.unmark(Mark::Paused)?;
+        self.storage.discard(&sandbox.folder.join(entry::WORK))
+    }
+
+    /// Leaves no process and no cgroup.
+    async fn end(&self, sandbox: &Sandbox) -> Result<()> {
+        // A record that cannot be read was never finished, so nothing was made from it.
+        let cgroup = sandbox.record().ok().and_then(|record| record.cgroup);
+        let end = async {
+            let init = sandbox.init()?;
+            init.as_ref().map(Init::kill).transpose()?;
+            if let Some(cgroup) = &cgroup {
+                // Under version 1, frozen processes do not die.
+                if_present(cgroup::thaw(cgroup))?;
+            }
+            if let Some(init) = init {
+                init.ended().await?;
+            }
+            match &cgroup {
+                Some(cgroup) => cgroup::remove(cgroup).await,
+                None => Ok(()),
+            }
+        };
+        let outcome = timeout(EXIT_TIMEOUT, end).await.unwrap_or_else(|late| Err(late.into()));
+        outcome
+            .map_err(|error| BackendError::undetermined(format!("cannot end the sandbox: {error}")))
+    }
+
+    async fn freeze(&self, sandbox: &Sandbox, why: Mark) -> io::Result<()> {
+        sandbox.mark(why)?;
+        let frozen = self.suspend(sandbox, true).await;
+        if frozen.is_err() {
+            self.thaw(sandbox, why).await?;
+        }
+        frozen
+    }
+
+    async fn thaw(&self, sandbox: &Sandbox, why: Mark) -> io::Result<()> {
+        self.suspend(sandbox, false).await?;
+        sandbox.unmark(why)
+    }
+
+    async fn suspend(&self, sandbox: &Sandbox, stop: bool) -> io::Result<()> {
+        let Some(init) = sandbox.init()? else { return Ok(()) };
+        match sandbox.record()?.cgroup {
+            Some(cgroup) if stop => cgroup::freeze(&cgroup).await,
+            Some(cgroup) => cgroup::thaw(&cgroup),
+            None => self
+                .jail
+                .run(&sandbox.folder, Task::Suspend { init: init.pid, stop })
+                .await
+                .map(drop),
+        }
+    }
+}
+
+fn ended() -> io::Error {
+    io::Error::other("its processes have ended")
+}

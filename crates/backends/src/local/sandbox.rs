@@ -1,0 +1,188 @@
+//! A sandbox's folder, and what it says about the sandbox.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    os::fd::{AsRawFd, OwnedFd},
+    path::PathBuf,
+};
+
+use jiff::Timestamp;
+use rustix::{
+    io::Errno,
+    process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
+};
+use sandgate_jail::{Cgroup, Root, entry};
+use sandgate_link::calls::exit_status;
+use sandgate_model::{EndReason, Resources, SandboxId};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    net::UnixStream,
+};
+
+use super::{
+    cgroup,
+    storage::{PINS, if_present},
+};
+use crate::Health;
+
+const RECORD: &str = "record.json";
+const KILLED: i32 = 128 + libc::SIGKILL;
+
+/// What a sandbox was made from, and all it takes to boot it again.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub root: Root,
+    pub resources: Resources,
+    pub network: bool,
+    pub cgroup: Option<Cgroup>,
+}
+
+/// A state that is kept as an empty file.
+#[derive(Clone, Copy)]
+pub(super) enum Mark {
+    Paused,
+    Halted,
+    /// Frozen only while its files are read.
+    Held,
+}
+
+#[derive(Clone)]
+pub(super) struct Sandbox {
+    pub id: SandboxId,
+    pub folder: PathBuf,
+}
+
+impl Sandbox {
+    pub(super) fn pins(&self) -> PathBuf {
+        self.folder.join(PINS)
+    }
+
+    pub(super) fn record(&self) -> io::Result<Record> {
+        Ok(serde_json::from_slice(&fs::read(self.folder.join(RECORD))?)?)
+    }
+
+    pub(super) fn save(&self, record: &Record) -> io::Result<()> {
+        fs::write(self.folder.join(RECORD), serde_json::to_vec(record)?)
+    }
+
+    pub(super) fn is(&self, mark: Mark) -> bool {
+        self.path_of(mark).exists()
+    }
+
+    pub(super) fn mark(&self, mark: Mark) -> io::Result<()> {
+        fs::write(self.path_of(mark), "")
+    }
+
+    pub(super) fn unmark(&self, mark: Mark) -> io::Result<()> {
+        if_present(fs::remove_file(self.path_of(mark))).map(drop)
+    }
+
+    fn path_of(&self, mark: Mark) -> PathBuf {
+        self.folder.join(match mark {
+            Mark::Paused => "paused",
+            Mark::Halted => "halted",
+            Mark::Held => "held",
+        })
+    }
+
+    pub(super) async fn connect(&self) -> io::Result<UnixStream> {
+        // A socket's path may have only 107 bytes, and the data folder's can be longer.
+        let folder = File::open(&self.folder)?;
+        UnixStream::connect(format!("/proc/self/fd/{}/{}", folder.as_raw_fd(), entry::SOCKET)).await
+    }
+
+    /// The sandbox's first process, unless it has ended.
+    pub(super) fn init(&self) -> io::Result<Option<Init>> {
+        let Some(file) = if_present(File::open(self.folder.join(entry::INIT)))? else {
+            return Ok(None);
+        };
+        let Some(pid) = numbers(&file)?.first().and_then(|pid| Pid::from_raw(*pid)) else {
+            return Ok(None);
+        };
+        let handle = pidfd_open(pid, PidfdFlags::empty());
+        // Asked second: once the lock is gone, the id may be a stranger's.
+        if !is_locked(&file)? {
+            return Ok(None);
+        }
+        match handle {
+            Ok(handle) => Ok(Some(Init { pid: pid.as_raw_pid(), handle })),
+            Err(Errno::SRCH) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub(super) fn health(&self) -> io::Result<Health> {
+        if self.is(Mark::Halted) {
+            return Ok(Health::Paused);
+        }
+        let Some(file) = if_present(File::open(self.folder.join(entry::INIT)))? else {
+            return Ok(if self.folder.try_exists()? { Health::Starting } else { Health::Gone });
+        };
+        if is_locked(&file)? {
+            return Ok(if self.is(Mark::Paused) { Health::Paused } else { Health::Running });
+        }
+        let Some(&status) = numbers(&file)?.get(1) else {
+            let detail = "the sandbox was killed from outside, or the machine restarted".into();
+            return Ok(Health::Ended { reason: EndReason::BackendLost, detail, at: None });
+        };
+        let (reason, detail) = match status {
+            exit_status::IDLE => (EndReason::Idle, "the sandbox ended itself when idle".into()),
+            exit_status::LIFETIME => (EndReason::Lifetime, "the sandbox's time ran out".into()),
+            KILLED if self.ran_out_of_memory() => {
+                (EndReason::OutOfMemory, "the kernel killed the agent to free memory".into())
+            }
+            _ => (EndReason::BackendLost, self.last_words(status)),
+        };
+        let at = Timestamp::try_from(file.metadata()?.modified()?).ok();
+        Ok(Health::Ended { reason, detail, at })
+    }
+
+    fn ran_out_of_memory(&self) -> bool {
+        self.record().is_ok_and(|record| record.cgroup.as_ref().is_some_and(cgroup::has_oom_kills))
+    }
+
+    fn last_words(&self, status: i32) -> String {
+        let log = fs::read(self.folder.join(entry::LOG)).unwrap_or_default();
+        match String::from_utf8_lossy(&log).trim() {
+            "" => format!("the agent ended with status {status}"),
+            log => format!("the agent ended with status {status}: {log}"),
+        }
+    }
+}
+
+pub(super) struct Init {
+    pub pid: i32,
+    handle: OwnedFd,
+}
+
+impl Init {
+    /// The kernel then kills the rest of the sandbox.
+    pub(super) fn kill(&self) -> io::Result<()> {
+        match pidfd_send_signal(&self.handle, Signal::KILL) {
+            Ok(()) | Err(Errno::SRCH) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Returns once no process of the sandbox is left.
+    #[expect(unsafe_code, reason = "tokio has no safe way to wait on a descriptor")]
+    pub(super) async fn ended(self) -> io::Result<()> {
+        // SAFETY: an `OwnedFd` names the same open file for as long as it lives.
+        let handle = unsafe { AsyncFd::register_with_interest(self.handle, Interest::READABLE) }?;
+        handle.readable().await.map(drop)
+    }
+}
+
+fn numbers(file: &File) -> io::Result<Vec<i32>> {
+    Ok(io::read_to_string(file)?.lines().map_while(|line| line.parse().ok()).collect())
+}
+
+fn is_locked(file: &File) -> io::Result<bool> {
+    match file.try_lock_shared() {
+        Ok(()) => Ok(false),
+        Err(TryLockError::WouldBlock) => Ok(true),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}

@@ -1,0 +1,189 @@
+//! The backend's folder, and the layers that sandboxes and snapshots share.
+//!
+//! ```text
+//! sandboxes/<backend>/<id>/pins/   snapshots/<id>/{pins/, root.json}   layers/<name>/{pin, files/}
+//! ```
+//!
+//! Whoever needs a layer or an image keeps a hard link to its pin. The file system thus counts the users,
+//! across processes and crashes, and a layer goes when only its own link is left.
+
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use sandgate_jail::{Root, Task, entry};
+use sandgate_model::SnapshotId;
+
+use super::jail::Jail;
+
+pub(super) const PINS: &str = "pins";
+const ROOT: &str = "root.json";
+const PIN: &str = "pin";
+const LAYERS: &str = "layers";
+const SNAPSHOTS: &str = "snapshots";
+const TRASH: &str = "trash";
+
+/// Overlayfs stacks 500, and one is kept for the machine's own folder.
+const MAX_LAYERS: usize = 499;
+
+pub(super) struct Storage {
+    pub folder: PathBuf,
+    /// Why no sandbox can start here.
+    pub unsuitable: Option<&'static str>,
+    jail: Arc<Jail>,
+}
+
+/// A snapshot with one new layer, which nobody can use until it is published.
+pub(super) struct Draft {
+    folder: PathBuf,
+    /// The layer: a folder for each mount, named by its index.
+    pub files: PathBuf,
+}
+
+impl Storage {
+    pub(super) fn open(folder: &Path, jail: Arc<Jail>) -> io::Result<Self> {
+        fs::create_dir_all(folder)?;
+        // Workloads make set-id programs, which no other user of the machine may reach.
+        fs::set_permissions(folder, Permissions::from_mode(0o700))?;
+        for name in [LAYERS, SNAPSHOTS, TRASH] {
+            fs::create_dir_all(folder.join(name))?;
+        }
+        let on_overlay = rustix::fs::statfs(folder)?.f_type == libc::OVERLAYFS_SUPER_MAGIC;
+        let unsuitable = on_overlay.then_some(
+            "no sandbox can start while the data folder is on overlayfs, as a container's own files \
+             are: mount a volume there, or choose another with --data-dir",
+        );
+        let storage = Self { folder: folder.canonicalize()?, unsuitable, jail };
+        for leftover in fs::read_dir(storage.folder.join(TRASH))? {
+            storage.remove_later(leftover?.path());
+        }
+        for layer in fs::read_dir(storage.folder.join(LAYERS))? {
+            storage.discard_if_unused(&layer?.path())?;
+        }
+        Ok(storage)
+    }
+
+    /// A path as the helper needs it.
+    pub(super) fn relative(&self, path: &Path) -> PathBuf {
+        path.strip_prefix(&self.folder).unwrap_or(path).into()
+    }
+
+    pub(super) fn snapshot(&self, id: &SnapshotId) -> PathBuf {
+        self.folder.join(SNAPSHOTS).join(id.as_str())
+    }
+
+    pub(super) fn snapshots(&self) -> io::Result<Vec<PathBuf>> {
+        fs::read_dir(self.folder.join(SNAPSHOTS))?.map(|entry| Ok(entry?.path())).collect()
+    }
+
+    /// A snapshot's files, if it exists. They outlast it for as long as `pins` does.
+    pub(super) fn borrow(&self, id: &SnapshotId, pins: &Path) -> io::Result<Option<Root>> {
+        let snapshot = self.snapshot(id);
+        // Read second: if it is still there, no deletion came between.
+        let text =
+            share_pins(&snapshot.join(PINS), pins).and_then(|()| fs::read(snapshot.join(ROOT)));
+        if_present(text)?.map(|text| Ok(serde_json::from_slice(&text)?)).transpose()
+    }
+
+    /// Makes a snapshot of a sandbox, which began as `root` and must not write meanwhile.
+    pub(super) async fn save_changes(
+        &self,
+        sandbox: &Path,
+        mut root: Root,
+        id: &SnapshotId,
+    ) -> io::Result<()> {
+        if root.mounts.iter().any(|overlay| overlay.layers.len() >= MAX_LAYERS) {
+            let reason =
+                format!("its image and the snapshots it descends from have {MAX_LAYERS} layers");
+            return Err(io::Error::other(reason));
+        }
+        root.pristine = false;
+        let draft = self.draft(sandbox)?;
+        let saved = async {
+            share_pins(&sandbox.join(PINS), &draft.folder.join(PINS))?;
+            let task = Task::Copy { from: sandbox.join(entry::CHANGES), to: draft.files.clone() };
+            self.jail.run(&self.folder, task).await?;
+            self.publish(&draft, root, id)
+        };
+        let saved = saved.await;
+        self.abandon(draft).and(saved)
+    }
+
+    /// The draft lies in the folder of a sandbox, so whatever a crash leaves of it goes with that.
+    pub(super) fn draft(&self, sandbox: &Path) -> io::Result<Draft> {
+        let name = SnapshotId::random().to_string();
+        let (folder, layer) = (sandbox.join(&name), self.folder.join(LAYERS).join(&name));
+        let pin = folder.join(PINS).join(&name);
+        fs::create_dir(&folder)?;
+        fs::create_dir(folder.join(PINS))?;
+        File::create_new(&pin)?;
+        fs::create_dir(&layer)?;
+        fs::hard_link(&pin, layer.join(PIN))?;
+        let files = layer.join("files");
+        self.jail.create_folder(&files)?;
+        Ok(Draft { folder, files })
+    }
+
+    /// The snapshot is `root` with the draft's layer on top.
+    pub(super) fn publish(&self, draft: &Draft, mut root: Root, id: &SnapshotId) -> io::Result<()> {
+        for (index, overlay) in root.mounts.iter_mut().enumerate() {
+            overlay.layers.insert(0, self.relative(&draft.files).join(index.to_string()));
+        }
+        fs::write(draft.folder.join(ROOT), serde_json::to_vec(&root)?)?;
+        fs::rename(&draft.folder, self.snapshot(id))
+    }
+
+    /// Does nothing to a draft that was published.
+    pub(super) fn abandon(&self, draft: Draft) -> io::Result<()> {
+        self.discard(&draft.folder)
+    }
+
+    /// Takes a folder away at once, with the layers that only it had pinned. The disk is freed later.
+    pub(super) fn discard(&self, folder: &Path) -> io::Result<()> {
+        let trashed = self.folder.join(TRASH).join(SnapshotId::random().as_str());
+        if if_present(fs::rename(folder, &trashed))?.is_none() {
+            return Ok(());
+        }
+        for pin in if_present(fs::read_dir(trashed.join(PINS)))?.into_iter().flatten() {
+            let pin = pin?;
+            if_present(fs::remove_file(pin.path()))?;
+            self.discard_if_unused(&self.folder.join(LAYERS).join(pin.file_name()))?;
+        }
+        self.remove_later(trashed);
+        Ok(())
+    }
+
+    fn discard_if_unused(&self, layer: &Path) -> io::Result<()> {
+        match if_present(fs::metadata(layer.join(PIN)))? {
+            Some(pin) if pin.nlink() == 1 => self.discard(layer),
+            _ => Ok(()),
+        }
+    }
+
+    fn remove_later(&self, tree: PathBuf) {
+        let jail = self.jail.clone();
+        tokio::spawn(async move {
+            if let Err(error) = jail.remove(&tree).await {
+                tracing::warn!(%error, "files stay on the disk until the next start");
+            }
+        });
+    }
+}
+
+fn share_pins(from: &Path, to: &Path) -> io::Result<()> {
+    fs::read_dir(from)?.try_for_each(|pin| {
+        let pin = pin?;
+        fs::hard_link(pin.path(), to.join(pin.file_name()))
+    })
+}
+
+pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,97 @@
+//! What the init sets up and gives up before it becomes the agent.
+
+use std::{fs, io, os::fd::AsRawFd};
+
+use anyhow::{Context, Result};
+use rustix::{
+    io::Errno,
+    net::{AddressFamily, SocketType, socket},
+    process::{Resource, Rlimit, getrlimit, setrlimit, setsid},
+    system::sethostname,
+    thread::{
+        CapabilitySet, CapabilitySets, UnshareFlags, remove_capability_from_bounding_set,
+        set_capabilities, unshare_unsafe,
+    },
+};
+use sandgate_jail::{Ids, Plan};
+
+use super::{furnish::HOST_NAME, seccomp};
+
+/// Enough to install packages and manage users, and nothing over mounts or the network.
+const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SYS_CHROOT)
+    .union(CapabilitySet::SYS_PTRACE)
+    .union(CapabilitySet::AUDIT_WRITE);
+
+/// Programs that close every possible descriptor take minutes under the limits that some services have.
+const MAX_OPEN_FILES: u64 = 1 << 20;
+
+/// Whatever started the gateway may have left it descriptors that would otherwise reach the agent.
+#[expect(unsafe_code, reason = "rustix has no close_range")]
+pub(super) fn close_inherited_files() -> Result<()> {
+    // SAFETY: this runs first, when nothing in the program owns a descriptor above the standard three.
+    checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) })
+        .context("sandboxes need Linux 5.11 or later")
+}
+
+#[expect(unsafe_code, reason = "only unsharing the descriptor table is unsafe")]
+pub(super) fn finish_namespaces() -> Result<()> {
+    // SAFETY: a cgroup namespace changes nothing that Rust relies on.
+    unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP) }.context(crate::namespaces::REMEDY)?;
+    setsid()?;
+    sethostname(HOST_NAME.as_bytes())?;
+    raise_loopback().context("cannot bring up the loopback interface")?;
+    // As in Docker, any user may listen on a low port. Some containers keep these settings read-only.
+    fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").ok();
+    Ok(())
+}
+
+pub(super) fn confine(plan: &Plan, ids: Ids) -> Result<()> {
+    limit(Resource::Nofile, MAX_OPEN_FILES)?;
+    // A dump would go to whatever handles them on the machine.
+    limit(Resource::Core, 0)?;
+    if plan.cgroup.is_none() {
+        limit(Resource::Data, plan.memory_bytes)?;
+        limit(Resource::Nproc, plan.max_processes.into())?;
+    }
+    seccomp::install(ids).context("sandboxes need a kernel with seccomp filters")?;
+    for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
+        if !CAPABILITIES.contains(capability) {
+            match remove_capability_from_bounding_set(capability) {
+                Err(Errno::INVAL) => break,
+                other => other?,
+            }
+        }
+    }
+    let (effective, permitted, inheritable) = (CAPABILITIES, CAPABILITIES, CapabilitySet::empty());
+    Ok(set_capabilities(None, CapabilitySets { effective, permitted, inheritable })?)
+}
+
+fn limit(resource: Resource, most: u64) -> io::Result<()> {
+    let most = Some(getrlimit(resource).maximum.map_or(most, |ceiling| ceiling.min(most)));
+    Ok(setrlimit(resource, Rlimit { current: most, maximum: most })?)
+}
+
+#[expect(unsafe_code, reason = "rustix has no SIOCSIFFLAGS")]
+fn raise_loopback() -> io::Result<()> {
+    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ };
+    let request = libc::ifreq { ifr_name, ifr_ifru };
+    // SAFETY: this request only reads an `ifreq`, which outlives the call.
+    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }.into())
+}
+
+pub(super) fn checked(result: libc::c_long) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

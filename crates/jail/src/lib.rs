@@ -1,0 +1,35 @@
+//! What the gateway may ask of `sandgate-jail`.
+//!
+//! The kernel lets only a process with one thread enter a user namespace, so the gateway hands such work
+//! to that executable. It takes one [`Request`] as JSON, and explains a failure on standard error.
+
+mod ids;
+mod plan;
+
+use std::path::PathBuf;
+
+pub use ids::{Ids, Range};
+pub use plan::{Cgroup, Overlay, Plan, Root, entry};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Request {
+    pub ids: Ids,
+    pub task: Task,
+}
+
+/// Paths are relative to the helper's working folder, because the sandboxes' root may have no right
+/// to walk there from `/`.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Task {
+    /// Succeeds if the ids can be mapped.
+    Probe,
+    /// Starts the sandbox that `folder` describes, and stays until it ends.
+    Boot { folder: PathBuf },
+    /// Stops or continues every process in the sandbox whose first one is `init`.
+    Suspend { init: i32, stop: bool },
+    /// Copies a sandbox's changes into an empty folder that belongs to the sandboxes' root.
+    Copy { from: PathBuf, to: PathBuf },
+    /// Removes a tree, whichever of the ids own its parts. One that is missing is no error.
+    Remove { tree: PathBuf },
+}

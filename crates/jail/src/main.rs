@@ -1,0 +1,49 @@
+//! Does one task for the local backend; see the library for the list.
+
+mod boot;
+mod copy;
+mod namespaces;
+mod remove;
+mod signal;
+
+use std::{env, fs::File, process::ExitCode};
+
+use anyhow::{Context, Result};
+use rustix::process::Signal;
+use sandgate_jail::{Ids, Request, Task};
+
+use crate::namespaces::path_of;
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    let request = env::args().nth(1).context("this program is started by sandgate")?;
+    let Request { ids, task } = serde_json::from_str(&request)?;
+    match task {
+        Task::Probe => namespaces::become_root(ids),
+        Task::Boot { folder } => boot::boot(ids, &folder),
+        Task::Suspend { init, stop } => {
+            signal::everybody(init, if stop { Signal::STOP } else { Signal::CONT })
+        }
+        Task::Copy { from, to } => {
+            let (from, to) = (File::open(from)?, File::open(to)?);
+            namespaces::become_root(ids)?;
+            copy::tree(&path_of(&from), &path_of(&to))
+        }
+        Task::Remove { tree } => {
+            // Only subordinate ids are out of the gateway's own reach.
+            if matches!(ids, Ids::Subordinate { .. }) {
+                namespaces::become_root(ids)?;
+            }
+            remove::tree(&tree).with_context(|| format!("cannot remove {}", tree.display()))
+        }
+    }
+}
