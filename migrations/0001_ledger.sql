@@ -41,7 +41,8 @@ CREATE TABLE labels (
     PRIMARY KEY (sandbox_id, name)
 );
 
--- Each stretch of time that a sandbox ran, with its rate, so that a new price rewrites nothing.
+-- Each stretch of time that a sandbox ran, with its rate, so that a new price rewrites nothing, and with
+-- whose it then was, so that reports need no join.
 CREATE TABLE cost_intervals (
     sandbox_id TEXT NOT NULL REFERENCES sandboxes (id),
     started_at BIGINT NOT NULL,
@@ -49,7 +50,14 @@ CREATE TABLE cost_intervals (
     millicpus BIGINT NOT NULL,
     memory_bytes BIGINT NOT NULL,
     nanos_per_hour BIGINT NOT NULL,
-    cost_nanos BIGINT
+    cost_nanos BIGINT,
+    -- How much of it a call or a command was in flight.
+    busy_ms BIGINT NOT NULL DEFAULT 0,
+    backend TEXT NOT NULL,
+    image TEXT NOT NULL,
+    owner TEXT,
+    user_name TEXT,
+    experiment TEXT
 );
 CREATE UNIQUE INDEX cost_intervals_open ON cost_intervals (sandbox_id) WHERE ended_at IS NULL;
 CREATE INDEX cost_intervals_sandbox ON cost_intervals (sandbox_id);
@@ -65,19 +73,20 @@ CREATE TABLE operations (
     bytes BIGINT NOT NULL
 );
 CREATE INDEX operations_at ON operations (at);
+CREATE INDEX operations_sandbox ON operations (sandbox_id, at);
 
--- Histograms that merge by addition: bucket n counts the durations up to 1.02^n microseconds.
+-- Histograms of the calls in one hour or day. `id` is a hash of the four columns after it. The level
+-- `detailed` is by day too, and keeps images and labels apart.
 CREATE TABLE latency (
-    hour BIGINT NOT NULL,
-    owner TEXT NOT NULL,
-    experiment TEXT NOT NULL,
-    backend TEXT NOT NULL,
+    id TEXT PRIMARY KEY,
+    level TEXT NOT NULL,
+    period_start BIGINT NOT NULL,
+    series TEXT NOT NULL,
     operation TEXT NOT NULL,
-    bucket BIGINT NOT NULL,
-    calls BIGINT NOT NULL,
-    errors BIGINT NOT NULL,
-    PRIMARY KEY (hour, owner, experiment, backend, operation, bucket)
+    owner TEXT,
+    histogram TEXT NOT NULL
 );
+CREATE INDEX latency_period ON latency (level, period_start);
 
 -- Lets a gateway send a batch of operations again when it did not hear whether the first one committed.
 CREATE TABLE operation_batches (

@@ -1,5 +1,6 @@
 //! The state that all calls share, and the calls about the sandbox as a whole.
 
+use std::time::Duration;
 use std::{
     error::Error,
     hash::{BuildHasher, RandomState},
@@ -9,7 +10,7 @@ use std::{
 
 use sandgate_link::{
     Refusal,
-    calls::{Activity, Configure, Greeting, Hello, Status},
+    calls::{Activity, CollectBusyTime, Configure, Greeting, Hello, Status},
     wire,
 };
 
@@ -97,4 +98,11 @@ pub(crate) async fn status(agent: &Agent, call: Status) -> Result<Activity, Refu
         drop(agent.clock.busy());
     }
     Ok(Activity { idle_for: agent.clock.idle_for() })
+}
+
+pub(crate) async fn collect_busy_time(
+    agent: &Agent,
+    _: CollectBusyTime,
+) -> Result<Duration, Refusal> {
+    Ok(agent.clock.collect_busy_time())
 }

@@ -19,6 +19,9 @@ struct State {
     time_at_last_tick: Duration,
     in_flight: usize,
     last_active: Duration,
+    /// Time with something in flight up to `counted_until`, less what has been collected.
+    busy_time: Duration,
+    counted_until: Duration,
     idle_limit: Duration,
     end_of_life: Duration,
 }
@@ -26,6 +29,14 @@ struct State {
 impl State {
     fn now(&self) -> Duration {
         self.time_at_last_tick + self.last_tick.elapsed().min(LONGEST_TICK)
+    }
+
+    fn count_busy_time(&mut self) {
+        let now = self.now();
+        if self.in_flight > 0 {
+            self.busy_time += now.saturating_sub(self.counted_until);
+        }
+        self.counted_until = now;
     }
 
     fn idle_for(&self) -> Duration {
@@ -44,6 +55,8 @@ impl Clock {
             time_at_last_tick: Duration::ZERO,
             in_flight: 0,
             last_active: Duration::ZERO,
+            busy_time: Duration::ZERO,
+            counted_until: Duration::ZERO,
             idle_limit: deadline.unwrap_or(Duration::MAX),
             end_of_life: Duration::MAX,
         }))
@@ -57,8 +70,16 @@ impl Clock {
 
     /// Holds the idle clock at zero until the guard is dropped.
     pub(crate) fn busy(&self) -> Busy<'_> {
-        self.0.lock().in_flight += 1;
+        let mut state = self.0.lock();
+        state.count_busy_time();
+        state.in_flight += 1;
         Busy(self)
+    }
+
+    pub(crate) fn collect_busy_time(&self) -> Duration {
+        let mut state = self.0.lock();
+        state.count_busy_time();
+        std::mem::take(&mut state.busy_time)
     }
 
     pub(crate) fn idle_for(&self) -> Duration {
@@ -114,6 +135,7 @@ impl Busy<'_> {
 impl Drop for Busy<'_> {
     fn drop(&mut self) {
         let mut state = self.0.0.lock();
+        state.count_busy_time();
         state.in_flight -= 1;
         state.last_active = state.now();
     }

@@ -23,6 +23,7 @@ fn route(path: &str, call: Arrival) -> Answer {
         Hello::PATH => call.plain(agent::hello),
         Configure::PATH => call.plain(agent::configure),
         Status::PATH => call.plain(agent::status),
+        CollectBusyTime::PATH => call.plain(agent::collect_busy_time),
         Execute::PATH => call.plain(execute::execute),
         OpenSession::PATH => call.plain(session::open),
         RunInSession::PATH => call.plain(session::run),
@@ -43,7 +44,8 @@ pub(crate) async fn answer(
 ) -> Response<Outgoing> {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
-    let _busy = (![Hello::PATH, Status::PATH].contains(&path)).then(|| agent.clock.busy());
+    let _busy = (![Hello::PATH, Status::PATH, CollectBusyTime::PATH].contains(&path))
+        .then(|| agent.clock.busy());
     route(path, Arrival { agent, body }).await.map(Response::new).unwrap_or_else(|refusal| {
         let mut response = Response::new(wire::encode(&shortened(refusal), None));
         *response.status_mut() = wire::REFUSED;

@@ -1,12 +1,13 @@
-//! Probes, which need no key.
+//! What monitoring calls.
 
-use axum::extract::State;
+use axum::{extract::State, http::header, response::IntoResponse};
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     App,
+    auth::Authorized,
     error::{Problem, Result},
     extract::Json,
 };
@@ -18,7 +19,7 @@ struct Health {
 }
 
 pub(crate) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(health)).routes(routes!(ready))
+    OpenApiRouter::new().routes(routes!(health)).routes(routes!(ready)).routes(routes!(metrics))
 }
 
 /// Is it alive?
@@ -36,4 +37,19 @@ async fn health() -> Json<Health> {
 async fn ready(State(app): State<App>) -> Result<Json<Health>> {
     app.control.ready().await?;
     Ok(health().await)
+}
+
+/// Metrics for Prometheus
+///
+/// Calls by backend, operation and outcome, their durations, and sandboxes by state. It needs an admin key.
+#[utoipa::path(
+    get, path = "/metrics", tag = "Probes",
+    responses((status = OK, description = "The metrics", body = String, content_type = "application/openmetrics-text"), Problem),
+)]
+async fn metrics(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+) -> Result<impl IntoResponse> {
+    let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    Ok(([(header::CONTENT_TYPE, content_type)], app.control.metrics(&caller).await?))
 }

@@ -1,4 +1,6 @@
-//! Gives each request an id, in its log lines and its response.
+//! Gives each request an id, in its log lines and its response, and tells the caller where its time went.
+
+use std::time::Duration;
 
 use axum::{
     extract::{MatchedPath, Request},
@@ -6,6 +8,7 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use sandgate_control::time_in_sandboxes;
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -22,15 +25,33 @@ pub(crate) async fn trace(request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().map(MatchedPath::as_str);
     let span = tracing::info_span!("request", request_id = id, method = %request.method(), route);
     let started = Instant::now();
-    let mut response = next.run(request).instrument(span.clone()).await;
+    let (mut response, in_sandbox) =
+        time_in_sandboxes(next.run(request)).instrument(span.clone()).await;
+    let total = started.elapsed();
 
-    let (status, duration_us) = (response.status().as_u16(), started.elapsed().as_micros() as u64);
+    let (status, duration_us) = (response.status().as_u16(), total.as_micros() as u64);
     span.in_scope(|| match response.extensions().get::<ApiError>() {
         Some(error) => tracing::info!(status, duration_us, code = error.code, "refused"),
         None => tracing::debug!(status, duration_us, "served"),
     });
-    if let Ok(id) = HeaderValue::try_from(id) {
-        response.headers_mut().insert(REQUEST_ID, id);
+    for (name, value) in [(REQUEST_ID, id), ("server-timing", server_timing(total, in_sandbox))] {
+        if let Ok(value) = HeaderValue::try_from(value) {
+            response.headers_mut().insert(name, value);
+        }
     }
     response
+}
+
+/// A call that reaches no agent, such as a start, has only a total, since its time is mostly the backend's.
+fn server_timing(total: Duration, in_sandbox: Duration) -> String {
+    let entry = |name, time: Duration| format!("{name};dur={:.3}", time.as_secs_f64() * 1000.0);
+    if in_sandbox.is_zero() {
+        entry("total", total)
+    } else {
+        format!(
+            "{}, {}",
+            entry("gateway", total.saturating_sub(in_sandbox)),
+            entry("sandbox", in_sandbox)
+        )
+    }
 }

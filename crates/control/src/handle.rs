@@ -12,7 +12,10 @@ use sandgate_model::{Sandbox, SandboxId};
 use tokio::time::Instant;
 
 use crate::{
-    Caller, Control, Error, Result, Settings, links::Live, lookup::check_owner, metering::Timer,
+    Caller, Control, Error, Result, Settings,
+    links::Live,
+    lookup::check_owner,
+    metering::{Timer, waited_for_sandbox},
 };
 
 /// A workload can make its agent drop every link, so sending again has an end.
@@ -157,7 +160,11 @@ impl Handle {
                 }
                 (Some(_), _) => {}
             }
-            match live.retired.run_until_cancelled(link.exchange(&call, upload.payload())).await {
+            let sent_at = Instant::now();
+            let replied =
+                live.retired.run_until_cancelled(link.exchange(&call, upload.payload())).await;
+            waited_for_sandbox(sent_at.elapsed());
+            match replied {
                 Some(Ok(reply)) => return Ok(reply),
                 Some(Err(LinkError::Refused(refusal))) => return Err(refusal.into()),
                 Some(Err(LinkError::Protocol(cause))) => return Err(Error::BadReply(cause)),

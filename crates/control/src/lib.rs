@@ -14,6 +14,7 @@ mod images;
 mod links;
 mod lookup;
 mod metering;
+mod metrics;
 mod pause;
 mod request;
 mod settings;
@@ -31,16 +32,19 @@ pub use commands::{Command, SessionCommand};
 pub use error::Error;
 pub use handle::{Handle, Resend, Upload};
 pub use images::ImageAliases;
+pub use metering::time_in_sandboxes;
 use parking_lot::Mutex;
 pub use request::{Origin, StartRequest};
 pub use sandgate_backends::{BackendError, Capabilities, ErrorKind};
 use sandgate_model::SandboxId;
 use sandgate_store::Store;
-pub use sandgate_store::{CostRow, Cursor, Dimension, Filter, Group, LatencyRow, Page};
+pub use sandgate_store::{
+    CostRow, Cursor, Dimension, Filter, Group, Histogram, Interval, Page, PastOperation,
+};
 pub use settings::Settings;
 pub use site::Site;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-pub use usage::Period;
+pub use usage::{Failures, Period, Receipt};
 
 pub type Result<T> = std::result::Result<T, Error>;
 

@@ -121,6 +121,15 @@ impl Control {
         repaired.unwrap_or(Err(Error::Unreachable(cause)))
     }
 
+    /// A link to a running sandbox if one can be had at the first try, for what is not worth a wait.
+    pub(crate) async fn link_once(&self, id: &SandboxId) -> Option<Link> {
+        if let Some(live) = self.links.get(id) {
+            return live.link.lock().await.clone();
+        }
+        let sandbox = self.load(id).await.ok().filter(|sandbox| sandbox.state == State::Running)?;
+        dial(self.site_of(&sandbox).ok()?, &machine_of(&sandbox)).await.ok()
+    }
+
     /// Fails if another replica has paused or ended the sandbox.
     async fn check_row(&self, live: &Live) -> Result<()> {
         match timeout(STORE_TIMEOUT, self.load(&live.sandbox.id)).await {

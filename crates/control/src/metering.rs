@@ -1,6 +1,7 @@
 //! Times every call, and writes the records in batches, off the calls' path.
 
 use std::{
+    cell::Cell,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -13,10 +14,24 @@ use sandgate_model::{Sandbox, SandboxId};
 use sandgate_store::{Batch, Operation, Series, Store};
 use tokio::time::Instant;
 
-use crate::{Result, now};
+use crate::{Result, metrics::Metrics, now};
+
+tokio::task_local! {
+    static IN_SANDBOXES: Cell<Duration>;
+}
+
+/// Runs `work`, and also says how long it waited for the replies of sandboxes' agents.
+pub async fn time_in_sandboxes<T>(work: impl Future<Output = T>) -> (T, Duration) {
+    IN_SANDBOXES.scope(Cell::default(), async { (work.await, IN_SANDBOXES.with(Cell::get)) }).await
+}
+
+pub(crate) fn waited_for_sandbox(time: Duration) {
+    IN_SANDBOXES.try_with(|total| total.set(total.get() + time)).ok();
+}
 
 #[derive(Default)]
 pub(crate) struct Recorder {
+    pub(crate) metrics: Metrics,
     filling: Mutex<Batch>,
     /// A batch that may or may not have been committed, and so must be sent again as it is.
     unconfirmed: tokio::sync::Mutex<Batch>,
@@ -55,8 +70,7 @@ impl Recorder {
             sandbox: id.clone(),
             series,
             kind,
-            outcome: "cancelled",
-            failed: true,
+            error: Some("cancelled"),
             duration: Duration::ZERO,
             bytes: 0,
         };
@@ -90,11 +104,11 @@ impl Timer {
     }
 
     pub(crate) fn succeed(&mut self) {
-        (self.operation.outcome, self.operation.failed) = ("ok", false);
+        self.operation.error = None;
     }
 
-    pub(crate) fn fail(&mut self, outcome: &'static str) {
-        (self.operation.outcome, self.operation.failed) = (outcome, true);
+    pub(crate) fn fail(&mut self, cause: &'static str) {
+        self.operation.error = Some(cause);
     }
 
     pub(crate) fn observe<T>(&mut self, result: &Result<T>) {
@@ -113,6 +127,8 @@ impl Timer {
 impl Drop for Timer {
     fn drop(&mut self) {
         let (duration, bytes) = (self.started.elapsed(), self.bytes.0.load(Ordering::Relaxed));
-        self.recorder.filling.lock().add(Operation { duration, bytes, ..self.operation.clone() });
+        let operation = Operation { duration, bytes, ..self.operation.clone() };
+        self.recorder.metrics.observe(&operation);
+        self.recorder.filling.lock().add(operation);
     }
 }

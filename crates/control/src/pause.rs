@@ -40,6 +40,7 @@ impl Control {
             let paused = async {
                 let mut sandbox = control.load(&sandbox.id).await?;
                 if sandbox.state == State::Running {
+                    control.collect_busy_time(&sandbox.id).await;
                     site.backend.pause(&machine_of(&sandbox)).await?;
                     sandbox = control.record_pause(&sandbox, None).await?;
                 }

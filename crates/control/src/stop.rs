@@ -20,6 +20,7 @@ impl Control {
         self.site_of(&sandbox)?;
         self.detached(|control| async move {
             let timer = control.recorder.timer(&sandbox, "stop");
+            control.collect_busy_time(&sandbox.id).await;
             let pending = control.starts.lock().get(&sandbox.id).cloned();
             let ended = control.record_end(&sandbox.id, EndReason::Requested, None, now()).await?;
             let released = match pending {

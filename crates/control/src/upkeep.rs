@@ -129,6 +129,7 @@ impl Control {
             // An agent that does not answer may be busy. Only the lifetime bounds it.
             _ => Duration::ZERO,
         };
+        self.collect_busy_time(&sandbox.id).await;
         let reason = if sandbox.lifetime_left(now()).is_zero() {
             EndReason::Lifetime
         } else if idle_for >= sandbox.spec.idle_timeout {

@@ -1,16 +1,13 @@
-//! The cost report.
+//! The cost report. The database does the adding, since a month may hold a million intervals.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
-use futures::TryStreamExt;
 use jiff::Timestamp;
-use sandgate_model::{ByteSize, Money, Rate};
-use sqlx::{AssertSqlSafe, Row};
+use sandgate_model::{ByteSize, Money};
+use sqlx::{AssertSqlSafe, Row, any::AnyRow};
 
 use crate::{
-    Dimension, Group, Report, Result, Store,
-    listing::Parameters,
-    report::{MILLIS_PER_DAY, day_of},
+    Dimension, Engine, Group, Report, Result, Store, intervals::cost_between, listing::Parameters,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,102 +16,145 @@ pub struct CostRow {
     pub vcpu_seconds: f64,
     pub gib_seconds: f64,
     pub cost: Money,
-}
-
-struct Interval {
-    started_at: i64,
-    ended_at: i64,
-    millicpus: i64,
-    memory: ByteSize,
-    rate: Rate,
+    /// The part of `cost` for time with no call and no command in flight.
+    pub idle_cost: Money,
 }
 
 impl Store {
     /// Intervals that are still open count up to `now`.
     pub async fn cost(&self, report: &Report, now: Timestamp) -> Result<BTreeMap<Group, CostRow>> {
-        let (from, to) = (report.from.as_millisecond(), report.to.as_millisecond());
         let mut parameters = Parameters::default();
-        let mut columns = String::new();
-        for dimension in &report.group_by {
-            columns += &format!(", {}", column(dimension, &mut parameters)?);
-        }
-        let (after, before) = (parameters.add(from)?, parameters.add(to)?);
-        let (now, owner) = (parameters.add(now.as_millisecond())?, parameters.add(&report.owner)?);
+        let pieces = self.pieces(report, now, &mut parameters)?;
+        let groups: String =
+            (0..report.group_by.len()).map(|index| format!("g{index}, ")).collect();
+        let cost = cost_between("piece_start", "piece_end");
+        let time = "CAST(piece_end - piece_start AS DOUBLE PRECISION)";
+        // By sandbox first, which counts them far faster than COUNT(DISTINCT) does.
         let select = format!(
-            "SELECT id, started_at, COALESCE(ended_at, {now}), millicpus, memory_bytes, nanos_per_hour {columns}
-             FROM cost_intervals JOIN sandboxes ON id = sandbox_id
-             WHERE started_at < {before} AND COALESCE(ended_at, {now}) >= {after}
-               AND ({owner} IS NULL OR owner = {owner})
-             ORDER BY id"
+            "{pieces}
+             SELECT {groups} COUNT(*), CAST(SUM(cost) AS BIGINT), SUM(idle_cost), SUM(cpu), SUM(memory)
+             FROM (SELECT {groups} CAST(SUM({cost}) AS BIGINT) AS cost, SUM({cost} * idle_share) AS idle_cost,
+                          SUM({time} * millicpus) AS cpu, SUM({time} * memory_bytes) AS memory
+                   FROM pieces GROUP BY {groups} sandbox_id) AS by_sandbox
+             {}",
+            groups.strip_suffix(", ").map(|groups| format!("GROUP BY {groups}")).unwrap_or_default()
         );
 
-        let day_position = report.group_by.iter().position(|known| *known == Dimension::Day);
-        // With the last sandbox counted: rows come in order of sandbox, so each is counted once.
-        let mut totals = BTreeMap::<Group, (CostRow, String)>::new();
-        let mut rows = sqlx::query_with(AssertSqlSafe(select), parameters.0).fetch(&self.reads);
-        while let Some(row) = rows.try_next().await? {
-            let sandbox: String = row.try_get(0)?;
-            let interval = Interval {
-                started_at: row.try_get(1)?,
-                ended_at: row.try_get(2)?,
-                millicpus: row.try_get(3)?,
-                memory: ByteSize(row.try_get::<i64, _>(4)?.unsigned_abs()),
-                rate: Rate { per_hour: Money::from_nanos(row.try_get(5)?) },
-            };
-            let mut group: Group =
-                (6..row.len()).map(|index| row.try_get(index)).collect::<sqlx::Result<_>>()?;
-            for (start, end) in interval.pieces(from, to, day_position.is_some()) {
-                if let Some(position) = day_position {
-                    group[position] = Some(day_of(start));
-                }
-                let (total, last_sandbox) = totals.entry(group.clone()).or_default();
-                interval.add_piece(start, end, total);
-                if *last_sandbox != sandbox {
-                    total.sandboxes += 1;
-                    last_sandbox.clone_from(&sandbox);
-                }
-            }
+        let mut transaction = self.reads.begin().await?;
+        if self.engine == Engine::Postgres {
+            // By default it would group on disk, and spend longer compiling the query than running it.
+            sqlx::raw_sql("SET LOCAL work_mem = '64MB'; SET LOCAL jit = off")
+                .execute(&mut *transaction)
+                .await?;
         }
-        Ok(totals.into_iter().map(|(group, (total, _))| (group, total)).collect())
+        let rows = sqlx::query_with(AssertSqlSafe(select), parameters.0)
+            .fetch_all(&mut *transaction)
+            .await?;
+        rows.iter().map(|row| parse(&report.group_by, row)).collect()
     }
-}
 
-fn column(dimension: &Dimension, parameters: &mut Parameters) -> Result<String> {
-    Ok(match dimension {
-        Dimension::Backend => "backend".into(),
-        Dimension::Key => "owner".into(),
-        Dimension::User => "user_name".into(),
-        Dimension::Experiment => "experiment".into(),
-        Dimension::Image => "image".into(),
-        Dimension::Label(name) => format!(
-            "(SELECT value FROM labels WHERE labels.sandbox_id = id AND name = {})",
-            parameters.add(name)?
-        ),
-        Dimension::Operation | Dimension::Day => "CAST(NULL AS TEXT)".into(),
-    })
-}
+    /// SQL for a table `pieces`: the intervals, cut to the report's period and at each new day or hour
+    /// that it groups by, with the groups in the columns `g0`, `g1` and so on.
+    fn pieces(
+        &self,
+        report: &Report,
+        now: Timestamp,
+        parameters: &mut Parameters,
+    ) -> Result<String> {
+        let from = parameters.add(report.from.as_millisecond())?;
+        let to = parameters.add(report.to.as_millisecond())?;
+        let owner = parameters.add(&report.owner)?;
+        let ended = format!(
+            "COALESCE(ended_at, {})",
+            self.greater(&parameters.add(now.as_millisecond())?, "started_at")
+        );
 
-impl Interval {
-    /// The part between `from` and `to`, cut at each midnight if asked.
-    fn pieces(&self, from: i64, to: i64, by_day: bool) -> impl Iterator<Item = (i64, i64)> {
-        let start = self.started_at.max(from);
-        let end = self.ended_at.min(to).max(start);
-        let cut = move |start: i64| match by_day {
-            true => end.min((start / MILLIS_PER_DAY + 1) * MILLIS_PER_DAY),
-            false => end,
+        let mut kept =
+            "sandbox_id, started_at, nanos_per_hour, millicpus, memory_bytes, idle_share, until"
+                .to_owned();
+        let (mut sources, mut joins, mut periods) = (String::new(), String::new(), String::new());
+        for (index, dimension) in report.group_by.iter().enumerate() {
+            let source = match dimension {
+                Dimension::Backend => "backend".to_owned(),
+                Dimension::Key => "owner".to_owned(),
+                Dimension::User => "user_name".to_owned(),
+                Dimension::Experiment => "experiment".to_owned(),
+                Dimension::Image => "image".to_owned(),
+                Dimension::Operation => "CAST(NULL AS TEXT)".to_owned(),
+                Dimension::Label(name) => {
+                    let (label, name) = (format!("label{index}"), parameters.add(name)?);
+                    joins += &format!(
+                        " LEFT JOIN labels {label} ON {label}.sandbox_id = i.sandbox_id AND {label}.name = {name}"
+                    );
+                    format!("{label}.value")
+                }
+                Dimension::Day | Dimension::Hour => {
+                    let period = dimension.period().unwrap_or(1);
+                    periods += &format!(", piece_start / {period} * {period} AS g{index}");
+                    continue;
+                }
+            };
+            sources += &format!(", {source} AS g{index}");
+            kept += &format!(", g{index}");
+        }
+
+        let idle_share = self.greater(
+            &format!(
+                "1 - CAST(busy_ms AS DOUBLE PRECISION) / {}",
+                self.greater(&format!("{ended} - started_at"), "1")
+            ),
+            "0",
+        );
+        let clipped = format!(
+            "SELECT i.sandbox_id, started_at, nanos_per_hour, millicpus, memory_bytes, {idle_share} AS idle_share,
+                    {} AS until {sources}, {} AS piece_start
+             FROM cost_intervals i {joins}
+             WHERE started_at < {to} AND (started_at >= {from} OR {ended} > {from})
+               AND ({owner} IS NULL OR owner = {owner})",
+            self.lesser(&ended, &to),
+            self.greater("started_at", &from),
+        );
+        let Some(period) = report.group_by.iter().filter_map(Dimension::period).min() else {
+            return Ok(format!(
+                "WITH pieces AS (SELECT *, until AS piece_end FROM ({clipped}) AS clipped)"
+            ));
         };
-        std::iter::successors(Some((start, cut(start))), move |&(_, reached)| {
-            (reached < end).then(|| (reached, cut(reached)))
-        })
+        let next = format!("(piece_start / {period} + 1) * {period}");
+        Ok(format!(
+            "WITH RECURSIVE starts AS ({clipped} UNION ALL SELECT {kept}, {next} FROM starts WHERE {next} < until),
+             pieces AS (SELECT *, {} AS piece_end {periods} FROM starts)",
+            self.lesser(&next, "until")
+        ))
     }
 
-    fn add_piece(&self, start: i64, end: i64, total: &mut CostRow) {
-        // A difference of running totals, so that pieces add up to the whole despite rounding.
-        let cost_until =
-            |at: i64| self.rate.cost(Duration::from_millis((at - self.started_at).unsigned_abs()));
-        total.cost = total.cost + cost_until(end) - cost_until(start);
-        let seconds = (end - start) as f64 / 1000.0;
-        total.vcpu_seconds += seconds * self.millicpus as f64 / 1000.0;
-        total.gib_seconds += seconds * self.memory.as_gib();
+    /// How many sandboxes that were created in the report's period failed, by end reason.
+    pub async fn failed_sandboxes(&self, report: &Report) -> Result<BTreeMap<String, i64>> {
+        let rows = sqlx::query_as(
+            "SELECT end_reason, COUNT(*) FROM sandboxes
+             WHERE state = 'failed' AND created_at >= $1 AND created_at < $2 AND ($3 IS NULL OR owner = $3)
+             GROUP BY end_reason",
+        )
+        .bind(report.from.as_millisecond())
+        .bind(report.to.as_millisecond())
+        .bind(&report.owner);
+        Ok(BTreeMap::from_iter(rows.fetch_all(&self.reads).await?))
     }
+}
+
+fn parse(group_by: &[Dimension], row: &AnyRow) -> Result<(Group, CostRow)> {
+    let group = group_by.iter().enumerate().map(|(index, dimension)| match dimension.period() {
+        Some(_) => row.try_get(index).map(|start| Some(dimension.name_period(start))),
+        None => row.try_get(index),
+    });
+    let first = group_by.len();
+    // A sum of nothing is null.
+    let sum = |offset| row.try_get::<Option<f64>, _>(first + offset).map(Option::unwrap_or_default);
+    let total = CostRow {
+        sandboxes: row.try_get::<i64, _>(first)?.unsigned_abs(),
+        cost: Money::from_nanos(row.try_get::<Option<i64>, _>(first + 1)?.unwrap_or_default()),
+        idle_cost: Money::from_nanos(sum(2)?.round() as i64),
+        vcpu_seconds: sum(3)? / 1e6,
+        gib_seconds: sum(4)? / 1e3 / ByteSize::gib(1).0 as f64,
+    };
+    Ok((group.collect::<sqlx::Result<_>>()?, total))
 }

@@ -1,111 +1,70 @@
-//! The latency report, from histograms whose buckets grow by 2%, so that a percentile is within 1%.
+//! The latency report.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
-use sandgate_model::Sandbox;
-use sqlx::{AssertSqlSafe, Row};
 
 use crate::{
-    Dimension, Group, Report, Result, Store,
-    report::{MILLIS_PER_DAY, MILLIS_PER_HOUR, day_of},
+    Dimension, Group, Histogram, Report, Result, Series, Store,
+    report::{MILLIS_PER_DAY, MILLIS_PER_HOUR},
+    rollups::{DAILY, DETAILED, HOURLY},
 };
 
-const GROWTH: f64 = 1.02;
-
-/// What latency can be grouped by, apart from operation and time. Empty text stands for none.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Series {
-    pub(crate) owner: String,
-    pub(crate) experiment: String,
-    pub(crate) backend: String,
-}
-
-impl From<&Sandbox> for Series {
-    fn from(sandbox: &Sandbox) -> Self {
-        Self {
-            owner: sandbox.owner.clone().unwrap_or_default(),
-            experiment: sandbox.tags.experiment.clone().unwrap_or_default(),
-            backend: sandbox.placement.backend.clone(),
+impl Store {
+    /// Covers every hour that the report's period touches, or every day if it is by image or label.
+    pub async fn latency(&self, report: &Report) -> Result<BTreeMap<Group, Histogram>> {
+        let mut totals = BTreeMap::<Group, Histogram>::new();
+        for (level, from, to) in levels(report) {
+            let mut rows = sqlx::query_as::<_, (i64, String, String, String)>(
+                "SELECT period_start, series, operation, histogram FROM latency
+                 WHERE level = $1 AND period_start >= $2 AND period_start < $3 AND ($4 IS NULL OR owner = $4)",
+            )
+            .bind(level)
+            .bind(from)
+            .bind(to)
+            .bind(&report.owner)
+            .fetch(&self.reads);
+            while let Some((start, series, operation, histogram)) = rows.try_next().await? {
+                let series: Series = serde_json::from_str(&series)?;
+                let group = report.group_by.iter().map(|dimension| match dimension {
+                    Dimension::Backend => Some(series.backend.clone()),
+                    Dimension::Key => series.owner.clone(),
+                    Dimension::User => series.user.clone(),
+                    Dimension::Experiment => series.experiment.clone(),
+                    Dimension::Image => series.image.clone(),
+                    Dimension::Label(name) => series.labels.get(name).cloned(),
+                    Dimension::Operation => Some(operation.clone()),
+                    Dimension::Day | Dimension::Hour => Some(dimension.name_period(start)),
+                });
+                totals
+                    .entry(group.collect())
+                    .or_default()
+                    .merge(&serde_json::from_str(&histogram)?);
+            }
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Counts {
-    pub(crate) calls: i64,
-    pub(crate) errors: i64,
-}
-
-pub(crate) fn bucket_of(duration: Duration) -> i64 {
-    (duration.as_secs_f64() * 1e6).max(1.0).log(GROWTH).ceil() as i64
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct LatencyRow {
-    pub calls: i64,
-    pub errors: i64,
-    calls_by_bucket: BTreeMap<i64, i64>,
-}
-
-impl LatencyRow {
-    /// The duration that this fraction of the calls stayed within.
-    pub fn quantile(&self, fraction: f64) -> Duration {
-        let mut remaining = (self.calls as f64 * fraction).ceil() as i64;
-        let reached = self.calls_by_bucket.iter().find(|(_, calls)| {
-            remaining -= **calls;
-            remaining <= 0
-        });
-        let middle = |bucket: i64| GROWTH.powf(bucket as f64 - 0.5) / 1e6;
-        reached.map_or(Duration::ZERO, |(bucket, _)| Duration::from_secs_f64(middle(*bucket)))
+        Ok(totals)
     }
 }
 
 impl Dimension {
-    pub fn applies_to_latency(&self) -> bool {
-        column(self).is_some()
+    /// Latency is kept by day alone for these.
+    pub fn is_detail(&self) -> bool {
+        matches!(self, Self::Image | Self::Label(_))
     }
 }
 
-fn column(dimension: &Dimension) -> Option<String> {
-    Some(match dimension {
-        Dimension::Backend => "backend".into(),
-        Dimension::Key => "NULLIF(owner, '')".into(),
-        Dimension::Experiment => "NULLIF(experiment, '')".into(),
-        Dimension::Operation => "operation".into(),
-        Dimension::Day => format!("hour - hour % {MILLIS_PER_DAY}"),
-        Dimension::User | Dimension::Image | Dimension::Label(_) => return None,
-    })
-}
-
-impl Store {
-    /// Covers every hour that the report's period touches.
-    pub async fn latency(&self, report: &Report) -> Result<BTreeMap<Group, LatencyRow>> {
-        let columns: String =
-            report.group_by.iter().filter_map(column).map(|column| format!(", {column}")).collect();
-        let select = format!(
-            "SELECT CAST(SUM(calls) AS BIGINT), CAST(SUM(errors) AS BIGINT), bucket {columns}
-             FROM latency WHERE hour > $1 AND hour < $2 AND ($3 IS NULL OR owner = $3)
-             GROUP BY bucket {columns}"
-        );
-        let mut rows = sqlx::query(AssertSqlSafe(select))
-            .bind(report.from.as_millisecond() - MILLIS_PER_HOUR)
-            .bind(report.to.as_millisecond())
-            .bind(&report.owner)
-            .fetch(&self.reads);
-
-        let mut totals = BTreeMap::<Group, LatencyRow>::new();
-        while let Some(row) = rows.try_next().await? {
-            let group = report.group_by.iter().zip(3..).map(|(dimension, index)| match dimension {
-                Dimension::Day => row.try_get(index).map(|day| Some(day_of(day))),
-                _ => row.try_get(index),
-            });
-            let total = totals.entry(group.collect::<sqlx::Result<_>>()?).or_default();
-            let calls: i64 = row.try_get(0)?;
-            total.calls += calls;
-            total.errors += row.try_get::<i64, _>(1)?;
-            total.calls_by_bucket.insert(row.try_get(2)?, calls);
-        }
-        Ok(totals)
+/// Which level to read for which periods: whole days where it can, and hours at the edges.
+fn levels(report: &Report) -> Vec<(&'static str, i64, i64)> {
+    let floor = |millis: i64, period: i64| millis - millis.rem_euclid(period);
+    let (from, to) =
+        (floor(report.from.as_millisecond(), MILLIS_PER_HOUR), report.to.as_millisecond());
+    let (first_day, last_day) =
+        (floor(from + MILLIS_PER_DAY - 1, MILLIS_PER_DAY), floor(to, MILLIS_PER_DAY));
+    if report.group_by.iter().any(Dimension::is_detail) {
+        vec![(DETAILED, floor(from, MILLIS_PER_DAY), to)]
+    } else if report.group_by.contains(&Dimension::Hour) || first_day >= last_day {
+        vec![(HOURLY, from, to)]
+    } else {
+        vec![(HOURLY, from, first_day), (DAILY, first_day, last_day), (HOURLY, last_day, to)]
     }
 }

@@ -2,21 +2,26 @@
 
 mod connect;
 mod cost;
+mod histogram;
+mod intervals;
 mod keys;
 mod latency;
 mod listing;
 mod operations;
 mod report;
+mod rollups;
 mod sandboxes;
 mod snapshots;
 
 pub use connect::sqlite_url;
 pub use cost::CostRow;
+pub use histogram::Histogram;
+pub use intervals::Interval;
 pub use keys::Key;
-pub use latency::{LatencyRow, Series};
 pub use listing::{Cursor, Filter, InvalidCursor, Page};
-pub use operations::{Batch, Operation};
+pub use operations::{Batch, Operation, PastOperation};
 pub use report::{Dimension, Group, InvalidDimension, Report};
+pub use rollups::Series;
 use serde::de::DeserializeOwned;
 use sqlx::AnyPool;
 
@@ -62,6 +67,16 @@ impl Store {
             Engine::Postgres => format!("jsonb_array_elements(CAST({parameter} AS jsonb))"),
             Engine::Sqlite => format!("json_each({parameter})"),
         }
+    }
+
+    fn greater(&self, one: &str, other: &str) -> String {
+        let function = if self.engine == Engine::Postgres { "GREATEST" } else { "MAX" };
+        format!("{function}({one}, {other})")
+    }
+
+    fn lesser(&self, one: &str, other: &str) -> String {
+        let function = if self.engine == Engine::Postgres { "LEAST" } else { "MIN" };
+        format!("{function}({one}, {other})")
     }
 
     /// As `json_rows`, for an array of strings.

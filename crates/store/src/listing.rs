@@ -95,6 +95,15 @@ impl Store {
         Ok(count.unsigned_abs())
     }
 
+    /// How many sandboxes have not ended, by backend and state.
+    pub async fn live_sandboxes(&self) -> Result<Vec<(String, String, i64)>> {
+        let counts = sqlx::query_as(
+            "SELECT backend, state, COUNT(*) FROM sandboxes
+             WHERE check_at IS NOT NULL AND end_reason IS NULL GROUP BY backend, state",
+        );
+        Ok(counts.fetch_all(&self.reads).await?)
+    }
+
     fn conditions(&self, filter: &Filter, parameters: &mut Parameters) -> Result<String> {
         let mut conditions = vec!["TRUE".to_owned()];
         let columns = [

@@ -1,16 +1,12 @@
 //! The record of every call, written in batches.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use sandgate_model::SandboxId;
 use sqlx::AssertSqlSafe;
 
-use crate::{
-    Result, Series, Store,
-    latency::{Counts, bucket_of},
-    report::MILLIS_PER_HOUR,
-};
+use crate::{Histogram, Result, Series, Store, report::MILLIS_PER_HOUR, rollups::Rollups, time};
 
 /// Past this many in one batch, which takes a database that is away for long, operations go into
 /// the histograms alone.
@@ -22,9 +18,24 @@ pub struct Operation {
     pub sandbox: SandboxId,
     pub series: Arc<Series>,
     pub kind: &'static str,
-    pub outcome: &'static str,
-    /// A fault, as opposed to a command that merely exited with a status other than 0.
-    pub failed: bool,
+    /// The cause, if it failed. A command that exits with another status than 0 has not.
+    pub error: Option<&'static str>,
+    pub duration: Duration,
+    pub bytes: u64,
+}
+
+impl Operation {
+    pub fn outcome(&self) -> &'static str {
+        self.error.unwrap_or("ok")
+    }
+}
+
+/// An operation as it is read back.
+#[derive(Clone, Debug)]
+pub struct PastOperation {
+    pub at: Timestamp,
+    pub kind: String,
+    pub outcome: String,
     pub duration: Duration,
     pub bytes: u64,
 }
@@ -33,13 +44,13 @@ pub struct Operation {
 pub struct Batch {
     id: u128,
     raw: Vec<Operation>,
-    /// By hour, series, kind and bucket. Sorted, so that replicas lock rows in the same order.
-    histograms: BTreeMap<(i64, Arc<Series>, &'static str, i64), Counts>,
+    /// By hour, series and kind.
+    histograms: HashMap<(i64, Arc<Series>, &'static str), Histogram>,
 }
 
 impl Default for Batch {
     fn default() -> Self {
-        Self { id: rand::random(), raw: Vec::new(), histograms: BTreeMap::new() }
+        Self { id: rand::random(), raw: Vec::new(), histograms: HashMap::new() }
     }
 }
 
@@ -50,34 +61,34 @@ impl Batch {
 
     pub fn add(&mut self, operation: Operation) {
         let hour = operation.at.as_millisecond() / MILLIS_PER_HOUR * MILLIS_PER_HOUR;
-        let key = (hour, operation.series.clone(), operation.kind, bucket_of(operation.duration));
-        let counts = self.histograms.entry(key).or_default();
-        counts.calls += 1;
-        counts.errors += i64::from(operation.failed);
+        let histogram = self.histograms.entry((hour, operation.series.clone(), operation.kind));
+        histogram.or_default().record(operation.duration, operation.error);
         if self.raw.len() < MAX_RAW_ROWS {
             self.raw.push(operation);
         }
-    }
-
-    fn raw_json(&self) -> serde_json::Result<String> {
-        serde_json::to_string(&Vec::from_iter(self.raw.iter().map(|operation| {
-            let Operation { at, sandbox, series, kind, outcome, duration, bytes, .. } = operation;
-            let micros = duration.as_micros() as u64;
-            (at.as_millisecond(), sandbox, &series.backend, kind, outcome, micros, bytes)
-        })))
-    }
-
-    fn histograms_json(&self) -> serde_json::Result<String> {
-        serde_json::to_string(&Vec::from_iter(self.histograms.iter().map(|(key, counts)| {
-            let (hour, series, kind, bucket) = key;
-            let Series { owner, experiment, backend } = &**series;
-            (hour, owner, experiment, backend, kind, bucket, counts.calls, counts.errors)
-        })))
     }
 }
 
 impl Store {
     pub async fn write_operations(&self, batch: &Batch, now: Timestamp) -> Result<()> {
+        let raw = Vec::from_iter(batch.raw.iter().map(|operation| {
+            let Operation { at, sandbox, series, kind, duration, bytes, .. } = operation;
+            let micros = duration.as_micros() as u64;
+            (
+                at.as_millisecond(),
+                sandbox,
+                &series.backend,
+                kind,
+                operation.outcome(),
+                micros,
+                bytes,
+            )
+        }));
+        let mut rollups = Rollups::default();
+        for ((hour, series, kind), histogram) in &batch.histograms {
+            rollups.add(*hour, series, kind, histogram)?;
+        }
+
         let mut transaction = self.writes.begin().await?;
         let first_time =
             sqlx::query("INSERT INTO operation_batches VALUES ($1, $2) ON CONFLICT DO NOTHING")
@@ -88,27 +99,40 @@ impl Store {
         if first_time.rows_affected() == 0 {
             return Ok(());
         }
-
-        let rows = self.json_rows("$1");
-        let raw = format!(
+        let insert = format!(
             "INSERT INTO operations
              SELECT CAST(value->>0 AS BIGINT), value->>1, value->>2, value->>3, value->>4,
                     CAST(value->>5 AS BIGINT), CAST(value->>6 AS BIGINT)
-             FROM {rows}"
+             FROM {}",
+            self.json_rows("$1")
         );
-        // Without a WHERE, SQLite takes the ON for the start of a join.
-        let histograms = format!(
-            "INSERT INTO latency
-             SELECT CAST(value->>0 AS BIGINT), value->>1, value->>2, value->>3, value->>4,
-                    CAST(value->>5 AS BIGINT), CAST(value->>6 AS BIGINT), CAST(value->>7 AS BIGINT)
-             FROM {rows} WHERE TRUE
-             ON CONFLICT (hour, owner, experiment, backend, operation, bucket) DO UPDATE
-             SET calls = latency.calls + excluded.calls, errors = latency.errors + excluded.errors"
-        );
-        for (insert, json) in [(raw, batch.raw_json()?), (histograms, batch.histograms_json()?)] {
-            sqlx::query(AssertSqlSafe(insert)).bind(json).execute(&mut *transaction).await?;
-        }
+        sqlx::query(AssertSqlSafe(insert))
+            .bind(serde_json::to_string(&raw)?)
+            .execute(&mut *transaction)
+            .await?;
+        self.merge_rollups(&mut transaction, rollups).await?;
         Ok(transaction.commit().await?)
+    }
+
+    /// A sandbox's latest operations, oldest first.
+    pub async fn operations(&self, id: &SandboxId, limit: u32) -> Result<Vec<PastOperation>> {
+        let rows: Vec<(i64, String, String, i64, i64)> = sqlx::query_as(
+            "SELECT at, operation, outcome, duration_us, bytes FROM operations
+             WHERE sandbox_id = $1 ORDER BY at DESC LIMIT $2",
+        )
+        .bind(id.as_str())
+        .bind(i64::from(limit))
+        .fetch_all(&self.reads)
+        .await?;
+        let operations =
+            rows.into_iter().rev().map(|(at, kind, outcome, micros, bytes)| PastOperation {
+                at: time(at),
+                kind,
+                outcome,
+                duration: Duration::from_micros(micros.unsigned_abs()),
+                bytes: bytes.unsigned_abs(),
+            });
+        Ok(operations.collect())
     }
 
     pub async fn expire_operations(&self, before: Timestamp) -> Result<()> {

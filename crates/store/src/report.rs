@@ -30,13 +30,16 @@ pub enum Dimension {
     Operation,
     /// In UTC.
     Day,
+    Hour,
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("`{0}` is not one of backend, key, user, experiment, image, label:NAME, operation and day")]
+#[error(
+    "`{0}` is not one of backend, key, user, experiment, image, label:NAME, operation, day and hour"
+)]
 pub struct InvalidDimension(String);
 
-const NAMED: [(&str, Dimension); 7] = [
+const NAMED: [(&str, Dimension); 8] = [
     ("backend", Dimension::Backend),
     ("key", Dimension::Key),
     ("user", Dimension::User),
@@ -44,6 +47,7 @@ const NAMED: [(&str, Dimension); 7] = [
     ("image", Dimension::Image),
     ("operation", Dimension::Operation),
     ("day", Dimension::Day),
+    ("hour", Dimension::Hour),
 ];
 
 impl FromStr for Dimension {
@@ -66,6 +70,19 @@ impl fmt::Display for Dimension {
     }
 }
 
-pub(crate) fn day_of(millis: i64) -> String {
-    crate::time(millis).strftime("%F").to_string()
+impl Dimension {
+    /// In milliseconds, if it is a unit of time.
+    pub(crate) fn period(&self) -> Option<i64> {
+        match self {
+            Self::Day => Some(MILLIS_PER_DAY),
+            Self::Hour => Some(MILLIS_PER_HOUR),
+            _ => None,
+        }
+    }
+
+    /// The name of the day or hour that holds this moment.
+    pub(crate) fn name_period(&self, millis: i64) -> String {
+        let format = if *self == Self::Hour { "%FT%H:00:00Z" } else { "%F" };
+        crate::time(millis).strftime(format).to_string()
+    }
 }

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use jiff::Timestamp;
-use sandgate_model::{Meter, Sandbox, SandboxId};
+use sandgate_model::{Sandbox, SandboxId};
 use sqlx::{AnyConnection, AssertSqlSafe};
 
-use crate::{Result, Store, time};
+use crate::{Result, Store, intervals, time};
 
 /// `record, check_at`
 pub(crate) type Row = (String, Option<i64>);
@@ -50,7 +50,7 @@ impl Store {
                 .execute(&mut *transaction)
                 .await?;
         }
-        open_interval(&mut transaction, sandbox).await?;
+        intervals::open(&mut transaction, sandbox).await?;
         transaction.commit().await?;
         Ok(true)
     }
@@ -77,8 +77,8 @@ impl Store {
             write(&mut transaction, &sandbox).await?;
             if (sandbox.meter.since, sandbox.meter.time) != (before.meter.since, before.meter.time)
             {
-                close_interval(&mut transaction, &before.meter, &sandbox).await?;
-                open_interval(&mut transaction, &sandbox).await?;
+                intervals::close(&mut transaction, &before.meter, &sandbox).await?;
+                intervals::open(&mut transaction, &sandbox).await?;
             }
             transaction.commit().await?;
         }
@@ -143,39 +143,6 @@ async fn write(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> 
     .bind(sandbox.end_reason.map(|reason| reason.to_string()))
     .bind(sandbox.check_at.map(Timestamp::as_millisecond))
     .bind(serde_json::to_string(sandbox)?)
-    .execute(connection)
-    .await?;
-    Ok(())
-}
-
-async fn open_interval(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
-    let Some(since) = sandbox.meter.since else { return Ok(()) };
-    sqlx::query(
-        "INSERT INTO cost_intervals (sandbox_id, started_at, millicpus, memory_bytes, nanos_per_hour)
-         VALUES ($1, $2, $3, $4, $5)",
-    )
-    .bind(sandbox.id.as_str())
-    .bind(since.as_millisecond())
-    .bind(i64::from(sandbox.spec.resources.millicpus))
-    .bind(sandbox.spec.resources.memory.0 as i64)
-    .bind(sandbox.meter.rate.per_hour.nanos())
-    .execute(connection)
-    .await?;
-    Ok(())
-}
-
-async fn close_interval(
-    connection: &mut AnyConnection,
-    before: &Meter,
-    sandbox: &Sandbox,
-) -> Result<()> {
-    sqlx::query(
-        "UPDATE cost_intervals SET ended_at = started_at + $2, cost_nanos = $3
-         WHERE sandbox_id = $1 AND ended_at IS NULL",
-    )
-    .bind(sandbox.id.as_str())
-    .bind((sandbox.meter.time - before.time).as_millis() as i64)
-    .bind((sandbox.meter.cost - before.cost).nanos())
     .execute(connection)
     .await?;
     Ok(())

@@ -5,8 +5,10 @@ mod exec;
 mod files;
 mod lifecycle;
 mod listing;
+mod receipt;
 mod snapshots;
 mod start;
+mod table;
 mod usage;
 mod view;
 
@@ -31,4 +33,6 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(backends::list))
         .routes(routes!(usage::cost))
         .routes(routes!(usage::latency))
+        .routes(routes!(usage::failures))
+        .routes(routes!(receipt::receipt))
 }

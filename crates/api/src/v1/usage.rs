@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use axum::extract::State;
+use axum::{extract::State, response::Response};
 use jiff::Timestamp;
 use sandgate_control::{Dimension, Group, Period};
 use sandgate_model::Money;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::table::{Columns, Format, Rows};
 use crate::{
     App,
     auth::Authorized,
@@ -27,11 +28,17 @@ pub(super) struct Report {
     from: Option<String>,
     /// The first moment that is left out.
     to: Option<String>,
+    #[param(inline)]
+    format: Option<Format>,
 }
 
-#[derive(Serialize, ToSchema)]
-pub(super) struct Rows<Row> {
-    rows: Vec<Row>,
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Span {
+    /// A time or a day, as in the cost report.
+    from: Option<String>,
+    to: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -42,15 +49,33 @@ pub(super) struct Cost {
     vcpu_seconds: f64,
     gib_seconds: f64,
     cost_usd: Money,
+    /// The share of the cost, from 0 to 1, for time with no call and no command in flight.
+    idle_share: f64,
+}
+
+impl Columns for Cost {
+    const NAMES: &[&str] = &["sandboxes", "vcpu_seconds", "gib_seconds", "cost_usd", "idle_share"];
+}
+
+impl Columns for Latency {
+    const NAMES: &[&str] = &["count", "errors", "p50_ms", "p95_ms", "p99_ms"];
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Failures {
+    /// Sandboxes that failed, by end reason.
+    sandboxes: BTreeMap<String, i64>,
+    /// Calls that failed, by code.
+    calls: BTreeMap<String, u64>,
 }
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Latency {
     #[serde(flatten)]
     group: BTreeMap<String, Option<String>>,
-    count: i64,
+    count: u64,
     /// Calls that failed or timed out. A command that exits with another status than 0 is not one.
-    errors: i64,
+    errors: u64,
     p50_ms: f64,
     p95_ms: f64,
     p99_ms: f64,
@@ -59,7 +84,7 @@ pub(super) struct Latency {
 /// Report cost
 ///
 /// Allocation times running time, up to this moment, by `backend`, `key`, `user`, `experiment`,
-/// `image`, `label:NAME` or `day`.
+/// `image`, `label:NAME`, `day` or `hour`.
 #[utoipa::path(
     get, path = "/v1/usage/cost", tag = "Usage", params(Report),
     responses((status = OK, description = "A row for each group", body = Rows<Cost>), Problem),
@@ -68,23 +93,24 @@ pub(super) async fn cost(
     State(app): State<App>,
     Authorized(caller): Authorized,
     Query(report): Query<Report>,
-) -> Result<Json<Rows<Cost>>> {
+) -> Result<Response> {
     let group_by = report.dimensions()?;
-    let totals = app.control.cost(&caller, &group_by, report.period()?).await?;
+    let totals = app.control.cost(&caller, &group_by, period(&report.from, &report.to)?).await?;
     let rows = totals.into_iter().map(|(group, total)| Cost {
         group: named(&group_by, group),
         sandboxes: total.sandboxes,
         vcpu_seconds: total.vcpu_seconds,
         gib_seconds: total.gib_seconds,
         cost_usd: total.cost,
+        idle_share: total.idle_cost.nanos() as f64 / total.cost.nanos().max(1) as f64,
     });
-    Ok(Json(Rows { rows: rows.collect() }))
+    Ok(report.format.unwrap_or_default().render(&group_by, rows.collect()))
 }
 
 /// Report latency
 ///
-/// Percentiles of the calls' durations, by `backend`, `operation`, `key`, `experiment` or `day`. It
-/// covers every hour that the period touches.
+/// Percentiles of the calls' durations, by `operation` or any grouping of the cost report. It covers
+/// every hour that the period touches, or every day if it is by image or label.
 #[utoipa::path(
     get, path = "/v1/usage/latency", tag = "Usage", params(Report),
     responses((status = OK, description = "A row for each group", body = Rows<Latency>), Problem),
@@ -93,16 +119,33 @@ pub(super) async fn latency(
     State(app): State<App>,
     Authorized(caller): Authorized,
     Query(report): Query<Report>,
-) -> Result<Json<Rows<Latency>>> {
+) -> Result<Response> {
     let group_by = report.dimensions()?;
-    let totals = app.control.latency(&caller, &group_by, report.period()?).await?;
+    let totals = app.control.latency(&caller, &group_by, period(&report.from, &report.to)?).await?;
     let rows = totals.into_iter().map(|(group, total)| {
         let [p50_ms, p95_ms, p99_ms] =
             [0.5, 0.95, 0.99].map(|fraction| total.quantile(fraction).as_micros() as f64 / 1000.0);
-        let (count, errors) = (total.calls, total.errors);
+        let (count, errors) = (total.calls(), total.errors.values().sum());
         Latency { group: named(&group_by, group), count, errors, p50_ms, p95_ms, p99_ms }
     });
-    Ok(Json(Rows { rows: rows.collect() }))
+    Ok(report.format.unwrap_or_default().render(&group_by, rows.collect()))
+}
+
+/// Report failures
+///
+/// Sandboxes and calls that failed in a period, by cause. A command that exits with another status than
+/// 0 is no failure.
+#[utoipa::path(
+    get, path = "/v1/usage/failures", tag = "Usage", params(Span),
+    responses((status = OK, description = "The counts", body = Failures), Problem),
+)]
+pub(super) async fn failures(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Query(Span { from, to }): Query<Span>,
+) -> Result<Json<Failures>> {
+    let failures = app.control.failures(&caller, period(&from, &to)?).await?;
+    Ok(Json(Failures { sandboxes: failures.sandboxes, calls: failures.calls }))
 }
 
 impl Report {
@@ -112,13 +155,12 @@ impl Report {
             .map(|name| name.parse().map_err(|cause| ApiError::invalid("group_by", cause)))
             .collect()
     }
+}
 
-    fn period(&self) -> Result<Period> {
-        let moment = |field, text: &Option<String>| {
-            text.as_deref().map(|text| moment(field, text)).transpose()
-        };
-        Ok(Period { from: moment("from", &self.from)?, to: moment("to", &self.to)? })
-    }
+fn period(from: &Option<String>, to: &Option<String>) -> Result<Period> {
+    let moment =
+        |field, text: &Option<String>| text.as_deref().map(|text| moment(field, text)).transpose();
+    Ok(Period { from: moment("from", from)?, to: moment("to", to)? })
 }
 
 fn moment(field: &str, text: &str) -> Result<Timestamp> {

@@ -49,3 +49,8 @@ pub struct Activity {
     /// Zero while a call or a command is in flight.
     pub idle_for: Duration,
 }
+
+/// How long a call or a command has been in flight since this was last asked. It does not count as a call.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct CollectBusyTime {}
+call!(CollectBusyTime, "/busy-time" => Duration);

@@ -1,0 +1,104 @@
+//! The stretches of time that sandboxes ran, which is all that cost is made of.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use sandgate_model::{Meter, Money, Rate, Sandbox, SandboxId};
+use sqlx::AnyConnection;
+
+use crate::{Result, Store, report::MILLIS_PER_HOUR, time};
+
+#[derive(Clone, Debug)]
+pub struct Interval {
+    pub backend: String,
+    pub started_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    pub rate: Rate,
+    pub busy: Duration,
+}
+
+/// SQL for what a row of `cost_intervals` cost between two moments inside it, in nano-dollars.
+///
+/// It is a difference of running totals, so that parts add up to the whole despite rounding. The
+/// rate is split so that no product overflows.
+pub(crate) fn cost_between(start: &str, end: &str) -> String {
+    let until = |moment: &str| {
+        let elapsed = format!("({moment} - started_at)");
+        format!(
+            "(nanos_per_hour / {MILLIS_PER_HOUR} * {elapsed} + nanos_per_hour % {MILLIS_PER_HOUR} * {elapsed} / {MILLIS_PER_HOUR})"
+        )
+    };
+    format!("({} - {})", until(end), until(start))
+}
+
+pub(crate) async fn open(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
+    let Some(since) = sandbox.meter.since else { return Ok(()) };
+    sqlx::query(
+        "INSERT INTO cost_intervals
+             (sandbox_id, started_at, millicpus, memory_bytes, nanos_per_hour, backend, image, owner, user_name, experiment)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
+    )
+    .bind(sandbox.id.as_str())
+    .bind(since.as_millisecond())
+    .bind(i64::from(sandbox.spec.resources.millicpus))
+    .bind(sandbox.spec.resources.memory.0 as i64)
+    .bind(sandbox.meter.rate.per_hour.nanos())
+    .bind(&sandbox.placement.backend)
+    .bind(&sandbox.image)
+    .bind(&sandbox.owner)
+    .bind(&sandbox.tags.user)
+    .bind(&sandbox.tags.experiment)
+    .execute(connection)
+    .await?;
+    Ok(())
+}
+
+/// The open interval gets whatever the meter has gained since `before`.
+pub(crate) async fn close(
+    connection: &mut AnyConnection,
+    before: &Meter,
+    sandbox: &Sandbox,
+) -> Result<()> {
+    sqlx::query(
+        "UPDATE cost_intervals SET ended_at = started_at + $2, cost_nanos = $3
+         WHERE sandbox_id = $1 AND ended_at IS NULL",
+    )
+    .bind(sandbox.id.as_str())
+    .bind((sandbox.meter.time - before.time).as_millis() as i64)
+    .bind((sandbox.meter.cost - before.cost).nanos())
+    .execute(connection)
+    .await?;
+    Ok(())
+}
+
+impl Store {
+    /// Adds to the sandbox's open interval.
+    pub async fn add_busy_time(&self, id: &SandboxId, busy: Duration) -> Result<()> {
+        sqlx::query("UPDATE cost_intervals SET busy_ms = busy_ms + $2 WHERE sandbox_id = $1 AND ended_at IS NULL")
+            .bind(id.as_str())
+            .bind(busy.as_millis() as i64)
+            .execute(&self.writes)
+            .await?;
+        Ok(())
+    }
+
+    /// Oldest first.
+    pub async fn intervals(&self, id: &SandboxId) -> Result<Vec<Interval>> {
+        let rows: Vec<(String, i64, Option<i64>, i64, i64)> = sqlx::query_as(
+            "SELECT backend, started_at, ended_at, nanos_per_hour, busy_ms FROM cost_intervals
+             WHERE sandbox_id = $1 ORDER BY started_at",
+        )
+        .bind(id.as_str())
+        .fetch_all(&self.reads)
+        .await?;
+        let intervals =
+            rows.into_iter().map(|(backend, started_at, ended_at, rate, busy_ms)| Interval {
+                backend,
+                started_at: time(started_at),
+                ended_at: ended_at.map(time),
+                rate: Rate { per_hour: Money::from_nanos(rate) },
+                busy: Duration::from_millis(busy_ms.unsigned_abs()),
+            });
+        Ok(intervals.collect())
+    }
+}

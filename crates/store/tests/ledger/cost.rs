@@ -1,0 +1,84 @@
+use std::time::Duration;
+
+use jiff::Timestamp;
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use sandgate_model::{EndReason, Money, Rate, Sandbox, State};
+use sandgate_store::{Report, Store};
+
+use crate::{HOUR, database, midnight, report, sandbox};
+
+#[tokio::test]
+async fn a_label_reports_what_its_sandbox_cost() {
+    let database = database().await;
+    let (store, mut sandbox) = (&database.store, sandbox(midnight()));
+    sandbox.tags.labels.insert("run".into(), "a".into());
+    store.insert_sandbox(&sandbox).await.unwrap();
+    store.add_busy_time(&sandbox.id, Duration::from_secs(25)).await.unwrap();
+    let stop = |sandbox: &mut Sandbox| {
+        sandbox.end(EndReason::Requested, None, midnight() + Duration::from_secs(100))
+    };
+    let stopped = store.update_sandbox(&sandbox.id, stop).await.unwrap().unwrap();
+    assert_eq!(stopped.meter.cost.dollars(), 0.0046);
+
+    let rows = store.cost(&report("label:run"), Timestamp::MAX).await.unwrap();
+    let row = &rows[&vec![Some("a".into())]];
+    assert_eq!((row.sandboxes, row.vcpu_seconds, row.gib_seconds), (1, 200.0, 400.0));
+    assert_eq!((row.cost.dollars(), row.idle_cost.dollars()), (0.0046, 0.00345));
+}
+
+/// After this many milliseconds, the sandbox pauses, or resumes at this price.
+type Step = (u64, i64);
+
+/// Plays one sandbox's history, and returns it.
+async fn play(store: &Store, owner: &str, tag: u8, steps: &[Step], stops: bool) -> Sandbox {
+    let mut at = midnight();
+    let mut sandbox =
+        Sandbox { owner: Some(owner.into()), image: format!("image{}", tag % 2), ..sandbox(at) };
+    sandbox.tags.experiment = (tag > 0).then(|| format!("experiment{tag}"));
+    sandbox.tags.labels.extend((tag > 1).then(|| ("run".into(), tag.to_string())));
+    store.insert_sandbox(&sandbox).await.unwrap();
+    for (index, (wait, price)) in steps.iter().enumerate() {
+        at += Duration::from_millis(*wait);
+        let step = |sandbox: &mut Sandbox| match sandbox.state {
+            _ if stops && index + 1 == steps.len() => sandbox.end(EndReason::Idle, None, at),
+            State::Paused => {
+                sandbox.meter.rate = Rate { per_hour: Money::from_nanos(*price) };
+                sandbox.enter(State::Running, at);
+            }
+            _ => sandbox.enter(State::Paused, at),
+        };
+        sandbox = store.update_sandbox(&sandbox.id, step).await.unwrap().unwrap();
+    }
+    sandbox
+}
+
+#[test]
+fn every_grouping_and_every_split_adds_up_to_the_receipts() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let database = runtime.block_on(database());
+    let (store, now) = (&database.store, midnight() + 300 * HOUR);
+    let config = ProptestConfig {
+        cases: 24,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    };
+    let history = (0..4u8, vec((0..150_000_000u64, 0..400_000_000_000i64), 0..6), any::<bool>());
+    proptest!(config, |(histories in vec(history, 1..5), split in 0..900_000_000u64)| runtime.block_on(async {
+        let owner = sandgate_model::SandboxId::random().to_string();
+        let mut receipts = Money::default();
+        for (tag, steps, stops) in &histories {
+            receipts = receipts + play(store, &owner, *tag, steps, *stops).await.meter.cost_at(now);
+        }
+        let total = async |report: Report| -> Money {
+            let rows = store.cost(&Report { owner: Some(owner.clone()), ..report }, now).await.unwrap();
+            rows.values().map(|row| row.cost).sum()
+        };
+        for group_by in ["", "backend", "key,user", "experiment", "image", "label:run", "day", "hour,experiment", "label:run,day,hour"] {
+            assert_eq!(total(report(group_by)).await, receipts, "by {group_by}");
+        }
+        let split = midnight() + Duration::from_millis(split);
+        let (before, after) = (Report { to: split, ..report("day") }, Report { from: split, ..report("") });
+        assert_eq!(total(before).await + total(after).await, receipts);
+    }));
+}

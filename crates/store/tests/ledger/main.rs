@@ -1,0 +1,79 @@
+//! The store against a real database: SQLite, or the Postgres server in `SANDGATE_TEST_POSTGRES`.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod cost;
+mod operations;
+
+use std::{env, time::Duration};
+
+use jiff::Timestamp;
+use sandgate_model::{ByteSize, Placement, Price, Resources, Sandbox, SandboxId, Spec};
+use sandgate_store::{Dimension, Report, Store, StoreError};
+use sqlx::{AnyConnection, AssertSqlSafe, Connection};
+use tempfile::TempDir;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+struct Database {
+    store: Store,
+    url: String,
+    _folder: TempDir,
+}
+
+async fn database() -> Database {
+    sqlx::any::install_default_drivers();
+    // A name that a URL would misread.
+    let folder = TempDir::with_prefix("a b%41?#").unwrap();
+    let url = match env::var("SANDGATE_TEST_POSTGRES") {
+        Err(_) => sandgate_store::sqlite_url(&folder.path().join("ledger.db")),
+        Ok(server) => {
+            let name = format!("ledger_{}", SandboxId::random());
+            run(&server, &format!("CREATE DATABASE {name}")).await;
+            format!("{}/{name}", server.rsplit_once('/').unwrap().0)
+        }
+    };
+    Database { store: Store::open(&url).await.unwrap(), url, _folder: folder }
+}
+
+async fn run(url: &str, statement: &str) {
+    let mut connection = AnyConnection::connect(url).await.unwrap();
+    sqlx::raw_sql(AssertSqlSafe(statement)).execute(&mut connection).await.unwrap();
+}
+
+fn midnight() -> Timestamp {
+    "2027-01-01T00:00Z".parse().unwrap()
+}
+
+/// 2 vCPUs and 4 GiB at E2B's prices.
+fn sandbox(at: Timestamp) -> Sandbox {
+    let resources = Resources { millicpus: 2000, memory: ByteSize::gib(4), ..Resources::default() };
+    let rate = Price::E2B.rate(&resources);
+    let spec = Spec {
+        resources,
+        network: true,
+        own_kernel: false,
+        idle_timeout: HOUR,
+        max_lifetime: HOUR,
+    };
+    Sandbox::new(
+        SandboxId::random(),
+        spec,
+        Placement { backend: "a".into(), ..Placement::default() },
+        rate,
+        at,
+    )
+}
+
+fn report(group_by: &str) -> Report {
+    let group_by =
+        group_by.split_terminator(',').map(|name| name.parse::<Dimension>().unwrap()).collect();
+    Report { owner: None, group_by, from: Timestamp::UNIX_EPOCH, to: Timestamp::MAX }
+}
+
+#[tokio::test]
+async fn a_newer_database_is_refused() {
+    let database = database().await;
+    let bump = "UPDATE _sqlx_migrations SET version = 9999 WHERE version = 1";
+    run(&database.url, bump).await;
+    assert!(matches!(Store::open(&database.url).await, Err(StoreError::Newer(9999))));
+}
