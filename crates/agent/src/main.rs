@@ -6,6 +6,7 @@ mod account;
 mod agent;
 mod bridge;
 mod clock;
+mod enrol;
 mod environment;
 mod execute;
 mod files;

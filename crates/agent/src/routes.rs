@@ -11,7 +11,7 @@ use sandgate_link::{
 
 use crate::{
     agent::{self, Agent},
-    execute, files, session,
+    enrol, execute, files, session,
 };
 
 const MESSAGE_LIMIT: usize = 256 << 20;
@@ -24,6 +24,7 @@ fn route(path: &str, call: Arrival) -> Answer {
         Configure::PATH => call.plain(agent::configure),
         Status::PATH => call.plain(agent::status),
         CollectBusyTime::PATH => call.plain(agent::collect_busy_time),
+        FindAccount::PATH => call.plain(enrol::find),
         Execute::PATH => call.plain(execute::execute),
         OpenSession::PATH => call.plain(session::open),
         RunInSession::PATH => call.plain(session::run),

@@ -63,6 +63,12 @@ impl Keys {
         *self.callers.write() = needed.then(|| callers.collect());
         Ok(())
     }
+
+    /// Acts for a sandbox's owner, unless that key is revoked.
+    pub(crate) fn named(&self, owner: Option<&str>) -> Option<Caller> {
+        let Some(name) = owner else { return Some(Caller { key: None, admin: false }) };
+        self.callers.read().as_ref()?.values().find(|caller| caller.key() == Some(name)).cloned()
+    }
 }
 
 impl Control {

@@ -41,6 +41,10 @@ impl ImageAliases {
         Image { reference: reference.unwrap_or_else(|| name.to_owned()), ..image }
     }
 
+    pub(crate) fn has_alias(&self, name: &str) -> bool {
+        self.exact.contains_key(name)
+    }
+
     /// Backwards, since of two prefixes that match, the longer sorts last.
     fn rewrite(&self, name: &str) -> Option<String> {
         let mut prefixes = self.prefixes.iter().rev();

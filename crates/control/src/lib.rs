@@ -6,7 +6,9 @@
 //! Every public operation takes a [`Caller`], which only [`Control::authenticate`] makes.
 
 mod access;
+mod accounts;
 mod commands;
+mod deadline;
 mod error;
 mod files;
 mod handle;
@@ -22,6 +24,8 @@ mod site;
 mod snapshots;
 mod start;
 mod stop;
+mod templates;
+mod tokens;
 mod upkeep;
 mod usage;
 
@@ -29,6 +33,7 @@ use std::{collections::HashMap, sync::Arc};
 
 pub use access::{Caller, create_key};
 pub use commands::{Command, SessionCommand};
+pub use deadline::TimeLeft;
 pub use error::Error;
 pub use handle::{Handle, Resend, Upload};
 pub use images::ImageAliases;
@@ -43,6 +48,7 @@ pub use sandgate_store::{
 };
 pub use settings::Settings;
 pub use site::Site;
+pub use tokens::{Grant, Ticket};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use usage::{Failures, Period, Receipt};
 
@@ -60,6 +66,8 @@ pub struct Setup {
     pub admin_key: Option<String>,
     /// Demands a key even if none was ever made.
     pub always_need_key: bool,
+    /// Sandboxes' tokens are made from it, so replicas must share it.
+    pub token_secret: String,
 }
 
 pub struct Control {
@@ -69,10 +77,12 @@ pub struct Control {
     images: ImageAliases,
     node: String,
     keys: access::Keys,
+    tokens: tokens::Tokens,
     links: links::Links,
     /// The starts that this replica is carrying out.
     starts: Mutex<HashMap<SandboxId, start::Pending>>,
     machine_locks: pause::MachineLocks,
+    deadline_locks: pause::MachineLocks,
     recorder: Arc<metering::Recorder>,
     /// Work that must finish although its caller hung up.
     tasks: TaskTracker,
@@ -90,9 +100,11 @@ impl Control {
             images: setup.images,
             node: setup.node,
             keys,
+            tokens: tokens::Tokens::new(&setup.token_secret),
             links: Default::default(),
             starts: Default::default(),
             machine_locks: Default::default(),
+            deadline_locks: Default::default(),
             recorder: Default::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),

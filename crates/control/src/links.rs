@@ -5,10 +5,13 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use parking_lot::RwLock;
 use sandgate_backends::{BackendError, Health, Machine};
-use sandgate_link::Link;
+use sandgate_link::{Link, calls::FoundAccount};
 use sandgate_model::{EndReason, Sandbox, SandboxId, State};
 use sandgate_store::Series;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::{
+    sync::{Mutex, OnceCell},
+    time::timeout,
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{Control, Error, Result, Site, now, site::machine_of};
@@ -21,6 +24,7 @@ const STORE_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct Live {
     pub(crate) sandbox: Sandbox,
     pub(crate) series: Arc<Series>,
+    pub(crate) login_account: OnceCell<FoundAccount>,
     site: Arc<Site>,
     link: Mutex<Option<Link>>,
     /// Fires when the sandbox is known to have stopped running. A frozen agent would never say so.
@@ -33,6 +37,10 @@ pub(crate) struct Links(RwLock<HashMap<SandboxId, Arc<Live>>>);
 impl Links {
     pub(crate) fn get(&self, id: &SandboxId) -> Option<Arc<Live>> {
         self.0.read().get(id).cloned()
+    }
+
+    pub(crate) fn ids(&self) -> Vec<SandboxId> {
+        self.0.read().keys().cloned().collect()
     }
 
     /// An entry for the same stretch of running is kept, so that racing callers share one link.
@@ -50,7 +58,14 @@ impl Links {
             known.retired.cancel();
         }
         let series = Arc::new(Series::from(&sandbox));
-        let live = Live { sandbox, series, site, link: link.into(), retired: Default::default() };
+        let live = Live {
+            sandbox,
+            series,
+            login_account: OnceCell::new(),
+            site,
+            link: link.into(),
+            retired: Default::default(),
+        };
         all.entry(live.sandbox.id.clone()).insert_entry(Arc::new(live)).get().clone()
     }
 

@@ -32,26 +32,29 @@ impl Control {
     /// Pausing one that is paused changes nothing.
     pub async fn pause(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
         let sandbox = self.settled(caller, id, None).await?;
-        let site = self.site_of(&sandbox)?.clone();
+        let site = self.site_of(&sandbox)?;
         site.capabilities.pause.ok_or_else(|| site.unsupported("pause a sandbox"))?;
         self.detached(|control| async move {
-            let timer = control.recorder.timer(&sandbox, "pause");
             let _exclusive = control.machine_locks.lock(&sandbox.id).await;
-            let paused = async {
-                let mut sandbox = control.load(&sandbox.id).await?;
-                if sandbox.state == State::Running {
-                    control.collect_busy_time(&sandbox.id).await;
-                    site.backend.pause(&machine_of(&sandbox)).await?;
-                    sandbox = control.record_pause(&sandbox, None).await?;
-                }
-                match sandbox.state {
-                    State::Paused => Ok(sandbox),
-                    _ => Err(Error::wrong_state(&sandbox)),
-                }
-            };
-            timer.finish(paused.await)
+            control.pause_machine(control.load(&sandbox.id).await?).await
         })
         .await
+    }
+
+    /// Takes the row as it is under the machine's lock.
+    pub(crate) async fn pause_machine(&self, mut sandbox: Sandbox) -> Result<Sandbox> {
+        let timer = self.recorder.timer(&sandbox, "pause");
+        let paused = async {
+            if sandbox.state == State::Running {
+                self.site_of(&sandbox)?.backend.pause(&machine_of(&sandbox)).await?;
+                sandbox = self.record_pause(&sandbox, None).await?;
+            }
+            match sandbox.state {
+                State::Paused => Ok(sandbox),
+                _ => Err(Error::wrong_state(&sandbox)),
+            }
+        };
+        timer.finish(paused.await)
     }
 
     /// Returns once it runs. Resuming one that runs changes nothing.
@@ -123,7 +126,7 @@ impl Control {
             if (sandbox.state, sandbox.state_since) == (seen.state, seen.state_since) {
                 sandbox.enter(State::Paused, now());
                 sandbox.detail.clone_from(&detail);
-                sandbox.check_at = Some(sandbox.state_since + self.settings.retention_s.0);
+                sandbox.check_at = Some(self.paused_until(sandbox));
             }
         };
         let paused = self.update_persistently(&seen.id, pause).await;

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use sandgate_link::calls::Env;
-use sandgate_model::{ByteSize, Image, Resources, SandboxId, SnapshotId, Spec, Tags, check_text};
+use sandgate_model::{
+    ByteSize, Image, Resources, SandboxId, SnapshotId, Spec, Tags, Terms, check_text,
+};
 use serde::{Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
@@ -17,6 +19,8 @@ const MAX_GPUS: u32 = 64;
 #[derive(Clone, Default, Serialize)]
 pub struct StartRequest {
     pub origin: Origin,
+    /// What lists and reports call the origin, if not by its image.
+    pub image_name: Option<String>,
     pub id: Option<SandboxId>,
     /// A repeat with the same key gives the same sandbox.
     pub idempotency_key: Option<String>,
@@ -36,6 +40,7 @@ pub struct StartRequest {
     pub startup_timeout: Option<Duration>,
     /// Keeps the files this long after a stop, where the backend can, so that it can be restarted.
     pub keep_stopped_for: Option<Duration>,
+    pub terms: Terms,
     pub env: Env,
     pub tags: Tags,
 }

@@ -126,7 +126,8 @@ impl Control {
         let sandbox = Sandbox {
             owner: launch.owner.clone(),
             tags: request.tags.clone(),
-            image,
+            image: request.image_name.clone().unwrap_or(image),
+            terms: request.terms.clone(),
             keep_stopped_for: keep.map(|time| time.min(self.settings.retention_s.0)),
             request_digest: request.digest(),
             check_at: Some(now() + LEASE),

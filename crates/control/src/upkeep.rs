@@ -21,7 +21,8 @@ const TICK: Duration = Duration::from_millis(250);
 
 pub(crate) fn next_check(sandbox: &Sandbox, idle_for: Duration) -> Timestamp {
     let idle_left = sandbox.spec.idle_timeout.saturating_sub(idle_for);
-    now() + idle_left.min(sandbox.lifetime_left(now())).min(LONGEST_WITHOUT_CHECK)
+    let left = idle_left.min(sandbox.time_to_deadline(now()).unwrap_or(Duration::MAX));
+    now() + left.min(sandbox.lifetime_left(now())).min(LONGEST_WITHOUT_CHECK)
 }
 
 impl Control {
@@ -109,7 +110,7 @@ impl Control {
             }
             State::Running => self.check_running(sandbox).await,
             State::Paused => {
-                let expiry = sandbox.state_since + self.settings.retention_s.0;
+                let expiry = self.paused_until(&sandbox);
                 if expiry > now() {
                     return self.check_again(&sandbox, expiry).await;
                 }
@@ -130,9 +131,12 @@ impl Control {
             _ => Duration::ZERO,
         };
         self.collect_busy_time(&sandbox.id).await;
+        let idle = idle_for >= sandbox.spec.idle_timeout;
         let reason = if sandbox.lifetime_left(now()).is_zero() {
             EndReason::Lifetime
-        } else if idle_for >= sandbox.spec.idle_timeout {
+        } else if sandbox.time_to_deadline(now()).is_some_and(|left| idle || left.is_zero()) {
+            return self.enforce_deadline(&sandbox).await.map(drop);
+        } else if idle {
             EndReason::Idle
         } else {
             return self.check_again(&sandbox, next_check(&sandbox, idle_for)).await;

@@ -83,6 +83,11 @@ id! {
 }
 
 id! {
+    /// Names one build of a template.
+    TemplateId
+}
+
+id! {
     /// Names the gateways that share one database, so that they leave others' machines alone.
     DeploymentId
 }

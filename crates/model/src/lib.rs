@@ -9,8 +9,10 @@ mod size;
 mod snapshot;
 mod spec;
 mod tags;
+mod template;
+mod terms;
 
-pub use id::{DeploymentId, InvalidId, SandboxId, SnapshotId};
+pub use id::{DeploymentId, InvalidId, SandboxId, SnapshotId, TemplateId};
 pub use lifecycle::{EndReason, State};
 pub use money::{Money, Price, Rate};
 pub use sandbox::{MachineState, Meter, Placement, Sandbox, Transition};
@@ -19,6 +21,8 @@ pub use size::{ByteSize, InvalidSize};
 pub use snapshot::Snapshot;
 pub use spec::{Credentials, Image, Keeps, PullPolicy, Resources, Spec};
 pub use tags::{InvalidTag, Labels, Tags, check_text};
+pub use template::{Build, Contents, InvalidTemplateName, Template, TemplateName};
+pub use terms::{Login, Terms};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{EndReason, Money, Rate, SandboxId, Spec, State, Tags};
+use crate::{EndReason, Money, Rate, SandboxId, Spec, State, Tags, Terms};
 
 /// A sandbox that is paused between steps changes state without end.
 const MAX_HISTORY: usize = 64;
@@ -21,6 +21,8 @@ pub struct Sandbox {
     pub image: String,
     /// With the resources that the backend really allocated.
     pub spec: Spec,
+    #[serde(default)]
+    pub terms: Terms,
     pub placement: Placement,
     /// How long its files are kept after a stop, for a restart.
     pub keep_stopped_for: Option<Duration>,
@@ -113,6 +115,7 @@ impl Sandbox {
             tags: Tags::default(),
             image: String::new(),
             spec,
+            terms: Terms::default(),
             placement,
             keep_stopped_for: None,
             request_digest: None,
@@ -168,6 +171,12 @@ impl Sandbox {
 
     pub fn lifetime_left(&self, now: Timestamp) -> Duration {
         self.spec.max_lifetime.saturating_sub(self.lived_at(now))
+    }
+
+    /// `None` unless it runs and has a deadline.
+    pub fn time_to_deadline(&self, now: Timestamp) -> Option<Duration> {
+        let run_for = self.terms.run_for.filter(|_| self.state == State::Running)?;
+        Some(run_for.saturating_sub(between(self.state_since, now)))
     }
 
     fn lived_at(&self, now: Timestamp) -> Duration {

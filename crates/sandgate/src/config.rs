@@ -45,6 +45,7 @@ struct Routing {
 pub(crate) struct Access {
     pub(crate) admin_key: Option<String>,
     pub(crate) always_need_key: bool,
+    pub(crate) token_secret: String,
 }
 
 impl Options {
@@ -102,8 +103,19 @@ impl Config {
         }
 
         let (settings, images) = (self.sandboxes.clone(), self.images.clone());
-        let Access { admin_key, always_need_key } = access;
-        Ok(Control::new(Setup { store, sites, settings, images, node, admin_key, always_need_key })
-            .await?)
+        let Access { admin_key, always_need_key, token_secret } = access;
+        // The salt keeps a tenant from testing guesses at the secret against a token.
+        let token_secret = format!("{deployment}{token_secret}");
+        Ok(Control::new(Setup {
+            store,
+            sites,
+            settings,
+            images,
+            node,
+            admin_key,
+            always_need_key,
+            token_secret,
+        })
+        .await?)
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     logging,
 };
 
-const MIN_ADMIN_KEY_LENGTH: usize = 16;
+const MIN_SECRET_LENGTH: usize = 16;
 
 #[derive(clap::Args)]
 pub(crate) struct Serve {
@@ -30,6 +30,9 @@ pub(crate) struct Serve {
     /// An admin key that is not stored, for where nobody can run `keys create`
     #[arg(long, env = "SANDGATE_ADMIN_KEY", value_name = "KEY", hide_env_values = true)]
     admin_key: Option<String>,
+    /// Makes sandboxes' own tokens; replicas must share it [default: the admin key, or else a file in the data folder]
+    #[arg(long, env = "SANDGATE_TOKEN_SECRET", value_name = "TEXT", hide_env_values = true)]
+    token_secret: Option<String>,
     /// How long calls in flight get to finish after SIGTERM or Ctrl-C
     #[arg(long, env = "SANDGATE_DRAIN_TIMEOUT", default_value_t = 30, value_name = "SECONDS")]
     drain_timeout: u32,
@@ -44,18 +47,28 @@ impl Serve {
         // Each sandbox and each client takes a descriptor, and the usual soft limit is 1,024.
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-        ensure!(
-            self.admin_key.as_ref().is_none_or(|key| key.trim().len() >= MIN_ADMIN_KEY_LENGTH),
-            "the admin key must have at least {MIN_ADMIN_KEY_LENGTH} characters"
-        );
+        for (name, secret) in [("admin key", &self.admin_key), ("token secret", &self.token_secret)]
+        {
+            ensure!(
+                secret.as_ref().is_none_or(|secret| secret.trim().len() >= MIN_SECRET_LENGTH),
+                "the {name} must have at least {MIN_SECRET_LENGTH} characters"
+            );
+        }
 
         let config = self.options.read_config()?;
         let listener = TcpListener::bind(self.listen.trim()).await;
         let listener = listener.with_context(|| format!("cannot listen on {}", self.listen))?;
         let address = listener.local_addr()?;
         let (store, database) = self.options.storage.open().await?;
-        let access =
-            Access { admin_key: self.admin_key, always_need_key: !address.ip().is_loopback() };
+        let token_secret = match self.token_secret.as_ref().or(self.admin_key.as_ref()) {
+            Some(given) => given.trim().to_owned(),
+            None => self.options.storage.token_secret()?,
+        };
+        let access = Access {
+            admin_key: self.admin_key,
+            always_need_key: !address.ip().is_loopback(),
+            token_secret,
+        };
         let control = config.control(&self.options.storage, store, access).await?;
         control.start_upkeep();
 

@@ -2,12 +2,12 @@
 
 use std::{
     env, fs,
-    io::ErrorKind,
+    io::Write,
     os::unix::fs::DirBuilderExt,
     path::{self, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use sandgate_store::Store;
 
 #[derive(clap::Args)]
@@ -53,18 +53,34 @@ impl Storage {
 
     /// Names this data folder. Host names alone would not do: they change, and one host may have several.
     pub(crate) fn node(&self) -> Result<String> {
-        let file = self.make_data_dir()?.join("node");
-        match fs::read_to_string(&file) {
-            Ok(node) => Ok(node.trim().to_owned()),
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                let host = rustix::system::uname();
-                let node =
-                    format!("{}-{:08x}", host.nodename().to_string_lossy(), rand::random::<u32>());
-                fs::write(&file, &node).map(|()| node)
+        let host = rustix::system::uname();
+        let fresh = format!("{}-{:08x}", host.nodename().to_string_lossy(), rand::random::<u32>());
+        self.remembered("node", fresh)
+    }
+
+    /// Not in the database, whose readers could otherwise open every sandbox.
+    pub(crate) fn token_secret(&self) -> Result<String> {
+        let secret = self.remembered("token-secret", format!("{:032x}", rand::random::<u128>()));
+        secret.context("there is nowhere to keep the token secret, so give --token-secret")
+    }
+
+    /// The text of a private file in the data folder, which is `fresh` the first time.
+    fn remembered(&self, name: &str, fresh: String) -> Result<String> {
+        let folder = self.make_data_dir()?;
+        let file = folder.join(name);
+        let read_or_make = || {
+            if !file.exists() {
+                let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
+                draft.write_all(fresh.as_bytes())?;
+                draft.as_file().sync_all()?;
+                // If another gateway came first, its text holds.
+                draft.persist_noclobber(&file).ok();
             }
-            Err(error) => Err(error),
-        }
-        .with_context(|| format!("cannot use {}", file.display()))
+            fs::read_to_string(&file)
+        };
+        let text = read_or_make().with_context(|| format!("cannot use {}", file.display()))?;
+        ensure!(!text.trim().is_empty(), "{} is empty; remove it", file.display());
+        Ok(text.trim().to_owned())
     }
 }
 

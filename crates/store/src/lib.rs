@@ -12,6 +12,7 @@ mod report;
 mod rollups;
 mod sandboxes;
 mod snapshots;
+mod templates;
 
 pub use connect::sqlite_url;
 pub use cost::CostRow;

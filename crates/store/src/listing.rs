@@ -17,6 +17,9 @@ pub struct Filter {
     pub backend: Option<String>,
     pub image: Option<String>,
     pub tags: Tags,
+    pub created_since: Option<jiff::Timestamp>,
+    /// Turns the order round.
+    pub oldest_first: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -70,16 +73,17 @@ impl Store {
     pub async fn sandboxes(&self, filter: &Filter, page: &Page) -> Result<Vec<Sandbox>> {
         let mut parameters = Parameters::default();
         let mut conditions = self.conditions(filter, &mut parameters)?;
+        let (beyond, order) = if filter.oldest_first { (">", "ASC") } else { ("<", "DESC") };
         if let Some(cursor) = &page.after {
             let created_at = parameters.add(cursor.created_at)?;
             let id = parameters.add(cursor.id.to_string())?;
-            conditions += &format!(" AND (created_at, id) < ({created_at}, {id})");
+            conditions += &format!(" AND (created_at, id) {beyond} ({created_at}, {id})");
         }
         let limit = parameters.add(i64::from(page.limit))?;
         let skip = parameters.add(i64::from(page.skip))?;
         let select = format!(
             "SELECT record, check_at FROM sandboxes WHERE {conditions}
-             ORDER BY created_at DESC, id DESC LIMIT {limit} OFFSET {skip}"
+             ORDER BY created_at {order}, id {order} LIMIT {limit} OFFSET {skip}"
         );
         let rows = sqlx::query_as_with(AssertSqlSafe(select), parameters.0);
         rows.fetch_all(&self.reads).await?.into_iter().map(parse).collect()
@@ -122,6 +126,9 @@ impl Store {
         if !filter.states.is_empty() {
             let states: Vec<_> = filter.states.iter().map(|state| format!("'{state}'")).collect();
             conditions.push(format!("state IN ({})", states.join(", ")));
+        }
+        if let Some(since) = filter.created_since {
+            conditions.push(format!("created_at >= {}", parameters.add(since.as_millisecond())?));
         }
         if let Some(ids) = &filter.ids {
             let ids = self.json_strings(&parameters.add(serde_json::to_string(ids)?)?);

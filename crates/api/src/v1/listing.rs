@@ -77,7 +77,7 @@ pub(super) async fn list(
         backend: listing.backend,
         image: listing.image,
         tags: Tags { user: listing.user, ..tags(listing.experiment, listing.label)? },
-        ids: None,
+        ..Filter::default()
     };
     // One more than is shown tells whether there is a next page.
     let page = Page { after: listing.cursor, skip: 0, limit: limit + 1 };

@@ -1,10 +1,12 @@
 //! Every call that the agent answers, each with its reply.
 
+mod account;
 mod command;
 mod file;
 mod sandbox;
 mod session;
 
+pub use account::*;
 pub use command::*;
 pub use file::*;
 pub use sandbox::*;

@@ -1,0 +1,106 @@
+//! A name for something to start sandboxes from.
+
+use std::{fmt, str::FromStr};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{ByteSize, Login, SandboxId, SnapshotId, TemplateId};
+
+const MAX_NAME_LENGTH: usize = 128;
+
+/// One build of a template. A name and tag stand for the newest such build that is ready.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Template {
+    pub id: TemplateId,
+    /// Each key has names of its own.
+    pub owner: Option<String>,
+    pub name: String,
+    pub tags: Vec<String>,
+    pub cpus: Option<f64>,
+    pub memory: Option<ByteSize>,
+    pub login: Login,
+    /// Set if it was saved from a sandbox, and not built.
+    pub saved_from: Option<SandboxId>,
+    pub build: Build,
+    pub log: Vec<(Timestamp, String)>,
+    pub created_at: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Build {
+    Waiting,
+    /// The gateway that builds it keeps moving `lease` ahead.
+    Running {
+        lease: Timestamp,
+    },
+    Ready(Contents),
+    Failed(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Contents {
+    Image(String),
+    Snapshot(SnapshotId),
+}
+
+impl Template {
+    pub fn snapshot(&self) -> Option<&SnapshotId> {
+        match &self.build {
+            Build::Ready(Contents::Snapshot(id)) => Some(id),
+            _ => None,
+        }
+    }
+}
+
+/// `NAME` or `NAME:TAG`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct TemplateName {
+    pub name: String,
+    pub tag: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "expected NAME or NAME:TAG, each 1 to {MAX_NAME_LENGTH} letters, digits, `-`, `_`, `.` or `/`"
+)]
+pub struct InvalidTemplateName;
+
+impl TemplateName {
+    pub const DEFAULT_TAG: &str = "default";
+
+    pub fn tag_or_default(&self) -> &str {
+        self.tag.as_deref().unwrap_or(Self::DEFAULT_TAG)
+    }
+}
+
+impl FromStr for TemplateName {
+    type Err = InvalidTemplateName;
+
+    fn from_str(text: &str) -> Result<Self, InvalidTemplateName> {
+        let checked = |part: &str| {
+            let valid = (1..=MAX_NAME_LENGTH).contains(&part.len())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+            valid.then(|| part.to_owned()).ok_or(InvalidTemplateName)
+        };
+        let mut parts = text.trim().splitn(2, ':').map(checked);
+        Ok(Self { name: parts.next().ok_or(InvalidTemplateName)??, tag: parts.next().transpose()? })
+    }
+}
+
+impl TryFrom<String> for TemplateName {
+    type Error = InvalidTemplateName;
+
+    fn try_from(text: String) -> Result<Self, InvalidTemplateName> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for TemplateName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.name, self.tag_or_default())
+    }
+}

@@ -1,0 +1,67 @@
+//! Templates' records. One that is made of a snapshot goes when the snapshot does.
+
+use sandgate_model::{SnapshotId, Template, TemplateId};
+
+use crate::{Result, Store, parse_all};
+
+impl Store {
+    pub async fn insert_template(&self, template: &Template) -> Result<()> {
+        sqlx::query("INSERT INTO templates VALUES ($1, $2, $3, $4, $5, $6)")
+            .bind(template.id.as_str())
+            .bind(&template.owner)
+            .bind(&template.name)
+            .bind(template.created_at.as_millisecond())
+            .bind(template.snapshot().map(SnapshotId::to_string))
+            .bind(serde_json::to_string(template)?)
+            .execute(&self.writes)
+            .await?;
+        Ok(())
+    }
+
+    /// False if the record is no longer as it was `seen`.
+    pub async fn replace_template(&self, seen: &Template, template: &Template) -> Result<bool> {
+        let replaced = sqlx::query(
+            "UPDATE templates SET snapshot_id = $3, record = $4 WHERE id = $1 AND record = $2",
+        )
+        .bind(seen.id.as_str())
+        .bind(serde_json::to_string(seen)?)
+        .bind(template.snapshot().map(SnapshotId::to_string))
+        .bind(serde_json::to_string(template)?)
+        .execute(&self.writes)
+        .await?;
+        Ok(replaced.rows_affected() > 0)
+    }
+
+    /// One owner's builds under this name, newest first.
+    pub async fn templates(&self, owner: Option<&str>, name: &str) -> Result<Vec<Template>> {
+        let records = sqlx::query_scalar(
+            "SELECT record FROM templates WHERE name = $2 AND COALESCE(owner, '') = $1
+             ORDER BY created_at DESC, id DESC",
+        )
+        .bind(owner.unwrap_or_default())
+        .bind(name)
+        .fetch_all(&self.reads)
+        .await?;
+        parse_all(&records)
+    }
+
+    /// One owner's builds that are made of a snapshot, newest first.
+    pub async fn snapshot_templates(&self, owner: Option<&str>) -> Result<Vec<Template>> {
+        let records = sqlx::query_scalar(
+            "SELECT record FROM templates WHERE snapshot_id IS NOT NULL AND COALESCE(owner, '') = $1
+             ORDER BY created_at DESC, id DESC",
+        )
+        .bind(owner.unwrap_or_default())
+        .fetch_all(&self.reads)
+        .await?;
+        parse_all(&records)
+    }
+
+    pub async fn delete_template(&self, id: &TemplateId) -> Result<()> {
+        sqlx::query("DELETE FROM templates WHERE id = $1")
+            .bind(id.as_str())
+            .execute(&self.writes)
+            .await?;
+        Ok(())
+    }
+}
