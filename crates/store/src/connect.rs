@@ -17,6 +17,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The URL of an SQLite file, given its absolute path.
 pub fn sqlite_url(file: &Path) -> String {
+    // sqlx escapes every character that needs it but this one.
+    let file = file.to_string_lossy().replace('%', "%25");
     SqliteConnectOptions::new().filename(file).create_if_missing(true).to_url_lossy().into()
 }
 
