@@ -4,4 +4,9 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod access;
+mod command_line;
+mod input;
 mod openapi;
+mod process;
+mod reports;

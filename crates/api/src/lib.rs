@@ -4,6 +4,7 @@
 //! [`error::ApiError`], which each dialect renders in its own form.
 
 mod auth;
+mod dashboard;
 mod error;
 mod extract;
 mod openapi;
@@ -41,5 +42,8 @@ pub fn spec() -> utoipa::openapi::OpenApi {
 }
 
 fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::with_openapi(openapi::preamble()).merge(v1::routes()).merge(probes::routes())
+    OpenApiRouter::with_openapi(openapi::preamble())
+        .merge(v1::routes())
+        .merge(probes::routes())
+        .merge(dashboard::routes())
 }

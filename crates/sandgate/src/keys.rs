@@ -1,8 +1,9 @@
 //! `sandgate keys`, which works on the database, so it needs no key itself.
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 
-use crate::storage::Storage;
+use crate::{client::table, storage::Storage};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Keys {
@@ -13,6 +14,14 @@ pub(crate) enum Keys {
         /// Let it see and manage everything
         #[arg(long)]
         admin: bool,
+        #[command(flatten)]
+        storage: Storage,
+    },
+    /// List the keys, without their secrets
+    List {
+        /// Print JSON instead of a table
+        #[arg(long)]
+        json: bool,
         #[command(flatten)]
         storage: Storage,
     },
@@ -30,6 +39,16 @@ impl Keys {
             Self::Create { name, admin, storage } => {
                 let (store, _) = storage.open().await?;
                 println!("{}", sandgate_control::create_key(&store, &name, admin).await?);
+            }
+            Self::List { json, storage } => {
+                let keys = storage.open().await?.0.keys().await?.into_iter().map(|key| {
+                    json!({"name": key.name, "admin": key.admin, "created_at": key.created_at, "revoked_at": key.revoked_at})
+                });
+                table::print(
+                    &keys.collect(),
+                    &["name", "admin", "created_at", "revoked_at"],
+                    json,
+                )?;
             }
             Self::Revoke { name, storage } => {
                 let (store, _) = storage.open().await?;

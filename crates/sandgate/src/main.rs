@@ -3,6 +3,7 @@
 //! Failures here end the program, so they are `anyhow` errors whose chain of causes is printed.
 
 mod backends;
+mod client;
 mod config;
 mod images;
 mod keys;
@@ -12,12 +13,14 @@ mod storage;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 const EXAMPLES: &str = "\
 Examples:
   sandgate serve                                  run sandboxes on this machine
   sandgate serve --backend kubernetes             or on the cluster of your kubeconfig
+  sandgate exec $(sandgate start host) uname -a  start one, and run a command in it
+  sandgate cost --by experiment,day               see what they cost
   sandgate keys create alice                      turn keys on, and print the first
   sandgate images prepare images.txt              pull images ahead of a run";
 
@@ -32,12 +35,16 @@ struct Cli {
 enum Command {
     /// Run the gateway
     Serve(serve::Serve),
+    #[command(flatten)]
+    Client(client::Command),
     /// Manage API keys
     #[command(subcommand)]
     Keys(keys::Keys),
     /// Import or pull images
     #[command(subcommand)]
     Images(images::Images),
+    /// Print the script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[tokio::main]
@@ -45,16 +52,21 @@ async fn main() -> ExitCode {
     // It fails only if there is a provider already.
     #[expect(deprecated, reason = "kube and sqlx are built on ring")]
     rustls::crypto::ring::default_provider().install_default().ok();
-    let outcome = match Cli::parse().command {
-        Command::Serve(serve) => serve.run().await,
-        Command::Keys(keys) => keys.run().await,
-        Command::Images(images) => images.run().await,
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+    run(Cli::parse().command).await.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Client(command) => return command.run().await,
+        Command::Serve(serve) => serve.run().await?,
+        Command::Keys(keys) => keys.run().await?,
+        Command::Images(images) => images.run().await?,
+        Command::Completions { shell } => {
+            clap_complete::generate(shell, &mut Cli::command(), "sandgate", &mut std::io::stdout());
         }
     }
+    Ok(ExitCode::SUCCESS)
 }

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     config::{Access, Options},
-    logging,
+    logging::Logging,
 };
 
 const MIN_SECRET_LENGTH: usize = 16;
@@ -36,14 +36,13 @@ pub(crate) struct Serve {
     /// How long calls in flight get to finish after SIGTERM or Ctrl-C
     #[arg(long, env = "SANDGATE_DRAIN_TIMEOUT", default_value_t = 30, value_name = "SECONDS")]
     drain_timeout: u32,
-    /// RUST_LOG sets the level
-    #[arg(long, env = "SANDGATE_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
-    log_format: logging::Format,
+    #[command(flatten)]
+    logging: Logging,
 }
 
 impl Serve {
     pub(crate) async fn run(self) -> Result<()> {
-        logging::start(self.log_format);
+        let _traces = self.logging.start()?;
         // Each sandbox and each client takes a descriptor, and the usual soft limit is 1,024.
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
@@ -101,7 +100,7 @@ fn announce(url: &str, database: &str, control: &Control) {
     let keys =
         if control.needs_key() { "needed (sandgate keys create NAME)" } else { "not needed" };
     let mut lines = format!(
-        "sandgate listens on {url}\n  API docs  {url}/docs\n  database  {database}\n  keys      {keys}"
+        "sandgate listens on {url}\n  dashboard {url}/\n  API docs  {url}/docs\n  database  {database}\n  keys      {keys}"
     );
     for site in control.sites() {
         lines += &format!("\n  backend   {} ({})", site.name, site.kind);

@@ -1,0 +1,118 @@
+//! The commands that call a running gateway's `/v1`.
+
+mod budgets;
+mod reports;
+mod sandboxes;
+pub(crate) mod table;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow};
+use reqwest::{Method, RequestBuilder, Response, Url};
+use serde_json::Value;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Start a sandbox and print its id
+    Start(sandboxes::Start),
+    /// List sandboxes
+    Ls(sandboxes::Ls),
+    /// Run a command in a sandbox, and exit as it did: with 124 after a timeout, or 125 if it could not be run
+    Exec(sandboxes::Exec),
+    /// Stop sandboxes
+    Stop(sandboxes::Stop),
+    /// Report what sandboxes cost
+    Cost(reports::Report),
+    /// Report how long calls took
+    Latency(reports::Report),
+    /// List, set or delete budgets
+    Budgets(budgets::Budgets),
+}
+
+impl Command {
+    pub(crate) async fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Exec(exec) => return Ok(exec.run().await),
+            Self::Start(start) => start.run().await?,
+            Self::Ls(ls) => ls.run().await?,
+            Self::Stop(stop) => stop.run().await?,
+            Self::Cost(report) => report.cost().await?,
+            Self::Latency(report) => report.latency().await?,
+            Self::Budgets(budgets) => budgets.run().await?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Gateway")]
+pub(crate) struct Gateway {
+    /// Where the gateway is
+    #[arg(long, env = "SANDGATE_URL", default_value = "http://127.0.0.1:8080", value_parser = http_url, global = true, hide_env_values = true)]
+    url: Url,
+    /// Your key, if the gateway needs one
+    #[arg(
+        long,
+        env = "SANDGATE_API_KEY",
+        value_name = "KEY",
+        global = true,
+        hide_env_values = true
+    )]
+    api_key: Option<String>,
+    /// Print JSON instead of a table
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+    #[arg(skip)]
+    http: reqwest::Client,
+}
+
+fn http_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    url.context("expected a URL that begins with http:// or https://")
+}
+
+impl Gateway {
+    /// `path` follows `/v1`. Each segment is escaped.
+    pub(crate) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = self.url.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().push("v1").extend(path);
+        }
+        let key = self.api_key.as_deref().map(str::trim);
+        key.into_iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth)
+    }
+
+    /// A refusal becomes an error with the gateway's own words.
+    pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let address = self.url.origin().ascii_serialization();
+        let silent = || {
+            format!(
+                "no answer from {address}; is `sandgate serve` running there? --url names another"
+            )
+        };
+        let response =
+            request.send().await.map_err(reqwest::Error::without_url).with_context(silent)?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let problem: Value = response.json().await.unwrap_or_default();
+        Err(match problem["detail"].as_str() {
+            _ if status == 401 && self.api_key.is_none() => {
+                anyhow!("this gateway needs a key: set SANDGATE_API_KEY")
+            }
+            Some(detail) => anyhow!("{detail}"),
+            None => anyhow!("{address} answered {status}"),
+        })
+    }
+
+    /// Null for an empty reply.
+    pub(crate) async fn call(&self, request: RequestBuilder) -> Result<Value> {
+        let body = self.send(request).await?.bytes().await?;
+        if body.is_empty() {
+            Ok(Value::Null)
+        } else {
+            serde_json::from_slice(&body).context("that is no sandgate")
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! `start`, `ls`, `exec` and `stop`.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use reqwest::Method;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Gateway, table};
+
+const COLUMNS: [&str; 8] =
+    ["id", "state", "end_reason", "backend", "image", "experiment", "created_at", "cost_usd"];
+
+#[derive(clap::Args, Serialize)]
+pub(crate) struct Start {
+    /// An OCI image, or `host` on the local backend
+    image: String,
+    #[arg(long)]
+    cpus: Option<f64>,
+    /// Such as 512M or 8G
+    #[arg(long)]
+    memory: Option<String>,
+    /// Pin the backend of this name
+    #[arg(long)]
+    backend: Option<String>,
+    #[arg(long)]
+    experiment: Option<String>,
+    #[command(flatten)]
+    #[serde(skip)]
+    gateway: Gateway,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Ls {
+    /// Those that have ended too
+    #[arg(long, short)]
+    all: bool,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    gateway: Gateway,
+}
+
+#[derive(clap::Args, Serialize)]
+struct Selection {
+    /// Only those of this experiment
+    #[arg(long)]
+    experiment: Option<String>,
+    /// Only those with this label
+    #[arg(long, value_name = "NAME=VALUE")]
+    label: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Exec {
+    id: String,
+    /// One string for the shell, or a program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+    /// Run it in the shell of this name, which keeps its state
+    #[arg(long)]
+    session: Option<String>,
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<f64>,
+    #[command(flatten)]
+    gateway: Gateway,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Stop {
+    #[arg(required_unless_present = "Selection", conflicts_with = "Selection")]
+    ids: Vec<String>,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    gateway: Gateway,
+}
+
+impl Start {
+    pub(super) async fn run(self) -> Result<()> {
+        let gateway = &self.gateway;
+        let sandbox =
+            gateway.call(gateway.request(Method::POST, &["sandboxes"]).json(&self)).await?;
+        match sandbox["id"].as_str() {
+            Some(id) if !gateway.json => println!("{id}"),
+            _ => println!("{sandbox:#}"),
+        }
+        Ok(())
+    }
+}
+
+impl Ls {
+    pub(super) async fn run(self) -> Result<()> {
+        let state = (!self.all).then_some("queued,starting,running,paused");
+        let (mut sandboxes, mut cursor) = (Vec::new(), None::<String>);
+        loop {
+            let paging = [("state", state), ("limit", Some("1000")), ("cursor", cursor.as_deref())];
+            let request = self
+                .gateway
+                .request(Method::GET, &["sandboxes"])
+                .query(&self.selection)
+                .query(&paging);
+            let mut page = self.gateway.call(request).await?;
+            sandboxes.append(page["sandboxes"].as_array_mut().context("that is no sandgate")?);
+            cursor = page["next_cursor"].as_str().map(String::from);
+            if cursor.is_none() {
+                return table::print(&sandboxes.into(), &COLUMNS, self.gateway.json);
+            }
+        }
+    }
+}
+
+impl Exec {
+    /// Its own failure has a status of its own, so that a script can tell it from the command's.
+    pub(super) async fn run(self) -> ExitCode {
+        self.execute()
+            .await
+            .unwrap_or_else(|error| {
+                eprintln!("error: {error:#}");
+                125
+            })
+            .into()
+    }
+
+    async fn execute(&self) -> Result<u8> {
+        let command = match (&self.command[..], &self.session) {
+            ([script], _) => json!(script),
+            (argv, None) => json!(argv),
+            (argv, Some(_)) => json!(shlex::try_join(argv.iter().map(String::as_str))?),
+        };
+        let encoding = if self.gateway.json { "text" } else { "base64" };
+        let body = json!({"command": command, "session": self.session, "timeout_s": self.timeout, "output_encoding": encoding});
+        let request = self.gateway.request(Method::POST, &["sandboxes", &self.id, "exec"]);
+        let result = self.gateway.call(request.json(&body)).await?;
+        if self.gateway.json {
+            println!("{result:#}");
+        } else {
+            let stream =
+                |name: &str| BASE64_STANDARD.decode(result[name].as_str().unwrap_or_default());
+            io::stdout().write_all(&stream("stdout")?)?;
+            io::stderr().write_all(&stream("stderr")?)?;
+            if let Some(ending @ ("timeout" | "out_of_memory")) = result["ended"].as_str() {
+                eprintln!("sandgate: the command was ended by: {ending}");
+            }
+        }
+        Ok(result["exit_code"].as_u64().map_or(124, |code| code as u8))
+    }
+}
+
+impl Stop {
+    pub(super) async fn run(self) -> Result<()> {
+        let gateway = &self.gateway;
+        let stopped: Value = if self.ids.is_empty() {
+            let request = gateway.request(Method::DELETE, &["sandboxes"]).query(&self.selection);
+            gateway.call(request).await?["sandboxes"].take()
+        } else {
+            let stops = self
+                .ids
+                .iter()
+                .map(|id| gateway.call(gateway.request(Method::DELETE, &["sandboxes", id])));
+            futures::future::join_all(stops).await.into_iter().collect::<Result<_>>()?
+        };
+        table::print(&stopped, &COLUMNS, gateway.json)
+    }
+}

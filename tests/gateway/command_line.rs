@@ -1,0 +1,57 @@
+//! The commands that call a gateway.
+
+use std::process::Output;
+
+use crate::harness::{Gateway, Value};
+
+fn run(gateway: &Gateway, arguments: &[&str]) -> Output {
+    gateway.cli(arguments).env("SANDGATE_URL", format!("{}/", gateway.url)).output().unwrap()
+}
+
+fn printed(gateway: &Gateway, arguments: &[&str]) -> String {
+    let output = run(gateway, arguments);
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
+}
+
+#[tokio::test]
+async fn a_sandbox_from_start_to_its_cost() {
+    let gateway = Gateway::start().await;
+    let id = printed(&gateway, &["start", "host", "--experiment", "red\x1b[31m"]);
+    let listed = printed(&gateway, &["ls"]);
+    assert!(
+        listed.starts_with("ID") && listed.contains(&id) && !listed.contains('\x1b'),
+        "{listed}"
+    );
+
+    let failed = run(&gateway, &["exec", &id, r"printf '\377'; echo no >&2; exit 3"]);
+    assert_eq!(
+        (failed.status.code(), &failed.stdout[..], &failed.stderr[..]),
+        (Some(3), &b"\xff"[..], &b"no\n"[..])
+    );
+    assert_eq!(printed(&gateway, &["exec", "--session", "s", &id, "echo", "-n", "a  $b"]), "a  $b");
+    assert_eq!(
+        run(&gateway, &["exec", "--timeout", "0.1", &id, "sleep 9"]).status.code(),
+        Some(124)
+    );
+    assert_eq!(run(&gateway, &["exec", "absent", "true"]).status.code(), Some(125));
+
+    assert!(printed(&gateway, &["stop", &id]).contains("stopped"));
+    assert!(!printed(&gateway, &["ls"]).contains(&id));
+    assert!(printed(&gateway, &["ls", "--all"]).contains(&id));
+    let cost: Value =
+        serde_json::from_str(&printed(&gateway, &["cost", "--by", "backend", "--json"])).unwrap();
+    assert_eq!(cost[0]["cost_usd"], gateway.attach(&id.into()).status().await["cost_usd"]);
+    assert!(printed(&gateway, &["latency"]).contains("run_in_session"));
+}
+
+#[tokio::test]
+async fn keys_are_listed_without_their_secrets() {
+    let gateway = Gateway::start().await;
+    let key = gateway.key(&["team", "--admin"]).await;
+    let listed = printed(&gateway, &["keys", "list"]);
+    assert!(listed.contains("team") && !listed.contains(&key), "{listed}");
+    assert!(!run(&gateway, &["keys", "create", "team"]).status.success());
+    assert!(String::from_utf8(run(&gateway, &["ls"]).stderr).unwrap().contains("SANDGATE_API_KEY"));
+    printed(&gateway, &["ls", "--api-key", &key]);
+}
