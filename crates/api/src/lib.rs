@@ -9,6 +9,7 @@ mod error;
 mod extract;
 mod openapi;
 mod probes;
+mod stray_slashes;
 mod text;
 mod trace;
 mod v1;
@@ -29,10 +30,10 @@ pub fn router(app: App) -> Router {
     let (router, spec) = routes().split_for_parts();
     // By default the page would send the spec's address to Swagger's validator.
     let offline = utoipa_swagger_ui::Config::default().validator_url("none");
-    router
+    let router = router
         .merge(SwaggerUi::new("/docs").url("/openapi.json", spec).config(offline))
-        .fallback(error::no_such_route)
-        .method_not_allowed_fallback(error::no_such_method)
+        .method_not_allowed_fallback(error::no_such_method);
+    stray_slashes::forgive(router, app.clone())
         .layer(axum::middleware::from_fn(trace::trace))
         .with_state(app)
 }

@@ -53,7 +53,11 @@ export function stackedBars(periods, spends) {
  * @param {import("./api.js").Latency} row
  */
 export function percentileBars({ p50_ms, p95_ms, p99_ms }) {
-  const bars = [[p99_ms, 0.2], [p95_ms, 0.35], [p50_ms, 1]].map(([ms, opacity]) => {
+  const bars = [
+    [p99_ms, 0.2],
+    [p95_ms, 0.35],
+    [p50_ms, 1],
+  ].map(([ms, opacity]) => {
     const share = Math.min(1, Math.max(0.01, Math.log(ms / 0.1) / Math.log(600_000 / 0.1)));
     return svg("rect", { width: `${100 * share}%`, height: 14, rx: 2, fill: COLOURS[0], opacity });
   });

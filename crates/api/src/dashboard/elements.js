@@ -73,7 +73,11 @@ export function dollars(amount) {
 /** @param {number} ms */
 export function duration(ms) {
   /** @type {[string, number][]} */
-  const units = [["h", 3_600_000], ["min", 60_000], ["s", 1000]];
+  const units = [
+    ["h", 3_600_000],
+    ["min", 60_000],
+    ["s", 1000],
+  ];
   const [unit, size] = units.find(([, size]) => ms >= size) ?? ["ms", 1];
   return `${Number((ms / size).toPrecision(3))} ${unit}`;
 }

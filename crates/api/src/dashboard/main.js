@@ -8,7 +8,14 @@ const REFRESH_MS = 5000;
 
 /** @param {string} selector */
 const find = (selector) => /** @type {HTMLInputElement} */ (document.querySelector(selector));
-const [main, period, problem, signIn, signOut, key] = ["main", "#period", "#problem", "#sign-in", "#sign-out", "#key"].map(find);
+const [main, period, problem, signIn, signOut, key] = [
+  "main",
+  "#period",
+  "#problem",
+  "#sign-in",
+  "#sign-out",
+  "#key",
+].map(find);
 
 /** Counts renderings, so that a slow one does not overwrite a later one. */
 let latest = 0;
@@ -44,12 +51,12 @@ function refreshLater(turn) {
   setTimeout(() => turn === latest && (busy() ? refreshLater(turn) : show()), REFRESH_MS);
 }
 
-signIn.onsubmit = (event) => {
+signIn.addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", key.value.trim());
   key.value = "";
   show();
-};
+});
 signOut.onclick = () => {
   sessionStorage.removeItem("key");
   show();

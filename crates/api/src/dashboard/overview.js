@@ -54,7 +54,9 @@ export async function overview(days) {
  */
 function periodStarts(count, lengthMs) {
   const first = Math.floor(Date.now() / lengthMs) - count + 1;
-  return Array.from({ length: count }, (_, index) => new Date((first + index) * lengthMs).toISOString().replace(".000", ""));
+  return Array.from({ length: count }, (_, index) =>
+    new Date((first + index) * lengthMs).toISOString().replace(".000", ""),
+  );
 }
 
 function firstSteps() {
