@@ -3,15 +3,25 @@
 mod account;
 mod command;
 mod file;
+mod folder;
+mod port;
+mod process;
 mod sandbox;
 mod session;
+mod statistics;
+mod step;
 
 pub use account::*;
 pub use command::*;
 pub use file::*;
+pub use folder::*;
+pub use port::*;
+pub use process::*;
 pub use sandbox::*;
 use serde::{Serialize, de::DeserializeOwned};
 pub use session::*;
+pub use statistics::*;
+pub use step::*;
 
 pub type Env = std::collections::BTreeMap<String, String>;
 

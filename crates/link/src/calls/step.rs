@@ -1,0 +1,38 @@
+//! Several actions in one round trip.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{Env, Once, Outcome, Program, call};
+use crate::Refusal;
+
+/// Carries out actions in order, up to the first that is refused or does not exit with 0. It goes on if
+/// the link drops.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Step {
+    pub once: Once,
+    pub actions: Vec<Action>,
+    pub user: Option<String>,
+    /// Bytes kept of each stream of each command.
+    pub output_cap: usize,
+}
+call!(Step, "/step" => Vec<Result<Done, Refusal>>);
+
+#[derive(Clone, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Write { path: String, data: Bytes },
+    Execute { program: Program, cwd: Option<String>, env: Env, timeout: Option<Duration> },
+    RunInSession { name: String, command: String, timeout: Option<Duration> },
+    Read { path: String },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Done {
+    Wrote(u64),
+    Ran(Outcome),
+    Read(Bytes),
+}
