@@ -2,6 +2,7 @@
 
 pub mod calls;
 mod client;
+pub mod records;
 mod refusal;
 pub mod wire;
 

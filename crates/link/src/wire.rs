@@ -111,9 +111,7 @@ where
         return Err(WireError::TooLong { length, limit });
     }
     let bytes = take(&mut body, &mut unread, length).await?;
-    let mut reader = rmp_serde::Deserializer::from_read_ref(&bytes);
-    reader.set_max_depth(NESTING_LIMIT);
-    let message = T::deserialize(&mut reader)?;
+    let message = parse(&bytes)?;
 
     if !has_payload {
         return Ok((message, stream::empty().boxed()));
@@ -124,6 +122,12 @@ where
         Ok(chunk.map(|chunk| (chunk, body)))
     });
     Ok((message, first.chain(rest).fuse().boxed()))
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(message: &[u8]) -> Result<T, WireError> {
+    let mut reader = rmp_serde::Deserializer::from_read_ref(message);
+    reader.set_max_depth(NESTING_LIMIT);
+    Ok(T::deserialize(&mut reader)?)
 }
 
 async fn take<B>(body: &mut B, unread: &mut Bytes, length: usize) -> Result<Bytes, WireError>

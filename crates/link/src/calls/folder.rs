@@ -1,4 +1,4 @@
-//! Folders and their entries. Each call acts as `user`, or else as the sandbox's user.
+//! Folders and their entries. What a call creates belongs to its `user`, or else to the sandbox's user.
 
 use std::time::{Duration, SystemTime};
 
@@ -35,7 +35,6 @@ pub enum EntryKind {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stat {
     pub path: String,
-    pub user: Option<String>,
 }
 call!(Stat, "/files/stat" => Entry);
 
@@ -43,11 +42,10 @@ call!(Stat, "/files/stat" => Entry);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ListFolder {
     pub path: String,
-    pub user: Option<String>,
     /// 1 for the folder's own entries.
     pub depth: u32,
 }
-call!(ListFolder, "/folders/list" => Vec<Entry>);
+call!(ListFolder, "/folders/list" => Vec<Entry>, at most |_| 64 << 20);
 
 /// Makes a folder and its parents.
 #[derive(Clone, Serialize, Deserialize)]
@@ -77,7 +75,6 @@ call!(Move, "/files/move" => Entry);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Remove {
     pub path: String,
-    pub user: Option<String>,
     /// Without this, a folder must be empty.
     pub recursive: bool,
 }
@@ -87,11 +84,11 @@ call!(Remove, "/files/remove" => ());
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PackFolder {
     pub path: String,
-    pub user: Option<String>,
 }
 call!(PackFolder, "/folders/pack" => ());
 
-/// Unpacks the call's payload, a tar archive, into a folder that is made if need be.
+/// Unpacks the call's payload, a tar archive, into a folder that is made if need be. An archive that is
+/// refused or breaks off changes nothing.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct UnpackFolder {
     pub path: String,
@@ -110,7 +107,6 @@ pub struct Unpacked {
 pub struct Watch {
     pub watcher: String,
     pub path: String,
-    pub user: Option<String>,
     pub recursive: bool,
     /// Fills in [`Change::entry`].
     pub describe: bool,

@@ -71,6 +71,7 @@ pub struct Process {
     pub id: String,
     /// Missing if the program could not be started.
     pub pid: Option<u32>,
+    /// One past 16 KiB is given as the start of its command, with no variables.
     pub spec: ProcessSpec,
     pub started_at: SystemTime,
     pub exit: Option<Exit>,
@@ -133,7 +134,7 @@ call!(WaitProcess, "/processes/wait" => Process);
 /// Running processes and the ended ones that are still remembered, oldest first.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ListProcesses;
-call!(ListProcesses, "/processes/list" => Vec<Process>);
+call!(ListProcesses, "/processes/list" => Vec<Process>, at most |_| 32 << 20);
 
 /// Reads output, as a payload of [`OutputEvent`] records. Nothing that a connected reader has yet to see
 /// is dropped: the process waits for it instead.

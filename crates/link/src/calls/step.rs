@@ -18,7 +18,14 @@ pub struct Step {
     /// Bytes kept of each stream of each command.
     pub output_cap: usize,
 }
-call!(Step, "/step" => Vec<Result<Done, Refusal>>);
+call!(Step, "/step" => Vec<Result<Done, Refusal>>, at most |call| call.budget().saturating_add(4 << 20));
+
+impl Step {
+    /// How much output and file content the whole reply may hold.
+    pub fn budget(&self) -> usize {
+        self.output_cap.saturating_mul(4)
+    }
+}
 
 #[derive(Clone, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -1,0 +1,251 @@
+//! Processes that run on after the call that started them.
+
+mod pipes;
+mod table;
+mod transcript;
+
+use std::{
+    os::fd::AsFd,
+    sync::{Arc, Weak},
+    time::{Duration, Instant, SystemTime},
+};
+
+use rustix::process::Signal;
+use sandgate_link::{
+    Payload, Refusal, RefusalKind,
+    calls::{
+        Channel, Ending, Exit, Input, ListProcesses, Process, ProcessSpec, Program, ReadOutput,
+        ResizeTerminal, Selector, SignalProcess, StartProcess, WaitProcess, WriteInput,
+    },
+    records,
+};
+pub(crate) use table::Table;
+use tokio::{sync::Mutex, time::timeout};
+
+use self::{
+    pipes::{End, Pipes},
+    transcript::Transcript,
+};
+use crate::{
+    agent::{Agent, random},
+    execute, ledger,
+    process::{Child, SpawnError},
+};
+
+const TAG_LIMIT: usize = 256;
+const DESCRIPTION_LIMIT: usize = 16 << 10;
+/// How long a write waits for a process that takes none of its input.
+const INPUT_PATIENCE: Duration = Duration::from_secs(60);
+
+struct Job {
+    id: String,
+    spec: ProcessSpec,
+    started_at: SystemTime,
+    /// Missing if the program could not be started.
+    child: Option<Child>,
+    /// Writers queue here, in the order in which they arrived.
+    input: Mutex<Option<Arc<End>>>,
+    /// Apart from `input`, so that a blocked write does not hold up a resize.
+    terminal: Weak<End>,
+    transcript: Transcript,
+}
+
+impl Job {
+    fn pid(&self) -> Option<u32> {
+        self.child.as_ref().map(|child| child.pid.as_raw_pid().cast_unsigned())
+    }
+
+    fn describe(&self) -> Process {
+        Process {
+            id: self.id.clone(),
+            pid: self.pid(),
+            spec: self.spec.clone(),
+            started_at: self.started_at,
+            exit: self.transcript.exit(),
+            written: self.transcript.written(),
+        }
+    }
+
+    fn ended(&self) -> Refusal {
+        Refusal::new(RefusalKind::NotFound, format!("process {} has ended", self.id))
+    }
+
+    async fn write(&self, mut data: &[u8], close: bool) -> Result<(), Refusal> {
+        let (mut input, length) = (self.input.lock().await, data.len());
+        while !data.is_empty() {
+            let end = input.as_ref().ok_or_else(|| Refusal::invalid("its input is closed"))?;
+            let written = timeout(INPUT_PATIENCE, end.write(data)).await;
+            let Ok(Ok(written)) = written else {
+                let taken = length - data.len();
+                let message = format!("the process stopped reading after {taken} of {length} bytes");
+                return Err(Refusal::new(RefusalKind::Conflict, message));
+            };
+            data = &data[written..];
+        }
+        input.take_if(|_| close);
+        Ok(())
+    }
+}
+
+pub(crate) async fn start(agent: &'static Agent, call: StartProcess) -> Result<Process, Refusal> {
+    let fingerprint = ledger::fingerprint(&call.spec);
+    let begin = || launch(agent, call.spec, call.await_reader).map(|id| async { Ok(id) });
+    let id = ledger::once(agent, call.once, fingerprint, begin).await?;
+    let job = agent.processes.find(&Selector::Id(id)).map_err(|_| {
+        Refusal::new(RefusalKind::OutcomeUnknown, "the process ran, and is no longer remembered")
+    })?;
+    Ok(job.describe())
+}
+
+fn launch(agent: &'static Agent, spec: ProcessSpec, await_reader: bool) -> Result<String, Refusal> {
+    if spec.tag.as_ref().is_some_and(|tag| tag.len() > TAG_LIMIT) {
+        return Err(Refusal::invalid(format!("a tag can have {TAG_LIMIT} bytes at most")));
+    }
+    agent.processes.check_room()?;
+    let (started, oom_kills) = (Instant::now(), agent.oom.kills());
+    let (cwd, user) = (spec.cwd.as_deref(), spec.user.as_deref());
+    let Pipes { input, outputs, childs_ends } = Pipes::open(spec.input, &*agent.account(user)?)
+        .map_err(|error| Refusal::cannot("make the process's pipes or terminal", error))?;
+    let stdio = childs_ends.each_ref().map(|end| end.as_ref().map(AsFd::as_fd));
+
+    let transcript = Transcript::new(await_reader);
+    let (child, script) = match execute::start(agent, &spec.program, cwd, &spec.env, user, stdio) {
+        Ok((child, script)) => (Ok(child), script),
+        Err(SpawnError::Refused(refusal)) => return Err(refusal),
+        Err(SpawnError::Command { status, message }) => {
+            let channel = outputs.last().map_or(Channel::Stderr, |(channel, _)| *channel);
+            transcript.append(channel, (message + "\n").as_bytes());
+            (Err(status), None)
+        }
+    };
+    let job = Arc::new(Job {
+        id: format!("{:016x}", random()),
+        spec: abridged(spec),
+        started_at: SystemTime::now(),
+        child: child.clone().ok(),
+        terminal: input.as_ref().map(Arc::downgrade).unwrap_or_default(),
+        input: Mutex::new(input),
+        transcript,
+    });
+    agent.processes.add(job.clone());
+    for (channel, end) in &outputs {
+        tokio::spawn(end.clone().pump(*channel, job.transcript.clone()));
+    }
+
+    let id = job.id.clone();
+    tokio::spawn(async move {
+        let ending = match child {
+            Ok(child) => execute::wait(agent, &child, job.spec.timeout).await,
+            Err(status) => Ending::Exited(status),
+        };
+        for (channel, end) in outputs {
+            end.drain(channel, &job.transcript);
+        }
+        let ending = agent.oom.explain(ending, oom_kills);
+        job.transcript.finish(Exit { ending, duration: started.elapsed() });
+        agent.processes.retire(&job);
+        drop((script, job.input.lock().await.take()));
+    });
+    Ok(id)
+}
+
+/// A script can be of any length, but a list of processes must stay small.
+fn abridged(mut spec: ProcessSpec) -> ProcessSpec {
+    if rmp_serde::to_vec(&spec).is_ok_and(|bytes| bytes.len() <= DESCRIPTION_LIMIT) {
+        return spec;
+    }
+    let text = match spec.program {
+        Program::Script(text) => text,
+        Program::Argv(argv) => argv.join(" "),
+    };
+    let start = |text: &str| text[..text.floor_char_boundary(DESCRIPTION_LIMIT / 4)].to_owned();
+    spec.program = Program::Script(start(&text));
+    spec.cwd = spec.cwd.as_deref().map(start);
+    spec.env.clear();
+    spec
+}
+
+pub(crate) async fn wait(agent: &Agent, call: WaitProcess) -> Result<Process, Refusal> {
+    let job = agent.processes.find(&call.process)?;
+    if !call.wait.is_zero() {
+        let _ = timeout(call.wait, job.transcript.finished()).await;
+    }
+    Ok(job.describe())
+}
+
+pub(crate) async fn list(agent: &Agent, _: ListProcesses) -> Result<Vec<Process>, Refusal> {
+    Ok(agent.processes.all().iter().map(|job| job.describe()).collect())
+}
+
+pub(crate) async fn read_output(
+    agent: &Agent,
+    call: ReadOutput,
+    _: Payload,
+) -> Result<(Process, Option<Payload>), Refusal> {
+    let job = agent.processes.find(&call.process)?;
+    let process = job.describe();
+    let (from, written) = (call.from.unwrap_or(process.written), process.written);
+    if Channel::BOTH.into_iter().any(|channel| from[channel] > written[channel]) {
+        return Err(Refusal::invalid(format!(
+            "the offset is past the output, which has {} bytes on stdout and {} on stderr",
+            written.stdout, written.stderr
+        )));
+    }
+    let until = (!call.follow && process.exit.is_none()).then_some(written);
+    Ok((process, Some(records::encode(job.transcript.read(from, until)))))
+}
+
+pub(crate) async fn write_input(agent: &'static Agent, call: WriteInput) -> Result<(), Refusal> {
+    let fingerprint = ledger::fingerprint((call.process.to_string(), &call.data, call.close));
+    let begin = || {
+        let job = agent.processes.find(&call.process)?;
+        match job.spec.input {
+            Input::Nothing => return Err(Refusal::invalid("the process was started without input")),
+            Input::Terminal(_) if call.close => {
+                return Err(Refusal::invalid("a terminal can't be closed: send it byte 4"));
+            }
+            _ => {}
+        }
+        // A write that fails may have delivered a part, so the ledger must keep that result too.
+        Ok(async move {
+            tokio::select! {
+                biased;
+                written = job.write(&call.data, call.close) => {
+                    let has_ended = job.transcript.exit().is_some();
+                    Ok(written.map_err(|refusal| if has_ended { job.ended() } else { refusal }))
+                }
+                () = job.transcript.finished() => Ok(Err(job.ended())),
+            }
+        })
+    };
+    ledger::once(agent, call.once, fingerprint, begin).await?
+}
+
+pub(crate) async fn resize(agent: &Agent, call: ResizeTerminal) -> Result<(), Refusal> {
+    let job = agent.processes.find(&call.process)?;
+    if !matches!(job.spec.input, Input::Terminal(_)) {
+        return Err(Refusal::invalid("the process has no terminal"));
+    }
+    let terminal = job.terminal.upgrade().ok_or_else(|| job.ended())?;
+    terminal.resize(call.size).map_err(|error| Refusal::cannot("resize the terminal", error))
+}
+
+pub(crate) async fn signal(agent: &'static Agent, call: SignalProcess) -> Result<bool, Refusal> {
+    let signal = Signal::from_named_raw(call.signal)
+        .ok_or_else(|| Refusal::invalid(format!("there is no signal {}", call.signal)))?;
+    let begin = || {
+        let job = agent.processes.find(&call.process)?;
+        Ok(async move {
+            let Some(child) = &job.child else { return Ok(false) };
+            let was_running = !child.has_ended();
+            if signal == Signal::KILL {
+                child.kill_all().await;
+            } else {
+                child.signal_group(signal);
+            }
+            Ok(was_running)
+        })
+    };
+    let fingerprint = ledger::fingerprint((call.process.to_string(), call.signal));
+    ledger::once(agent, call.once, fingerprint, begin).await
+}

@@ -1,0 +1,231 @@
+//! Whole folders in and out, as streamed tar archives.
+//!
+//! An archive is unpacked into a fresh folder, and moved into place only when all of it has proved sound.
+
+use std::{
+    cell::Cell,
+    error::Error,
+    fs::{self, File, Permissions},
+    io::{self, BufWriter, ErrorKind, Read, Write},
+    os::unix::fs::{OpenOptionsExt, PermissionsExt, lchown},
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use sandgate_link::{
+    Payload, Refusal,
+    calls::{PackFolder, UnpackFolder, Unpacked},
+    wire,
+};
+use tar::{Archive, Builder, EntryType, Header};
+use tokio::sync::mpsc;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use super::{
+    Staging, invalid, locate,
+    relocate::relocate,
+    walk::{Walk, at},
+};
+use crate::{account::Account, agent::Agent, blocking, files::create_folders};
+
+/// Of one entry's names and attributes, which the parser holds in memory.
+const HEADER_LIMIT: u64 = 1 << 20;
+const OWNER_CAN_ENTER_AND_WRITE: u32 = 0o700;
+
+pub(crate) async fn pack(
+    agent: &Agent,
+    call: PackFolder,
+    _: Payload,
+) -> Result<((), Option<Payload>), Refusal> {
+    let folder = locate(agent, &call.path);
+    let walk = Walk::whole(&folder)
+        .map_err(|error| Refusal::cannot(format!("pack {}", call.path), error))?;
+    let (sender, mut chunks) = mpsc::channel(2);
+    let packing = blocking::run(move || {
+        let output = BufWriter::with_capacity(wire::FRAME_SIZE as usize, Outlet(sender));
+        let mut archive = Builder::new(output);
+        write_entries(&mut archive, &folder, walk)?;
+        archive.into_inner()?.flush()
+    });
+    let failure = stream::once(packing).filter_map(async |packed| packed.err().map(Err));
+    let chunks = stream::poll_fn(move |cx| chunks.poll_recv(cx)).map(Ok);
+    Ok(((), Some(chunks.chain(failure).boxed())))
+}
+
+fn write_entries(archive: &mut Builder<impl Write>, folder: &Path, walk: Walk) -> io::Result<()> {
+    for found in walk {
+        let (path, metadata) = found?;
+        let name = path.strip_prefix(folder).map_err(io::Error::other)?;
+        let mut header = Header::new_gnu();
+        header.set_metadata(&metadata);
+        let appended = if metadata.is_dir() {
+            archive.append_data(&mut header, name, io::empty())
+        } else if metadata.is_symlink() {
+            path.read_link().and_then(|target| archive.append_link(&mut header, name, target))
+        } else if metadata.is_file() {
+            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
+            file.and_then(|file| {
+                // The header has promised this length, whatever the workload does meanwhile.
+                let mut content = file.take(metadata.len());
+                archive.append_data(&mut header, name, &mut content)?;
+                let whole = content.limit() == 0;
+                whole.then_some(()).ok_or_else(|| io::Error::other("it shrank while it was read"))
+            })
+        } else {
+            continue;
+        };
+        match appended {
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(at(&path, error)),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+struct Outlet(mpsc::Sender<Bytes>);
+
+impl Write for Outlet {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.blocking_send(Bytes::copy_from_slice(bytes)).map_err(|_| ErrorKind::BrokenPipe)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(crate) async fn unpack(
+    agent: &Agent,
+    call: UnpackFolder,
+    archive: Payload,
+) -> Result<(Unpacked, Option<Payload>), Refusal> {
+    let (target, owner) = (locate(agent, &call.path), agent.account(call.user.as_deref())?);
+    let archive = SyncIoBridge::new(StreamReader::new(archive));
+    let unpacked = blocking::run(move || unpack_into(archive, &target, &owner)).await;
+    let failed = |error| Refusal::cannot(format!("unpack into {}", call.path), error);
+    Ok((unpacked.map_err(failed)?, None))
+}
+
+fn unpack_into(archive: impl Read, target: &Path, owner: &Account) -> io::Result<Unpacked> {
+    let nearest = target.ancestors().find(|folder| folder.exists());
+    let staging = Staging::inside(nearest.ok_or(ErrorKind::NotFound)?)?;
+    let (unpacked, read_only) = stage(archive, &staging.0)?;
+    if !owner.is_the_agents() {
+        hand_over(&staging.0, owner)?;
+    }
+    create_folders(target, owner)?;
+    let target = target.canonicalize()?;
+    let mut moves = Vec::new();
+    plan_moves(&staging.0, &target, &target, &mut moves)?;
+    for (from, to) in moves {
+        relocate(&from, &to).map_err(|error| at(&to, error))?;
+    }
+    for (folder, mode) in read_only.into_iter().rev() {
+        fs::set_permissions(target.join(folder), Permissions::from_mode(mode))?;
+    }
+    Ok(unpacked)
+}
+
+/// Also returns the folders whose modes must wait until they have been filled and moved.
+fn stage(input: impl Read, staging: &Path) -> io::Result<(Unpacked, Vec<(PathBuf, u32)>)> {
+    let allowance = Cell::new(HEADER_LIMIT);
+    let mut archive = Archive::new(Rationed { input, allowance: &allowance });
+    let (mut unpacked, mut read_only) = (Unpacked::default(), Vec::new());
+    for entry in archive.entries()? {
+        let mut entry = entry.map_err(|_| {
+            let count = unpacked.entries;
+            invalid(format!("after {count} entries, this is not a sound, uncompressed tar archive"))
+        })?;
+        let name = entry.path()?.into_owned();
+        let kind = entry.header().entry_type();
+        if matches!(kind, EntryType::Fifo | EntryType::Char | EntryType::Block) {
+            return Err(at(&name, invalid("pipes and devices can't be unpacked")));
+        }
+        allowance.set(entry.size().saturating_add(HEADER_LIMIT));
+        if !entry.unpack_in(staging).map_err(|error| at(&name, innermost(&error)))? {
+            return Err(at(&name, invalid("it would land outside the target")));
+        }
+        allowance.set(HEADER_LIMIT);
+        unpacked.entries += 1;
+        unpacked.bytes += entry.size();
+
+        let mode = entry.header().mode().unwrap_or(0o755) & 0o777;
+        if kind.is_dir() && !mode & OWNER_CAN_ENTER_AND_WRITE != 0 {
+            let folder = staging.join(name.strip_prefix("/").unwrap_or(&name)).canonicalize()?;
+            let inside = folder.strip_prefix(staging).map_err(io::Error::other)?;
+            fs::set_permissions(&folder, Permissions::from_mode(OWNER_CAN_ENTER_AND_WRITE))?;
+            read_only.extend(inside.file_name().map(|_| (inside.to_owned(), mode)));
+        }
+    }
+    // The parser also stops quietly where an archive is cut between two entries.
+    let padding = io::copy(&mut archive.into_inner().input, &mut io::sink())?;
+    if padding == 0 {
+        return Err(invalid("the archive is cut short"));
+    }
+    Ok((unpacked, read_only))
+}
+
+/// The tar library wraps each cause in messages that name the staging folder.
+fn innermost(error: &io::Error) -> io::Error {
+    let causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
+    let cause = causes.last().unwrap_or(error).to_string();
+    match error.kind() {
+        _ if cause.contains("outside of destination") => {
+            invalid("it would land outside the target")
+        }
+        ErrorKind::Other | ErrorKind::NotFound | ErrorKind::AlreadyExists => invalid(cause),
+        kind => io::Error::new(kind, cause),
+    }
+}
+
+fn hand_over(folder: &Path, owner: &Account) -> io::Result<()> {
+    for found in Walk::whole(folder)? {
+        // Only root can give a file away.
+        let _ = lchown(found?.0, Some(owner.uid.as_raw()), Some(owner.gid.as_raw()));
+    }
+    Ok(())
+}
+
+/// Finds the renames that merge `staged` into `existing`, or the clash that forbids it.
+fn plan_moves(
+    staged: &Path,
+    existing: &Path,
+    target: &Path,
+    moves: &mut Vec<(PathBuf, PathBuf)>,
+) -> io::Result<()> {
+    for found in Walk::new(staged, 1)? {
+        let (from, metadata) = found?;
+        let to = existing.join(from.file_name().unwrap_or_default());
+        let clash = |what: &str| Err(at(&to, io::Error::new(ErrorKind::AlreadyExists, what)));
+        match (fs::symlink_metadata(&to), metadata.is_dir()) {
+            (Ok(old), false) if old.is_dir() => return clash("a folder is in the way"),
+            (Err(_), _) | (Ok(_), false) => moves.push((from, to)),
+            (Ok(_), true) if !to.is_dir() => return clash("a file is in the way"),
+            (Ok(_), true) => {
+                let real = to.canonicalize()?;
+                if !real.starts_with(target) {
+                    return Err(at(&to, invalid("this link leads outside the target")));
+                }
+                plan_moves(&from, &real, target, moves)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Reads no more than it has been allowed.
+struct Rationed<'a, R> {
+    input: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.input.read(buffer)?;
+        let left = self.allowance.get().checked_sub(read as u64);
+        self.allowance.set(left.ok_or_else(|| invalid("a header is too long"))?);
+        Ok(read)
+    }
+}

@@ -1,0 +1,101 @@
+//! Several actions in one round trip.
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use sandgate_link::{
+    Refusal, RefusalKind,
+    calls::{
+        Action, Done, Ending, Execute, Once, ReadFile, RunInSession, SessionOptions, Step, WriteFile,
+    },
+};
+
+use crate::{
+    agent::{Agent, random},
+    execute, files,
+    ledger::{self, Kept},
+    session,
+};
+
+const ACTION_LIMIT: usize = 256;
+
+type Results = Vec<Result<Done, Refusal>>;
+
+pub(crate) async fn step(agent: &'static Agent, call: Step) -> Result<Results, Refusal> {
+    if call.actions.len() > ACTION_LIMIT {
+        let message = format!("a step can have {ACTION_LIMIT} actions at most");
+        return Err(Refusal::invalid(message));
+    }
+    let fingerprint = ledger::fingerprint((&call.actions, &call.user));
+    ledger::once(agent, call.once, fingerprint, || Ok(async move { Ok(run(agent, call).await) }))
+        .await
+}
+
+async fn run(agent: &'static Agent, call: Step) -> Results {
+    let (mut room, mut results) = (call.budget(), Vec::new());
+    for action in call.actions {
+        let output_cap = call.output_cap.min(room / 2);
+        let result = act(agent, action, call.user.clone(), output_cap, room).await;
+        let succeeded = match &result {
+            Ok(Done::Ran(outcome)) => outcome.ending == Ending::Exited(0),
+            other => other.is_ok(),
+        };
+        room = room.saturating_sub(result.size());
+        results.push(result);
+        if !succeeded {
+            break;
+        }
+    }
+    results
+}
+
+async fn act(
+    agent: &'static Agent,
+    action: Action,
+    user: Option<String>,
+    output_cap: usize,
+    room: usize,
+) -> Result<Done, Refusal> {
+    // The step's own id is what guards against repeats.
+    let id = (u128::from(random()) << 64 | u128::from(random())).to_ne_bytes();
+    let once = Once { id, chosen_by_caller: false, first_sent: None };
+    match action {
+        Action::Write { path, data } => {
+            let content = stream::iter([Ok(data)]).boxed();
+            Ok(Done::Wrote(files::write(agent, WriteFile { path, user }, content).await?.0.bytes))
+        }
+        Action::Execute { program, cwd, env, timeout } => {
+            let call = Execute { once, program, cwd, env, user, stdin: None, timeout, output_cap };
+            execute::execute(agent, call).await.map(Done::Ran)
+        }
+        Action::RunInSession { name, command, timeout } => {
+            let open_with = Some(SessionOptions { user, ..Default::default() });
+            let merge_output = false;
+            let call =
+                RunInSession { once, name, open_with, command, merge_output, timeout, output_cap };
+            session::run(agent, call).await.map(Done::Ran)
+        }
+        Action::Read { path } => read(agent, path, room).await.map(Done::Read),
+    }
+}
+
+async fn read(agent: &Agent, path: String, room: usize) -> Result<Bytes, Refusal> {
+    let call = ReadFile { path: path.clone(), range: None };
+    let (reading, content) = files::read(agent, call, stream::empty().boxed()).await?;
+    if reading.length > room as u64 {
+        let message =
+            format!("{path} has {} bytes, and this step has room for {room}", reading.length);
+        return Err(Refusal::new(RefusalKind::LimitReached, message));
+    }
+    let chunks = stream::iter(content).flatten().try_collect::<Vec<_>>().await;
+    Ok(chunks.map_err(|error| Refusal::cannot(format!("read {path}"), error))?.concat().into())
+}
+
+impl Kept for Done {
+    fn size(&self) -> usize {
+        match self {
+            Self::Wrote(_) => 0,
+            Self::Ran(outcome) => outcome.size(),
+            Self::Read(content) => content.len(),
+        }
+    }
+}
