@@ -1,6 +1,6 @@
 //! Users, read straight from `/etc/passwd` and `/etc/group`: a static program has no name service.
 
-use std::{fs, io, os::fd::AsFd};
+use std::{collections::HashMap, fs, io, os::fd::AsFd};
 
 use rustix::{
     fs::{Gid, Uid},
@@ -21,7 +21,6 @@ pub(crate) struct Account {
 impl Account {
     /// Takes `USER[:GROUP]`, by name or number, as an image's `USER` does.
     pub(crate) fn look_up(spec: &str) -> Result<Self, Refusal> {
-        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         Self::find(spec, &read("/etc/passwd"), &read("/etc/group"))
     }
 
@@ -74,7 +73,36 @@ pub(crate) fn set_owner(file: impl AsFd, uid: Uid, gid: Gid) -> io::Result<()> {
     }
 }
 
-fn rows(file: &str) -> impl Iterator<Item = Vec<&str>> {
+/// The names of user and group numbers.
+pub(crate) struct Names {
+    users: HashMap<u32, String>,
+    groups: HashMap<u32, String>,
+}
+
+impl Names {
+    pub(crate) fn load() -> Self {
+        // Of two names for one number, the first counts.
+        let names = |path| {
+            let named = |row: Vec<&str>| Some((id(row[2])?, row[0].to_owned()));
+            rows(&read(path)).rev().filter_map(named).collect()
+        };
+        Self { users: names("/etc/passwd"), groups: names("/etc/group") }
+    }
+
+    pub(crate) fn user(&self, uid: u32) -> String {
+        self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
+    }
+
+    pub(crate) fn group(&self, gid: u32) -> String {
+        self.groups.get(&gid).cloned().unwrap_or_else(|| gid.to_string())
+    }
+}
+
+fn read(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+fn rows(file: &str) -> impl DoubleEndedIterator<Item = Vec<&str>> {
     file.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|row| row.len() > 3)
 }
 

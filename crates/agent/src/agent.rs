@@ -15,8 +15,9 @@ use sandgate_link::{
 };
 
 use crate::{
-    account::Account, clock::Clock, environment::Environment, ledger::Ledger, oom::OomCounter,
-    options::Options, process::Children, scratch::Scratch, session::Sessions,
+    account::Account, background, clock::Clock, environment::Environment, folders::Watchers,
+    ledger::Ledger, oom::OomCounter, options::Options, process::Children, scratch::Scratch,
+    session::Sessions,
 };
 
 pub(crate) struct Agent {
@@ -25,8 +26,10 @@ pub(crate) struct Agent {
     pub environment: Environment,
     pub ledger: Ledger,
     pub oom: OomCounter,
+    pub processes: background::Table,
     pub scratch: Scratch,
     pub sessions: Sessions,
+    pub watchers: Watchers,
     boot_id: String,
     user: Arc<Account>,
     working_dir: PathBuf,
@@ -45,8 +48,10 @@ impl Agent {
             environment: Environment::load(&options.state_dir, &user),
             ledger: Ledger::default(),
             oom: OomCounter::open(options.oom_counter),
+            processes: background::Table::default(),
             scratch: Scratch::new(&options.state_dir),
             sessions: Sessions::default(),
+            watchers: Watchers::default(),
             boot_id: format!("{:016x}{:016x}", random(), random()),
             user: Arc::new(user),
             working_dir: std::env::current_dir().unwrap_or_else(|_| "/".into()),

@@ -1,15 +1,17 @@
 //! Remembers commands by id, so that one sent twice runs once.
 
 use std::{
+    any::{Any, TypeId},
     collections::{HashMap, VecDeque},
     hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
     time::Duration,
 };
 
 use parking_lot::Mutex;
 use sandgate_link::{
     Refusal, RefusalKind,
-    calls::{Once, Outcome},
+    calls::{self, Once, Outcome},
 };
 use tokio::{sync::oneshot, time::Instant};
 
@@ -25,7 +27,38 @@ const OUTPUT_KEPT: usize = 16 << 20;
 const TRANSIT: Duration = Duration::from_secs(5);
 
 type Id = [u8; 16];
-type Verdict = Result<Outcome, Refusal>;
+type Verdict = Result<Arc<dyn Kept>, Refusal>;
+
+/// A result that the ledger can keep.
+pub(crate) trait Kept: Any + Send + Sync {
+    /// The bytes of output that it holds.
+    fn size(&self) -> usize {
+        0
+    }
+}
+
+impl Kept for () {}
+impl Kept for bool {}
+impl Kept for String {}
+impl Kept for calls::Entry {}
+
+impl Kept for Outcome {
+    fn size(&self) -> usize {
+        self.stdout.len() + self.stderr.len()
+    }
+}
+
+impl<T: Kept> Kept for Result<T, Refusal> {
+    fn size(&self) -> usize {
+        self.as_ref().map_or(0, T::size)
+    }
+}
+
+impl<T: Kept> Kept for Vec<T> {
+    fn size(&self) -> usize {
+        self.iter().map(T::size).sum()
+    }
+}
 
 pub(crate) fn fingerprint(command: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -36,25 +69,27 @@ pub(crate) fn fingerprint(command: impl Hash) -> u64 {
 /// Runs what `begin` returns, unless the id is known. It goes on if this future is dropped.
 ///
 /// A refusal means that nothing ran, so the id stays free.
-pub(crate) async fn once<F>(
+pub(crate) async fn once<T: Kept + Clone, F>(
     agent: &'static Agent,
     once: Once,
     fingerprint: u64,
     begin: impl FnOnce() -> Result<F, Refusal>,
-) -> Verdict
+) -> Result<T, Refusal>
 where
-    F: Future<Output = Verdict> + Send + 'static,
+    F: Future<Output = Result<T, Refusal>> + Send + 'static,
 {
+    let fingerprint = self::fingerprint((fingerprint, TypeId::of::<T>()));
     let (waiter, verdict) = oneshot::channel();
     if agent.ledger.0.lock().admit(once, fingerprint, waiter)? {
         let (command, busy) = (begin(), agent.clock.busy());
         tokio::spawn(async move {
             let verdict = async { command?.await }.await;
-            agent.ledger.0.lock().settle(once, verdict);
+            agent.ledger.0.lock().settle(once, verdict.map(|result| Arc::new(result) as _));
             drop(busy);
         });
     }
-    verdict.await.expect("every admitted command is settled")
+    let result: Arc<dyn Any> = verdict.await.expect("every admitted command is settled")?;
+    Ok(result.downcast_ref::<T>().expect("the fingerprint covers the type").clone())
 }
 
 #[derive(Default)]
@@ -80,7 +115,7 @@ struct Entry {
 
 enum State {
     Running(Vec<oneshot::Sender<Verdict>>),
-    Finished(Box<Outcome>),
+    Finished(Arc<dyn Kept>),
     Expired,
 }
 
@@ -106,7 +141,7 @@ impl Book {
                     waiters.retain(|waiter| !waiter.is_closed());
                     waiters.push(waiter);
                 }
-                State::Finished(outcome) => drop(waiter.send(Ok(Outcome::clone(outcome)))),
+                State::Finished(outcome) => drop(waiter.send(Ok(outcome.clone()))),
                 State::Expired => return Err(expired()),
             }
             return Ok(false);
@@ -133,14 +168,14 @@ impl Book {
             waiters.into_iter().for_each(|waiter| drop(waiter.send(verdict.clone())));
         }
         let Ok(outcome) = verdict else { return };
-        let (kind, size) = (usize::from(once.chosen_by_caller), size_of_output(&outcome));
+        let (kind, size) = (usize::from(once.chosen_by_caller), outcome.size());
         self.make_room(kind);
         if size > 0 {
             self.held_bytes += size;
             self.holding[kind].push_back(once.id);
         }
         self.finished[kind].push_back(once.id);
-        entry.state = State::Finished(Box::new(outcome));
+        entry.state = State::Finished(outcome);
         self.entries.insert(once.id, entry);
     }
 
@@ -164,11 +199,7 @@ impl Book {
         if let Some(entry) = self.entries.get_mut(&id)
             && let State::Finished(outcome) = std::mem::replace(&mut entry.state, State::Expired)
         {
-            self.held_bytes -= size_of_output(&outcome);
+            self.held_bytes -= outcome.size();
         }
     }
-}
-
-fn size_of_output(outcome: &Outcome) -> usize {
-    outcome.stdout.len() + outcome.stderr.len()
 }

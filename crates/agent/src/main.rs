@@ -4,21 +4,27 @@
 
 mod account;
 mod agent;
+mod background;
+mod blocking;
 mod bridge;
 mod clock;
 mod enrol;
 mod environment;
 mod execute;
 mod files;
+mod folders;
 mod ledger;
 mod listener;
 mod oom;
 mod options;
 mod output;
+mod port;
 mod process;
 mod routes;
 mod scratch;
 mod session;
+mod statistics;
+mod step;
 mod termination;
 
 use std::{error::Error, process::ExitCode};

@@ -11,7 +11,7 @@ use sandgate_link::{
 
 use crate::{
     agent::{self, Agent},
-    enrol, execute, files, session,
+    background, enrol, execute, files, folders, port, session, statistics, step,
 };
 
 const MESSAGE_LIMIT: usize = 256 << 20;
@@ -31,6 +31,26 @@ fn route(path: &str, call: Arrival) -> Answer {
         CloseSession::PATH => call.plain(session::close),
         ReadFile::PATH => call.streamed(files::read),
         WriteFile::PATH => call.streamed(files::write),
+        Step::PATH => call.plain(step::step),
+        StartProcess::PATH => call.plain(background::start),
+        WaitProcess::PATH => call.plain(background::wait),
+        ListProcesses::PATH => call.plain(background::list),
+        ReadOutput::PATH => call.streamed(background::read_output),
+        WriteInput::PATH => call.plain(background::write_input),
+        ResizeTerminal::PATH => call.plain(background::resize),
+        SignalProcess::PATH => call.plain(background::signal),
+        Stat::PATH => call.plain(folders::stat),
+        ListFolder::PATH => call.plain(folders::list),
+        MakeFolder::PATH => call.plain(folders::make),
+        Move::PATH => call.plain(folders::rename),
+        Remove::PATH => call.plain(folders::remove),
+        PackFolder::PATH => call.streamed(folders::pack),
+        UnpackFolder::PATH => call.streamed(folders::unpack),
+        Watch::PATH => call.plain(folders::watch),
+        ReadChanges::PATH => call.plain(folders::read_changes),
+        Unwatch::PATH => call.plain(folders::unwatch),
+        ConnectPort::PATH => call.streamed(port::connect),
+        Measure::PATH => call.plain(statistics::measure),
         _ => {
             let refusal = Refusal::invalid(format!("this sandbox's agent is too old for {path}"));
             std::future::ready(Err(refusal)).boxed()
@@ -45,8 +65,9 @@ pub(crate) async fn answer(
 ) -> Response<Outgoing> {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
-    let _busy = (![Hello::PATH, Status::PATH, CollectBusyTime::PATH].contains(&path))
-        .then(|| agent.clock.busy());
+    let _busy = (![Hello::PATH, Status::PATH, CollectBusyTime::PATH, Measure::PATH]
+        .contains(&path))
+    .then(|| agent.clock.busy());
     route(path, Arrival { agent, body }).await.map(Response::new).unwrap_or_else(|refusal| {
         let mut response = Response::new(wire::encode(&shortened(refusal), None));
         *response.status_mut() = wire::REFUSED;

@@ -4,9 +4,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use sandgate_link::{
     Refusal, RefusalKind,
-    calls::{
-        Action, Done, Ending, Execute, Once, ReadFile, RunInSession, SessionOptions, Step, WriteFile,
-    },
+    calls::{Action, Done, Execute, Once, ReadFile, RunInSession, SessionOptions, Step, WriteFile},
 };
 
 use crate::{
@@ -35,10 +33,7 @@ async fn run(agent: &'static Agent, call: Step) -> Results {
     for action in call.actions {
         let output_cap = call.output_cap.min(room / 2);
         let result = act(agent, action, call.user.clone(), output_cap, room).await;
-        let succeeded = match &result {
-            Ok(Done::Ran(outcome)) => outcome.ending == Ending::Exited(0),
-            other => other.is_ok(),
-        };
+        let succeeded = result.as_ref().is_ok_and(Done::succeeded);
         room = room.saturating_sub(result.size());
         results.push(result);
         if !succeeded {

@@ -61,7 +61,7 @@ fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = String> {
     values.filter_map(|value| key_in(value.to_str().ok()?))
 }
 
-fn key_in(value: &str) -> Option<String> {
+pub(crate) fn key_in(value: &str) -> Option<String> {
     match value.split_once(' ') {
         // A password in the base URL, for clients that can send no header.
         Some((scheme, login)) if scheme.eq_ignore_ascii_case("basic") => {

@@ -10,6 +10,7 @@ mod extract;
 mod openapi;
 mod probes;
 mod stray_slashes;
+mod proxy;
 mod text;
 mod trace;
 mod v1;

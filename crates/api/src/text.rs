@@ -9,3 +9,14 @@ pub(crate) fn escaped(bytes: &[u8]) -> String {
     }
     text
 }
+
+/// How many bytes at the end are the start of a character whose rest is still to come.
+pub(crate) fn unfinished_length(bytes: &[u8]) -> usize {
+    let is_unfinished = |tail| {
+        str::from_utf8(tail)
+            .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+    };
+    (1..=bytes.len().min(3))
+        .find(|length| is_unfinished(&bytes[bytes.len() - length..]))
+        .unwrap_or(0)
+}

@@ -7,8 +7,9 @@ use sandgate_model::SandboxId;
 use sandgate_store::{Key, Store};
 use sha2::{Digest, Sha256};
 
-use crate::{Control, Error, Result, now};
+use crate::{Control, Error, Handle, Result, now};
 
+const PREFIX: &str = "sg_";
 /// No stored key can have this name.
 const CONFIGURED_ADMIN: &str = "(admin)";
 
@@ -87,13 +88,22 @@ impl Control {
     }
 }
 
+impl Handle {
+    /// Whether this text must be kept from the sandbox.
+    pub fn is_gateway_key(&self, secret: &str) -> bool {
+        // The prefix also covers a key that this replica has not heard of yet.
+        secret.trim().starts_with(PREFIX)
+            || self.control.authenticate([secret]).is_ok_and(|caller| caller.key.is_some())
+    }
+}
+
 /// Returns the secret, which cannot be had again. A revoked key's name may be used again, and the new
 /// key then owns what the old one did.
 pub async fn create_key(store: &Store, name: &str, admin: bool) -> Result<String> {
     // Names go into labels and file names, as ids do.
     let name =
         name.parse::<SandboxId>().map_err(|cause| Error::invalid("name", cause))?.to_string();
-    let secret = format!("sg_{}", hex::encode(rand::random::<[u8; 24]>()));
+    let secret = format!("{PREFIX}{}", hex::encode(rand::random::<[u8; 24]>()));
     let key = Key { name, sha256: hash(&secret), admin, created_at: now(), revoked_at: None };
     if store.insert_key(&key).await? {
         Ok(secret)

@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use sandgate_link::calls::{
-    Call, CloseSession, Ending, Env, Execute, Once, OpenSession, Outcome, Program, RunInSession,
-    SessionOptions,
+use sandgate_link::{
+    Refusal,
+    calls::{
+        Action, Call, CloseSession, Done, Ending, Env, Execute, Once, OpenSession, Outcome,
+        Program, RunInSession, SessionOptions, Step,
+    },
 };
 
 use crate::{
@@ -38,17 +41,21 @@ pub struct SessionCommand {
 impl SessionCommand {
     /// Changes the session's directory and variables first, and runs the command only if that worked.
     pub fn after_setting(self, cwd: Option<String>, env: &Env) -> Result<Self> {
+        Ok(Self { command: Self::text_after_setting(self.command, cwd, env)?, ..self })
+    }
+
+    pub fn text_after_setting(command: String, cwd: Option<String>, env: &Env) -> Result<String> {
         if cwd.is_none() && env.is_empty() {
-            return Ok(self);
+            return Ok(command);
         }
         let cd = cwd.map(|cwd| ("cd --", cwd));
         let exports = env.iter().map(|(name, value)| ("export", format!("{name}={value}")));
-        let steps = cd.into_iter().chain(exports).chain([("eval", self.command)]);
+        let steps = cd.into_iter().chain(exports).chain([("eval", command)]);
         let steps = steps.map(|(builtin, word)| match shlex::try_quote(&word) {
             Ok(word) => Ok(format!("{builtin} {word}")),
             Err(cause) => Err(Error::invalid("command", cause)),
         });
-        Ok(Self { command: steps.collect::<Result<Vec<_>>>()?.join(" && "), ..self })
+        Ok(steps.collect::<Result<Vec<_>>>()?.join(" && "))
     }
 }
 
@@ -81,6 +88,18 @@ impl Handle {
 
     pub async fn close_session(&self, name: String) -> Result<()> {
         self.call("close_session", CloseSession { name }, Resend::Freely).await
+    }
+
+    /// Gives a result for each action up to the first that failed.
+    pub async fn step(
+        &self,
+        actions: Vec<Action>,
+        user: Option<String>,
+        idempotency_key: Option<&str>,
+    ) -> Result<Vec<std::result::Result<Done, Refusal>>> {
+        let call =
+            Step { once: once(idempotency_key), actions, user, output_cap: self.output_cap() };
+        self.call("step", call, Resend::WithId(|call| &mut call.once)).await
     }
 
     pub(crate) fn output_cap(&self) -> usize {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use sandgate_link::{
     LinkError, Payload,
-    calls::{Activity, Call, Once, Status},
+    calls::{Activity, Call, Measure, Once, Statistics, Status},
 };
 use sandgate_model::{Sandbox, SandboxId};
 use tokio::time::Instant;
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// A workload can make its agent drop every link, so sending again has an end.
-const MAX_RESENDS: u32 = 50;
+pub(crate) const MAX_RESENDS: u32 = 50;
 
 /// The right to use one sandbox, which was running when this was made.
 #[derive(Clone)]
@@ -71,6 +71,11 @@ impl Handle {
     /// Counts as a call, which restarts the idle clock.
     pub async fn touch(&self) -> Result<Activity> {
         self.call("status", Status { touch: true }, Resend::Freely).await
+    }
+
+    /// A report, which leaves the idle clock running.
+    pub async fn statistics(&self) -> Result<Statistics> {
+        self.call("statistics", Measure, Resend::Freely).await
     }
 
     /// Makes a call, and records it under `operation`.

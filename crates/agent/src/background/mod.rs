@@ -77,7 +77,8 @@ impl Job {
             let written = timeout(INPUT_PATIENCE, end.write(data)).await;
             let Ok(Ok(written)) = written else {
                 let taken = length - data.len();
-                let message = format!("the process stopped reading after {taken} of {length} bytes");
+                let message =
+                    format!("the process stopped reading after {taken} of {length} bytes");
                 return Err(Refusal::new(RefusalKind::Conflict, message));
             };
             data = &data[written..];
@@ -200,7 +201,9 @@ pub(crate) async fn write_input(agent: &'static Agent, call: WriteInput) -> Resu
     let begin = || {
         let job = agent.processes.find(&call.process)?;
         match job.spec.input {
-            Input::Nothing => return Err(Refusal::invalid("the process was started without input")),
+            Input::Nothing => {
+                return Err(Refusal::invalid("the process was started without input"));
+            }
             Input::Terminal(_) if call.close => {
                 return Err(Refusal::invalid("a terminal can't be closed: send it byte 4"));
             }

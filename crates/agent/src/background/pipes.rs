@@ -32,7 +32,10 @@ impl Pipes {
         let ((stdout, stdout_writer), (stderr, stderr_writer)) = (pipe(0o622)?, pipe(0o622)?);
         Ok(Self {
             input: input.map(End::new).transpose()?,
-            outputs: vec![(Channel::Stdout, End::new(stdout)?), (Channel::Stderr, End::new(stderr)?)],
+            outputs: vec![
+                (Channel::Stdout, End::new(stdout)?),
+                (Channel::Stderr, End::new(stderr)?),
+            ],
             childs_ends: [stdin, Some(stdout_writer), Some(stderr_writer)],
         })
     }

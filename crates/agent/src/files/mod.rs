@@ -7,7 +7,7 @@ mod read;
 mod write;
 
 pub(crate) use read::read;
-pub(crate) use write::write;
+pub(crate) use write::{create_folders, write};
 
 fn not_a_file(metadata: &std::fs::Metadata) -> std::io::Error {
     let what = if metadata.is_dir() { "a directory" } else { "a pipe, socket or device" };

@@ -39,7 +39,7 @@ pub(crate) async fn write(
         if bytes <= QUICK_TO_REPLACE {
             draft.commit(&owner)?;
         } else {
-            tokio::task::spawn_blocking(move || draft.commit(&owner)).await??;
+            crate::blocking::run(move || draft.commit(&owner)).await?;
         }
         io::Result::Ok((Written { bytes }, None))
     };

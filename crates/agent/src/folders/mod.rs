@@ -87,7 +87,6 @@ pub(crate) async fn rename(agent: &'static Agent, call: Move) -> Result<Entry, R
 pub(crate) async fn remove(agent: &Agent, call: Remove) -> Result<(), Refusal> {
     let path = named(agent, &call.path)?;
     let removed = match fs::remove_file(&path) {
-
         Err(_) if path.is_dir() && !path.is_symlink() && call.recursive => {
             blocking::run(|| fs::remove_dir_all(path)).await
         }
@@ -132,7 +131,9 @@ fn entry(path: &Path, own: Metadata, names: &Names) -> Entry {
         owner: names.user(metadata.uid()),
         group: names.group(metadata.gid()),
         // Earlier times can't be sent.
-        modified_at: metadata.modified().map_or(SystemTime::UNIX_EPOCH, |time| time.max(SystemTime::UNIX_EPOCH)),
+        modified_at: metadata
+            .modified()
+            .map_or(SystemTime::UNIX_EPOCH, |time| time.max(SystemTime::UNIX_EPOCH)),
         link_target: link_target.map(|target| target.to_string_lossy().into()),
     }
 }

@@ -196,7 +196,8 @@ impl Recorder {
             _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
             ChangeKind::Created => self.cover(path, true).await?,
             ChangeKind::MovedAway => {
-                for (descriptor, _) in self.folders.extract_if(|_, inner| inner.starts_with(&path)) {
+                for (descriptor, _) in self.folders.extract_if(|_, inner| inner.starts_with(&path))
+                {
                     let _ = inotify::remove_watch(&self.inotify, descriptor);
                 }
             }

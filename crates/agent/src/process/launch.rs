@@ -122,6 +122,8 @@ impl Plan<'_> {
     fn carry_out(&mut self) -> Result<std::convert::Infallible, Errno> {
         process::setsid()?;
         stdio::dup2_stdin(self.stdio[0])?;
+        // Has an effect only if that is a terminal.
+        let _ = process::ioctl_tiocsctty(self.stdio[0]);
         stdio::dup2_stdout(self.stdio[1])?;
         stdio::dup2_stderr(self.stdio[2])?;
         // When memory runs out, the kernel should pick any command before the agent.

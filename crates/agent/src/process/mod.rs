@@ -20,7 +20,7 @@ use rustix::{
     process::{Pid, Rlimit, Signal, WaitOptions},
 };
 use sandgate_link::{Refusal, RefusalKind, calls::Ending};
-pub(crate) use tag::Tag;
+pub(crate) use tag::{Tag, all_processes};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::oneshot,

@@ -44,7 +44,7 @@ impl Tag {
 }
 
 /// Parents tend to come first, so they die before they can react to the death of a child.
-fn all_processes() -> impl Iterator<Item = Pid> {
+pub(crate) fn all_processes() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::http::{HeaderMap, StatusCode};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use sandgate_control::{Command, SessionCommand};
 use sandgate_link::calls::{Ending, Outcome, Program, SessionOptions};
 use sandgate_model::Seconds;
@@ -40,7 +41,7 @@ pub(super) struct Exec {
 }
 
 /// Text for the shell, or a program and its arguments.
-#[derive(Deserialize, ToSchema)]
+#[derive(Deserialize, Serialize, ToSchema)]
 #[serde(untagged, expecting = "expected a string, or a list of strings")]
 pub(super) enum CommandLine {
     Script(String),
@@ -167,6 +168,18 @@ impl Encoding {
         match self {
             Self::Text => text::escaped(bytes),
             Self::Base64 => BASE64_STANDARD.encode(bytes),
+        }
+    }
+
+    pub(super) fn decode(self, field: &str, text: String) -> Result<Bytes> {
+        match self {
+            Self::Text => Ok(text.into()),
+            Self::Base64 => {
+                // The `base64` program wraps its lines.
+                let bytes =
+                    BASE64_STANDARD.decode(text.split_ascii_whitespace().collect::<String>());
+                bytes.map(Bytes::from).map_err(|cause| ApiError::invalid(field, cause))
+            }
         }
     }
 }

@@ -1,13 +1,20 @@
 //! sandgate's own API.
 
 mod backends;
+mod events;
 mod exec;
 mod files;
+mod folders;
 mod lifecycle;
 mod listing;
+mod output;
+mod ports;
+mod processes;
 mod receipt;
 mod snapshots;
 mod start;
+mod statistics;
+mod steps;
 mod table;
 mod usage;
 mod view;
@@ -25,7 +32,22 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(lifecycle::resume))
         .routes(routes!(exec::exec))
         .routes(routes!(exec::close_session))
-        .routes(routes!(files::read, files::write))
+        .routes(routes!(steps::step))
+        .routes(routes!(processes::start, processes::list))
+        .routes(routes!(processes::get))
+        .routes(routes!(output::read))
+        .routes(routes!(output::follow))
+        .routes(routes!(processes::input))
+        .routes(routes!(processes::resize))
+        .routes(routes!(processes::signal))
+        .routes(routes!(files::read, files::write, folders::remove))
+        .routes(routes!(folders::stat))
+        .routes(routes!(folders::rename))
+        .routes(routes!(folders::list, folders::make))
+        .routes(routes!(folders::pack, folders::unpack))
+        .routes(routes!(folders::watch))
+        .routes(routes!(statistics::get))
+        .merge(ports::routes())
         .routes(routes!(snapshots::take))
         .routes(routes!(snapshots::fork))
         .routes(routes!(snapshots::list))

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Env, Once, Outcome, Program, call};
+use super::{Ending, Env, Once, Outcome, Program, call};
 use crate::Refusal;
 
 /// Carries out actions in order, up to the first that is refused or does not exit with 0. It goes on if
@@ -42,4 +42,10 @@ pub enum Done {
     Wrote(u64),
     Ran(Outcome),
     Read(Bytes),
+}
+
+impl Done {
+    pub fn succeeded(&self) -> bool {
+        !matches!(self, Self::Ran(outcome) if outcome.ending != Ending::Exited(0))
+    }
 }
