@@ -20,6 +20,7 @@ mod options;
 mod output;
 mod port;
 mod process;
+mod readiness;
 mod routes;
 mod scratch;
 mod session;

@@ -34,7 +34,7 @@ pub(crate) async fn connect(
     let (reader, writer) = connection.into_split();
     let sending = AbortOnDropHandle::new(tokio::spawn(send(upload, writer)));
     // A server that has finished talking may still listen, but a caller who hangs up ends both directions.
-    let half_closed = stream::once(async { sending.detach() }).filter_map(async |()| None);
+    let half_closed = stream::once(async { drop(sending.detach()) }).filter_map(async |()| None);
     Ok(((), Some(ReaderStream::with_capacity(reader, CHUNK).chain(half_closed).boxed())))
 }
 

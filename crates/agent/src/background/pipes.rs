@@ -3,7 +3,7 @@
 use std::{io, mem::MaybeUninit, os::fd::OwnedFd, sync::Arc};
 
 use rustix::{
-    fs::{Mode, OFlags},
+    fs::Mode,
     pipe::PipeFlags,
     pty::{self, OpenptFlags},
     termios::{self, InputModes, OptionalActions, Winsize},
@@ -12,7 +12,7 @@ use sandgate_link::calls::{Channel, Input, TerminalSize};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::transcript::{CHUNK, Transcript};
-use crate::account::Account;
+use crate::{account::Account, readiness};
 
 const LARGEST_PIPE: usize = 1 << 20;
 
@@ -73,8 +73,7 @@ pub(super) struct End(AsyncFd<OwnedFd>);
 
 impl End {
     fn new(fd: OwnedFd) -> io::Result<Arc<Self>> {
-        rustix::fs::fcntl_setfl(&fd, OFlags::NONBLOCK)?;
-        Ok(Arc::new(Self(AsyncFd::new(fd)?)))
+        Ok(Arc::new(Self(readiness::register(fd)?)))
     }
 
     pub(super) async fn write(&self, data: &[u8]) -> io::Result<usize> {

@@ -26,7 +26,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{describe, invalid, locate, walk::Walk};
-use crate::{account::Names, agent::Agent};
+use crate::{account::Names, agent::Agent, readiness};
 
 const WATCHER_LIMIT: usize = 32;
 /// At the limit, a watcher that nobody has read for this long makes way.
@@ -137,7 +137,7 @@ impl Recorder {
         describe: bool,
         backlog: watch::Sender<Backlog>,
     ) -> io::Result<Self> {
-        let inotify = AsyncFd::new(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?)?;
+        let inotify = readiness::register(inotify::init(CreateFlags::CLOEXEC)?)?;
         let (names, folders) = (describe.then(Names::load), HashMap::new());
         let mut recorder = Self { inotify, root: root.clone(), recursive, names, folders, backlog };
         recorder.cover(root, false).await?;
