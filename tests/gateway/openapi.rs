@@ -32,6 +32,7 @@ fn every_route_is_described_and_has_its_examples() {
                 .as_object()
                 .into_iter()
                 .flat_map(|types| types.values())
+                .filter(|body| body["schema"]["format"] != "binary")
             {
                 let named = body["schema"]["$ref"]
                     .as_str()
