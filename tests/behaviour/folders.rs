@@ -113,7 +113,10 @@ async fn a_folder_survives_a_round_trip_and_merges_with_what_is_there() {
     packed.ok();
     assert_eq!(upload(&sandbox, "path=/tmp/to", packed.bytes).await.ok()["entries"], 8);
 
-    assert_eq!(sandbox.sh("cat /tmp/to/sub/mine; rm /tmp/to/sub/mine /tmp/from/pipe").await, "mine");
+    assert_eq!(
+        sandbox.sh("cat /tmp/to/sub/mine; rm /tmp/to/sub/mine /tmp/from/pipe").await,
+        "mine"
+    );
     let survey = "find . -exec stat -c '%N %a' {} + | sort; find . -type f -exec md5sum {} + | sort; stat -c %Y run";
     let survey = async |folder| sandbox.sh(&format!("cd {folder}; {survey}")).await;
     assert_eq!(survey("/tmp/to").await, survey("/tmp/from").await);
@@ -145,7 +148,10 @@ async fn an_archive_that_is_refused_changes_nothing() {
         (b"\x1f\x8b compressed".repeat(99), "uncompressed tar"),
     ] {
         let refused = upload(&sandbox, "path=/tmp/t/in", bytes).await;
-        assert!(refused.status / 100 == 4 && refused.text().contains(cause), "{cause}: {refused:?}");
+        assert!(
+            refused.status / 100 == 4 && refused.text().contains(cause),
+            "{cause}: {refused:?}"
+        );
         assert_eq!(sandbox.sh(survey).await, before, "{cause}");
     }
 

@@ -4,4 +4,8 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod folders;
 mod lifecycle;
+mod ports;
+mod processes;
+mod steps;

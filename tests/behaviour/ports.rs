@@ -109,7 +109,8 @@ async fn an_upgraded_connection_carries_bytes_both_ways() {
     let gateway = Gateway::start().await;
     let sandbox = serving(&gateway).await;
     let request = sandbox.request(Method::GET, &format!("{HTTP}/socket"));
-    let request = request.header("Connection", "keep-alive, Upgrade").header("Upgrade", "websocket");
+    let request =
+        request.header("Connection", "keep-alive, Upgrade").header("Upgrade", "websocket");
     let response = request.send().await.unwrap();
     assert_eq!(response.headers()["upgrade"], "websocket");
     let mut socket = response.upgrade().await.unwrap();

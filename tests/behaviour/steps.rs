@@ -31,10 +31,18 @@ async fn a_step_stops_at_its_first_failure() {
     let after = json!({"write": {"path": "/tmp/after", "content": ""}});
     for (action, pointer, expected) in [
         (json!({"exec": {"command": "exit 3"}}), "/exec/exit_code", json!(3)),
-        (json!({"exec": {"command": "sleep 60", "timeout_s": 0.2}}), "/exec/ended", json!("timeout")),
+        (
+            json!({"exec": {"command": "sleep 60", "timeout_s": 0.2}}),
+            "/exec/ended",
+            json!("timeout"),
+        ),
         (json!({"read": {"path": "/missing"}}), "/error/code", json!("not_found_in_sandbox")),
         (json!({"read": {"path": "/tmp/huge"}}), "/error/code", json!("limit_reached")),
-        (json!({"write": {"path": "/tmp", "content": ""}}), "/error/code", json!("invalid_request")),
+        (
+            json!({"write": {"path": "/tmp", "content": ""}}),
+            "/error/code",
+            json!("invalid_request"),
+        ),
     ] {
         let step = sandbox.post("/steps", json!({"actions": [action, after]})).await.ok();
         assert_eq!((&step["ok"], step["results"].as_array().unwrap().len()), (&json!(false), 1));

@@ -9,12 +9,14 @@
 #![allow(dead_code, unreachable_pub, unused_imports, reason = "each suite uses a part of it")]
 
 mod client;
+mod events;
 mod gateway;
 mod sandbox;
 
 use std::{env, time::Duration};
 
 pub use client::{Client, Reply};
+pub use events::Events;
 pub use gateway::{Builder, Gateway};
 pub use sandbox::{Output, Sandbox};
 pub use serde_json::{Value, json};

@@ -7,6 +7,7 @@ use std::{
     error::Error,
     fs::{self, File, Permissions},
     io::{self, BufWriter, ErrorKind, Read, Write},
+    mem::ManuallyDrop,
     os::unix::fs::{OpenOptionsExt, PermissionsExt, lchown},
     path::{Path, PathBuf},
 };
@@ -43,10 +44,12 @@ pub(crate) async fn pack(
         .map_err(|error| Refusal::cannot(format!("pack {}", call.path), error))?;
     let (sender, mut chunks) = mpsc::channel(2);
     let packing = blocking::run(move || {
-        let output = BufWriter::with_capacity(wire::FRAME_SIZE as usize, Outlet(sender));
-        let mut archive = Builder::new(output);
+        let mut output = BufWriter::with_capacity(wire::FRAME_SIZE as usize, Outlet(sender));
+        // Dropping the builder would write the end mark, and make a broken archive look whole.
+        let mut archive = ManuallyDrop::new(Builder::new(&mut output));
         write_entries(&mut archive, &folder, walk)?;
-        archive.into_inner()?.flush()
+        archive.finish()?;
+        output.flush()
     });
     let failure = stream::once(packing).filter_map(async |packed| packed.err().map(Err));
     let chunks = stream::poll_fn(move |cx| chunks.poll_recv(cx)).map(Ok);
@@ -145,7 +148,7 @@ fn stage(input: impl Read, staging: &Path) -> io::Result<(Unpacked, Vec<(PathBuf
         }
         allowance.set(entry.size().saturating_add(HEADER_LIMIT));
         if !entry.unpack_in(staging).map_err(|error| at(&name, innermost(&error)))? {
-            return Err(at(&name, invalid("it would land outside the target")));
+            return Err(at(&name, outside()));
         }
         allowance.set(HEADER_LIMIT);
         unpacked.entries += 1;
@@ -167,14 +170,19 @@ fn stage(input: impl Read, staging: &Path) -> io::Result<(Unpacked, Vec<(PathBuf
     Ok((unpacked, read_only))
 }
 
+fn outside() -> io::Error {
+    invalid("it would reach outside the target")
+}
+
 /// The tar library wraps each cause in messages that name the staging folder.
 fn innermost(error: &io::Error) -> io::Error {
     let causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
-    let cause = causes.last().unwrap_or(error).to_string();
+    let mut causes: Vec<_> = causes.map(ToString::to_string).collect();
+    if causes.iter().any(|cause| cause.contains("outside of destination")) {
+        return outside();
+    }
+    let cause = causes.pop().unwrap_or_default();
     match error.kind() {
-        _ if cause.contains("outside of destination") => {
-            invalid("it would land outside the target")
-        }
         ErrorKind::Other | ErrorKind::NotFound | ErrorKind::AlreadyExists => invalid(cause),
         kind => io::Error::new(kind, cause),
     }
