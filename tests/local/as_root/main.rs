@@ -1,0 +1,26 @@
+//! The local backend under each kind of user, and in unusual places. Needs root: `.ci/local` runs it.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+#[path = "../../harness/mod.rs"]
+mod harness;
+
+#[macro_use]
+#[path = "../checks/mod.rs"]
+mod checks;
+
+mod accounts;
+mod limits;
+mod places;
+mod setups;
+
+mod as_root {
+    every_check!(crate::setups::root());
+}
+
+mod with_subordinate_ids {
+    every_check!(crate::setups::user_with_subordinate_ids());
+}
+
+mod with_one_id {
+    every_check!(crate::setups::user_with_one_id());
+}

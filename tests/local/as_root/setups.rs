@@ -1,0 +1,38 @@
+//! Gateways in mount namespaces of their own, so that the machine's accounts and mounts stay as they are.
+
+use std::process::Command;
+
+use crate::harness::{Builder, Gateway};
+
+/// The executable is opened first, since `nobody` may be unable to reach it. The gateway thus also
+/// inherits a stray descriptor, and a strict umask, neither of which may reach a sandbox.
+const AS_NOBODY: &str = r#"
+    printf '%s\n' "$GRANT" > "$scratch/grant"
+    mount --bind "$scratch/grant" /etc/subuid
+    mount --bind "$scratch/grant" /etc/subgid
+    chown 65534:65534 "$scratch" "$SANDGATE_CONFIG"
+    umask 077
+    exec setpriv --reuid 65534 --regid 65534 --clear-groups /proc/self/fd/99 "$@" 99<"$0""#;
+
+pub(crate) fn root() -> Builder {
+    assert!(rustix::process::geteuid().is_root(), "these tests need root");
+    Gateway::builder()
+}
+
+pub(crate) fn user_with_subordinate_ids() -> Builder {
+    after(AS_NOBODY).env("GRANT", "nobody:3000000:65536")
+}
+
+pub(crate) fn user_with_one_id() -> Builder {
+    after(AS_NOBODY).env("GRANT", "")
+}
+
+/// Runs `script` first, with `$scratch` set to the folder that holds the data folder.
+pub(crate) fn after(script: &str) -> Builder {
+    root().env("SETUP", script).adjust(|gateway| {
+        let script = r#"scratch=$(dirname "$SANDGATE_CONFIG"); eval "$SETUP"; exec "$0" "$@""#;
+        let mut wrapper = Command::new("unshare");
+        wrapper.args(["--mount", "bash", "-ec", script]).arg(gateway.get_program());
+        wrapper
+    })
+}
