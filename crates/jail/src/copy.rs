@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use rustix::{
     fs::{
         AtFlags, CWD, FileType, Mode, SeekFrom, Timespec, Timestamps, XattrFlags, copy_file_range,
-        lgetxattr, llistxattr, lsetxattr, mknodat, seek, utimensat,
+        lgetxattr, llistxattr, llistxattr_query, lsetxattr, mknodat, seek, utimensat,
     },
     io::Errno,
 };
@@ -152,7 +152,7 @@ fn content(from: &File, to: &File, length: u64) -> io::Result<()> {
 }
 
 fn attributes(from: &Path, to: &Path) -> io::Result<()> {
-    let mut names = vec![0; llistxattr(from, &mut [0u8; 0])?];
+    let mut names = vec![0; llistxattr_query(from)?];
     if names.is_empty() {
         return Ok(());
     }

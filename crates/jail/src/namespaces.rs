@@ -2,13 +2,13 @@
 
 use std::{
     fs,
-    io::{self, PipeReader, PipeWriter, Read, Write},
+    io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write},
     os::fd::{AsRawFd, BorrowedFd},
     path::PathBuf,
     process::{self, Command},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::{
     process::{
         Gid, Pid, Signal, Uid, WaitId, WaitIdOptions, getegid, geteuid,
@@ -39,7 +39,7 @@ pub(crate) struct Gate(PipeReader);
 
 /// Goes on as the sandboxes' root, in a child. The caller's process waits, and exits as the child does.
 pub(crate) fn become_root(ids: Ids) -> Result<()> {
-    match fork(UnshareFlags::NEWUSER, None).context(REMEDY)? {
+    match fork(UnshareFlags::NEWUSER, None)? {
         Side::Parent(mut child) => {
             child.map(ids)?;
             child.release()?;
@@ -54,7 +54,7 @@ pub(crate) fn become_root(ids: Ids) -> Result<()> {
 
 /// Forks into new namespaces and, if one is given, a version 2 cgroup. This must be the only thread.
 #[expect(unsafe_code, reason = "no safe wrapper forks")]
-pub(crate) fn fork(namespaces: UnshareFlags, cgroup: Option<BorrowedFd>) -> io::Result<Side> {
+pub(crate) fn fork(namespaces: UnshareFlags, cgroup: Option<BorrowedFd>) -> Result<Side> {
     let (reader, writer) = io::pipe()?;
     let (flags, signal) = (u64::from(namespaces.bits()), libc::SIGCHLD as u64);
     // SAFETY: with no stack given, both calls act as `fork` does, and no other thread can hold a lock.
@@ -70,7 +70,11 @@ pub(crate) fn fork(namespaces: UnshareFlags, cgroup: Option<BorrowedFd>) -> io::
         }
     };
     if forked < 0 {
-        return Err(io::Error::last_os_error());
+        let error = io::Error::last_os_error();
+        return Err(match error.kind() {
+            ErrorKind::WouldBlock | ErrorKind::OutOfMemory => error.into(),
+            _ => anyhow!("the kernel answered `{error}`; {REMEDY}"),
+        });
     }
     Ok(match Pid::from_raw(forked as i32) {
         Some(pid) => Side::Parent(Child { pid, gate: writer }),

@@ -15,12 +15,9 @@ async fn memory_is_limited_in_total_and_the_agent_survives() {
     let one_large = sandbox.run("dd if=/dev/zero of=/dev/null count=1 bs=256M").await;
     assert_eq!(one_large.ended, "out_of_memory");
 
-    // Each is smaller than the agent, and holds its buffer until all have one or one is killed.
-    let many_small = r#"for _ in $(seq 100); do
-            { dd if=/dev/zero count=1 bs=1M status=none; [ $? = 137 ] && touch /killed; } | sleep 600 &
-        done; wait"#;
-    let crowd = sandbox.exec(json!({"command": many_small, "timeout_s": 3})).await;
-    assert_ne!(crowd.exit_code, Some(0));
+    // Each is smaller than the agent, and holds its buffer until it is killed.
+    let crowd = "for _ in $(seq 100); do dd if=/dev/zero count=1 bs=1M | sleep 600 & done; wait";
+    assert_ne!(sandbox.exec(json!({"command": crowd, "timeout_s": 3})).await.ended, "exited");
     let shared = sandbox.run("head -c 128M /dev/zero > /dev/shm/fill").await;
     assert_ne!(shared.exit_code, Some(0));
     assert_eq!(sandbox.sh("echo alive").await, "alive");

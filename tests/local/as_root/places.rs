@@ -48,6 +48,19 @@ async fn private_files_under_usr_local_stay_hidden() {
 }
 
 #[tokio::test]
+async fn mounts_under_usr_are_left_out_for_any_user() {
+    let mount = "mount -t tmpfs none /usr/lib/apt; touch /usr/lib/apt/mounted";
+    for script in [mount.to_owned(), format!("{mount}\n{}", setups::AS_NOBODY)] {
+        let gateway = setups::after(&script).start().await;
+        let sandbox = gateway.sandbox().await;
+        sandbox.sh("test ! -e /usr/lib/apt/mounted && test ! -e /usr/src && rm /usr/bin/yes").await;
+        let copy =
+            gateway.attach(&sandbox.post("/fork", json!({})).await.ok()["sandboxes"][0]["id"]);
+        copy.sh("python3 -c 'import json' && test ! -e /usr/bin/yes").await;
+    }
+}
+
+#[tokio::test]
 async fn a_data_folder_on_tmpfs_works() {
     let mount =
         r#"mkdir -p "$scratch/data"; mount -t tmpfs -o noexec,nosuid,nodev none "$scratch/data""#;

@@ -6,7 +6,7 @@ use crate::harness::{Builder, Gateway};
 
 /// The executable is opened first, since `nobody` may be unable to reach it. The gateway thus also
 /// inherits a stray descriptor, and a strict umask, neither of which may reach a sandbox.
-const AS_NOBODY: &str = r#"
+pub(crate) const AS_NOBODY: &str = r#"
     printf '%s\n' "$GRANT" > "$scratch/grant"
     mount --bind "$scratch/grant" /etc/subuid
     mount --bind "$scratch/grant" /etc/subgid

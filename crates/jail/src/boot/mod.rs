@@ -17,7 +17,7 @@ use std::{
         fd::{AsFd, AsRawFd, OwnedFd},
         unix::{net::UnixListener, process::CommandExt},
     },
-    path::Path,
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -32,7 +32,7 @@ use rustix::{
 use sandgate_jail::{Cgroup, Ids, Plan, entry};
 
 use self::root::{MachineFolders, Sources};
-use crate::namespaces::{self, Child, REMEDY, Side, path_of};
+use crate::namespaces::{self, Child, Side, path_of};
 
 /// The cgroup namespace follows, once the init is in its cgroup.
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
@@ -62,12 +62,12 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
     let (unified, task_lists) = match &plan.cgroup {
         Some(Cgroup::V2(folder)) => (Some(File::open(folder)?), Vec::new()),
         Some(cgroup) => {
-            let open = |folder: &std::path::PathBuf| File::create(folder.join("tasks"));
+            let open = |folder: &PathBuf| File::create(folder.join("tasks"));
             (None, cgroup.folders().into_iter().map(open).collect::<io::Result<_>>()?)
         }
         None => (None, Vec::new()),
     };
-    match namespaces::fork(NAMESPACES, unified.as_ref().map(File::as_fd)).context(REMEDY)? {
+    match namespaces::fork(NAMESPACES, unified.as_ref().map(File::as_fd))? {
         Side::Parent(init) => {
             drop((unified, task_lists, output));
             keep(init, ids, machine, record, printed, File::create(folder.join(entry::LOG))?)

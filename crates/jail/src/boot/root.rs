@@ -38,8 +38,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 
 const OVERLAY_REMEDY: &str = "that takes Linux 5.11 or later, and a data folder on ext4, XFS, Btrfs \
     or, from Linux 6.6, tmpfs";
-const MACHINE_REMEDY: &str = "the image `host` cannot share a folder that has mounts inside it unless \
-    the gateway is root; use another image";
+const MACHINE_REMEDY: &str = "the image `host` cannot share this folder of the machine's; use \
+    another image";
 const PROC_REMEDY: &str = "the gateway's own /proc and /sys must have no part masked; run a container \
     with --privileged";
 

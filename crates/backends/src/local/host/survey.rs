@@ -16,8 +16,11 @@ const PACKAGE_DATABASE: &str = "/var/lib/dpkg";
 /// The places under `/usr` where people keep settings, data and their own projects.
 const PRIVATE: &str = "/usr/etc /usr/home /usr/src /usr/var /usr/local/etc /usr/local/src /usr/local/var /usr/local/www";
 
-/// How deep `/usr/local` is searched for private files: far enough to reach `site-packages`.
+/// How deep the folders of `/usr/local` are writable for any gateway: far enough for `site-packages`.
 const LOCAL_DEPTH: usize = 3;
+
+/// A folder is taken apart only if the files directly in it, which are then copied, are this small.
+const MAX_LOOSE_BYTES: u64 = 16 << 20;
 
 /// What programs need from `/etc`. A trailing `*` matches any ending.
 const SETTINGS: &str = "adduser.conf alternatives apt/keyrings apt/preferences.d apt/sources.list* \
@@ -54,21 +57,23 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    pub(super) fn take(data_dir: &Path, with_packages: bool) -> Self {
+    pub(super) fn take(data_dir: &Path, as_root: bool) -> Self {
         let mut survey = Self { mounts: vec!["/".into()], entries: BTreeMap::new() };
-        for path in paths(PROGRAMS).chain(with_packages.then_some(Path::new(PACKAGE_DATABASE))) {
-            match fs::read_link(path) {
-                Ok(target) => survey.add(path, Entry::Link(target)),
-                Err(_) if path.is_dir() => survey.mounts.push(path.into()),
-                Err(_) => {}
+        let table = fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+        let mounted: Vec<_> =
+            table.lines().filter_map(|line| line.split(' ').nth(4)).map(Path::new).collect();
+        let in_the_way = if as_root { &[] } else { &mounted[..] };
+        let local = Some(Path::new("/usr/local")).filter(|local| mounted.contains(local));
+        for path in
+            paths(PROGRAMS).chain(local).chain(as_root.then_some(Path::new(PACKAGE_DATABASE)))
+        {
+            if let Ok(metadata) = fs::symlink_metadata(path) {
+                survey.share(path, &metadata, in_the_way);
             }
         }
-        let device = |path| fs::symlink_metadata(path).map(|metadata| metadata.dev()).ok();
-        if device("/usr/local").is_some_and(|local| Some(local) != device("/usr")) {
-            survey.mounts.push("/usr/local".into());
-        }
-        survey.screen(Path::new("/usr"), 1);
-        survey.screen(Path::new("/usr/local"), LOCAL_DEPTH);
+        // Below that, the files outside `/usr/local` are the distribution's.
+        survey.screen(Path::new("/usr"), 2, 1);
+        survey.screen(Path::new("/usr/local"), usize::MAX, LOCAL_DEPTH);
         survey.add_settings();
         survey.add_accounts();
         for folder in paths(EMPTY_FOLDERS) {
@@ -117,26 +122,49 @@ impl Survey {
         self.entries.insert(path.into(), entry);
     }
 
-    /// Hides a path if it lies in a shared folder. Nothing else is visible to begin with.
-    fn hide(&mut self, path: &Path) {
-        if self.mount_above(path).and_then(Path::parent).is_some() {
-            self.entries.retain(|other, _| !other.starts_with(path));
-            self.mounts.retain(|mount| !mount.starts_with(path));
-            self.add(path, Entry::Hidden);
+    /// Only root can overlay a folder that has mounts inside it, as `/usr/lib` has under WSL. For other
+    /// users such a folder is put together from its parts, without those mounts.
+    fn share(&mut self, path: &Path, metadata: &fs::Metadata, mounted: &[&Path]) {
+        if !metadata.is_dir() {
+            return self.copy(path, metadata);
+        }
+        let has_mounts = mounted.iter().any(|mount| mount.starts_with(path) && *mount != path);
+        let loose_bytes = || children(path).map(|(_, metadata)| metadata.len()).sum::<u64>();
+        if !has_mounts || loose_bytes() > MAX_LOOSE_BYTES {
+            return self.mounts.push(path.into());
+        }
+        for (part, metadata) in children(path) {
+            if is_public(&metadata) && !mounted.contains(&part.as_path()) {
+                self.share(&part, &metadata, mounted);
+            }
         }
     }
 
-    /// Hides what not everybody may read, and gives the folders to the sandbox's root, so that it can
-    /// add files to them whoever owns the machine's.
-    fn screen(&mut self, folder: &Path, depth: usize) {
-        for (path, metadata) in children(folder).filter(|_| !folder.is_symlink()) {
+    /// Hides a path if it lies among the programs. Nothing else is visible to begin with.
+    fn hide(&mut self, path: &Path) {
+        if paths(PROGRAMS).any(|shared| path.starts_with(shared) && path != shared) {
+            self.entries.retain(|other, _| !other.starts_with(path));
+            self.mounts.retain(|mount| !mount.starts_with(path));
+            if self.mount_above(path) != Some(Path::new("/")) {
+                self.add(path, Entry::Hidden);
+            }
+        }
+    }
+
+    /// Hides what not everybody may read, down to `depth`. Down to `writable_depth` it also gives the
+    /// folders to the sandbox's root, which can then add files whoever owns the machine's.
+    fn screen(&mut self, folder: &Path, depth: usize, writable_depth: usize) {
+        if depth == 0 || folder.is_symlink() {
+            return;
+        }
+        for (path, metadata) in children(folder) {
             if !is_public(&metadata) {
                 self.hide(&path);
             } else if metadata.is_dir() {
-                self.add(&path, Entry::Folder(0o755));
-                if depth > 1 {
-                    self.screen(&path, depth - 1);
+                if writable_depth > 0 {
+                    self.add(&path, Entry::Folder(0o755));
                 }
+                self.screen(&path, depth - 1, writable_depth.saturating_sub(1));
             }
         }
     }
