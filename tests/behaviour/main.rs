@@ -5,6 +5,7 @@
 mod harness;
 
 mod folders;
+mod images;
 mod lifecycle;
 mod ports;
 mod processes;

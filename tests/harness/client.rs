@@ -25,6 +25,8 @@ impl Client {
         rustls::crypto::ring::default_provider().install_default().ok();
         // Plain HTTP needs no certificates, and reading the system's takes longer than most tests.
         let http = reqwest::Client::builder()
+            // A kept connection would be stale after a restart of the gateway.
+            .pool_max_idle_per_host(0)
             .no_proxy()
             .tls_certs_only([])
             .timeout(Duration::from_secs(300));

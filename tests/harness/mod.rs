@@ -11,6 +11,7 @@
 mod client;
 mod events;
 mod gateway;
+pub mod oci;
 mod sandbox;
 
 use std::{env, time::Duration};

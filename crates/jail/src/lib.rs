@@ -4,11 +4,13 @@
 //! to that executable. It takes one [`Request`] as JSON, and explains a failure on standard error.
 
 mod ids;
+mod network;
 mod plan;
 
 use std::path::PathBuf;
 
 pub use ids::{Ids, Range};
+pub use network::{Destination, NetworkPlan, RESOLVER};
 pub use plan::{Cgroup, Overlay, Plan, Root, entry};
 use serde::{Deserialize, Serialize};
 
@@ -32,4 +34,13 @@ pub enum Task {
     Copy { from: PathBuf, to: PathBuf },
     /// Removes a tree, whichever of the ids own its parts. One that is missing is no error.
     Remove { tree: PathBuf },
+    /// Unpacks the tar stream on standard input into a new overlay folder, and prints its size. Stops
+    /// at a size above `limit`.
+    UnpackLayer { folder: PathBuf, limit: u64 },
+    /// Prints the working folder, which is in the overlay's format, as a tar stream.
+    PackLayer { left_out: Vec<PathBuf> },
+    /// Succeeds if sandboxes can be given a network.
+    ProbeNetwork { plan: NetworkPlan },
+    /// Gives the sandbox whose first process is `init` a network, for as long as that lives.
+    AttachNetwork { plan: NetworkPlan, init: i32 },
 }

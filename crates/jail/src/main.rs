@@ -2,7 +2,9 @@
 
 mod boot;
 mod copy;
+mod layer;
 mod namespaces;
+mod net;
 mod remove;
 mod signal;
 
@@ -38,6 +40,16 @@ fn run() -> Result<()> {
             namespaces::become_root(ids)?;
             copy::tree(&path_of(&from), &path_of(&to))
         }
+        Task::UnpackLayer { folder, limit } => {
+            namespaces::become_root(ids)?;
+            Ok(layer::unpack(&folder, limit)?)
+        }
+        Task::PackLayer { left_out } => {
+            namespaces::become_root(ids)?;
+            Ok(layer::pack(&left_out)?)
+        }
+        Task::ProbeNetwork { plan } => Ok(net::probe(&plan)?),
+        Task::AttachNetwork { plan, init } => Ok(net::attach(&plan, init)?),
         Task::Remove { tree } => {
             // Only subordinate ids are out of the gateway's own reach.
             if matches!(ids, Ids::Subordinate { .. }) {

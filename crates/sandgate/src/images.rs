@@ -8,14 +8,30 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
+use sandgate_backends::local::{import_image, remove_imported_image};
 use sandgate_control::{Control, Site};
 use sandgate_model::Image;
 use tokio::sync::watch;
 
-use crate::config::{Access, Options};
+use crate::{
+    config::{Access, Options},
+    storage::Storage,
+};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Images {
+    /// Add the images of an OCI or `docker save` archive to the local backend
+    Import {
+        file: PathBuf,
+        #[command(flatten)]
+        storage: Storage,
+    },
+    /// Take back an import
+    Remove {
+        name: String,
+        #[command(flatten)]
+        storage: Storage,
+    },
     /// Pull or build images ahead of a run, on every backend
     Prepare {
         /// One image a line; `#` begins a comment
@@ -31,6 +47,14 @@ pub(crate) enum Images {
 impl Images {
     pub(crate) async fn run(self) -> Result<()> {
         match self {
+            Self::Import { file, storage } => {
+                let names = import_image(&storage.make_data_dir()?, &file).await?;
+                names.iter().for_each(|name| println!("{name}"));
+                Ok(())
+            }
+            Self::Remove { name, storage } => {
+                Ok(remove_imported_image(&storage.make_data_dir()?, &name).await?)
+            }
             Self::Prepare { file, jobs, options } => {
                 prepare_all(&file, jobs.into(), &options).await
             }

@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
     os::{fd::AsRawFd, unix::fs::lchown},
     path::Path,
-    process::Stdio,
+    process::{Output, Stdio},
 };
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
@@ -48,12 +48,7 @@ impl Jail {
 
     /// Does `task` in `folder`, and returns what it printed.
     pub(super) async fn run(&self, folder: &Path, task: Task) -> io::Result<Vec<u8>> {
-        let output = self.command(folder, task)?.output().await?;
-        match String::from_utf8_lossy(&output.stderr).trim() {
-            _ if output.status.success() => Ok(output.stdout),
-            "" => Err(io::Error::other(format!("the helper ended with {}", output.status))),
-            reason => Err(io::Error::other(reason)),
-        }
+        printed(self.command(folder, task)?.output().await?)
     }
 
     /// Makes a folder that belongs to the sandboxes' root.
@@ -74,6 +69,15 @@ impl Jail {
     pub(super) async fn remove(&self, tree: &Path) -> io::Result<()> {
         let tree = std::path::absolute(tree)?;
         self.run(Path::new("/"), Task::Remove { tree }).await.map(drop)
+    }
+}
+
+/// What the helper printed, or why it failed.
+pub(super) fn printed(output: Output) -> io::Result<Vec<u8>> {
+    match String::from_utf8_lossy(&output.stderr).trim() {
+        _ if output.status.success() => Ok(output.stdout),
+        "" => Err(io::Error::other(format!("the helper ended with {}", output.status))),
+        reason => Err(io::Error::other(reason)),
     }
 }
 

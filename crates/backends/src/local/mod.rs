@@ -13,11 +13,14 @@ mod network;
 mod runtime;
 mod sandbox;
 mod storage;
+mod turns;
 
 use std::{io, path::Path, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 pub use config::LocalConfig;
+pub use images::{ImagesConfig, import_image, remove_imported_image};
+pub use network::NetworkConfig;
 use sandgate_jail::{Ids, Overlay, Root};
 use sandgate_model::{ByteSize, Image, Keeps, Resources, SnapshotId};
 
@@ -105,7 +108,7 @@ impl Backend for LocalBackend {
             pause: Some(Keeps::Processes),
             halt: Some(Keeps::Files),
             snapshot: Some(Keeps::Files),
-            commit: false,
+            commit: true,
             limitations: self.limitations(true),
         }
     }
@@ -194,6 +197,23 @@ impl Backend for LocalBackend {
     async fn delete_snapshot(&self, handle: &str) -> Result<()> {
         let folder = self.storage.snapshot(&snapshot_id(handle)?);
         self.storage.discard(&folder).map_err(cannot("delete the snapshot"))
+    }
+
+    async fn commit(&self, machine: &Machine, target: &Image) -> Result<()> {
+        // The sandbox stands still for a snapshot only, and not for the upload.
+        let (sandbox, id) = (self.runtime.sandbox(&machine.sandbox), SnapshotId::random());
+        let folder = sandbox.folder.join(id.as_str());
+        let pins = folder.join(storage::PINS);
+        self.runtime.snapshot(&sandbox, id.clone()).await?;
+        let root = std::fs::create_dir_all(&pins).and_then(|()| self.storage.borrow(&id, &pins));
+        self.delete_snapshot(id.as_str()).await?;
+
+        let mounts =
+            root.map_err(cannot("read the snapshot"))?.into_iter().flat_map(|root| root.mounts);
+        let layers = mounts.flat_map(|overlay| overlay.layers);
+        let layers: Vec<_> = layers.map(|layer| self.storage.folder.join(layer)).collect();
+        let pushed = self.images.commit(&pins, &layers, target).await;
+        pushed.and(self.storage.discard(&folder).map_err(cannot("delete the snapshot")))
     }
 }
 

@@ -1,18 +1,17 @@
 //! Changing a sandbox's state: boot, pause, halt, snapshot and destroy.
 
 use std::{
-    collections::HashMap,
     fs::{self, File},
     io,
     path::PathBuf,
     process::Stdio,
-    sync::{Arc, Weak},
+    sync::Arc,
     time::Duration,
 };
 
 use sandgate_jail::{Plan, Task, entry};
 use sandgate_model::{SandboxId, SnapshotId};
-use tokio::{io::AsyncReadExt, sync::Mutex, time::timeout};
+use tokio::{io::AsyncReadExt, time::timeout};
 
 use super::{
     LocalConfig, Result, blocking, cannot,
@@ -21,6 +20,7 @@ use super::{
     network::Network,
     sandbox::{Init, Mark, Record, Sandbox},
     storage::{Storage, if_present},
+    turns::Turns,
 };
 use crate::{AGENT, BackendError, Context};
 
@@ -36,7 +36,7 @@ pub(super) struct Runtime {
     folder: PathBuf,
     agent: File,
     max_processes: u32,
-    turns: parking_lot::Mutex<HashMap<SandboxId, Weak<Mutex<()>>>>,
+    turns: Turns<SandboxId>,
 }
 
 impl Runtime {
@@ -58,7 +58,7 @@ impl Runtime {
             folder,
             agent: sealed("sandgate-agent", AGENT)?,
             max_processes: config.max_processes.get(),
-            turns: Default::default(),
+            turns: Turns::new(),
         })
     }
 
@@ -187,14 +187,7 @@ impl Runtime {
         sandbox: &Sandbox,
         change: impl FnOnce(Arc<Self>, Sandbox) -> F,
     ) -> Result<()> {
-        let turns = {
-            let mut all = self.turns.lock();
-            all.retain(|_, turns| turns.strong_count() > 0);
-            let turns = all.get(&sandbox.id).and_then(Weak::upgrade).unwrap_or_default();
-            all.insert(sandbox.id.clone(), Arc::downgrade(&turns));
-            turns
-        };
-        let turn = turns.lock_owned().await;
+        let turn = self.turns.take(sandbox.id.clone()).await;
         let change = change(self.clone(), sandbox.clone());
         let task = tokio::spawn(async move {
             let _turn = turn;
@@ -225,7 +218,7 @@ impl Runtime {
         };
         let init = launch.await.map_err(cannot("start the sandbox"))?;
         if network {
-            self.network.attach(init.pid, &sandbox.folder).await?;
+            self.network.attach(init.pid).await?;
         }
         Ok(())
     }

@@ -1,14 +1,60 @@
 //! Images from registries and archives, unpacked into layers that sandboxes share.
 
+mod archive;
+mod cache;
+mod commit;
+mod error;
+mod evict;
+mod import;
+mod layer;
+mod pull;
+mod record;
+mod registry;
+
 use std::{
+    collections::HashSet,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use sandgate_model::Image;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use parking_lot::Mutex;
+use sandgate_model::{ByteSize, Image, PullPolicy};
+use serde::Deserialize;
+use tokio::sync::watch;
 
+pub use self::import::{import_image, remove_imported_image};
+use self::{
+    cache::{Audience, Cache, Held},
+    error::ImageError,
+    pull::{Puller, Request},
+    record::Record,
+};
 use super::{LocalConfig, jail::Jail};
 use crate::{BackendError, Progress};
+
+/// The name of the link, in a sandbox's or snapshot's folder of pins, that keeps its image.
+const PIN: &str = "image";
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ImagesConfig {
+    /// Past this, images that nothing uses are evicted.
+    pub cache_size: ByteSize,
+    /// The most that one image may take when unpacked.
+    pub max_size: ByteSize,
+    /// Registries, as `host` or `host:port`, to reach without TLS.
+    pub plain_http: Vec<String>,
+}
+
+impl Default for ImagesConfig {
+    fn default() -> Self {
+        Self { cache_size: ByteSize::gib(50), max_size: ByteSize::gib(64), plain_http: Vec::new() }
+    }
+}
 
 /// An image that is ready to be mounted.
 pub(super) struct Unpacked {
@@ -20,16 +66,35 @@ pub(super) struct Unpacked {
     pub user: Option<String>,
 }
 
-pub(super) struct Images;
+pub(super) struct Images {
+    puller: Arc<Puller>,
+    flights: Arc<Mutex<Vec<Flight>>>,
+}
+
+type Outcome = Result<Arc<Held>, Arc<ImageError>>;
+
+/// A pull under way, which any number of starts may wait for.
+#[derive(Clone)]
+struct Flight {
+    request: Request,
+    status: watch::Receiver<String>,
+    outcome: Shared<BoxFuture<'static, Outcome>>,
+}
 
 impl Images {
     /// `folder` is the cache's own, and may not exist yet.
     pub(super) fn open(
-        _folder: PathBuf,
-        _config: &LocalConfig,
-        _jail: Arc<Jail>,
+        folder: PathBuf,
+        config: &LocalConfig,
+        jail: Arc<Jail>,
     ) -> Result<Self, BackendError> {
-        Ok(Self)
+        let cache = Cache::open(&folder, jail).map_err(|error| {
+            BackendError::permanent(format_args!("cannot open {}: {error}", folder.display()))
+        })?;
+        let puller = Arc::new(Puller::new(cache, config.images.clone()));
+        let tidier = puller.clone();
+        tokio::spawn(async move { tidier.cache.evict(tidier.config.cache_size).await });
+        Ok(Self { puller, flights: Arc::default() })
     }
 
     /// Gets the image and, if `pins` is given, hard-links a file into that folder. The image stays in
@@ -37,11 +102,94 @@ impl Images {
     pub(super) async fn acquire(
         &self,
         image: &Image,
-        _owner: Option<&str>,
-        _pins: Option<&Path>,
-        _progress: &Progress,
+        owner: Option<&str>,
+        pins: Option<&Path>,
+        progress: &Progress,
     ) -> Result<Unpacked, BackendError> {
-        let reference = &image.reference;
-        Err(BackendError::permanent(format_args!("no image `{reference}`; `host` is built in")))
+        let report = |error: &ImageError| {
+            let name = image.reference.trim();
+            error.report(|cause| {
+                format!(
+                    "cannot get the image `{name}`: {cause}. The image `host` needs no download"
+                )
+            })
+        };
+        let held = self.find_or_pull(image, owner, progress).await.map_err(|e| report(&e))?;
+        if let Some(pins) = pins {
+            self.puller.cache.pin(&held, &pins.join(PIN)).map_err(|e| report(&e.into()))?;
+        }
+        let process = held.record.process();
+        Ok(Unpacked {
+            layers: self.stack(&held.record),
+            env: process.env.unwrap_or_default(),
+            workdir: process.working_dir.filter(|folder| !folder.is_empty()),
+            user: process.user.filter(|user| !user.is_empty()),
+        })
+    }
+
+    /// Topmost first. An overlay takes no folder twice, and a lower copy of a layer adds nothing.
+    fn stack(&self, record: &Record) -> Vec<PathBuf> {
+        let mut seen = HashSet::new();
+        let distinct = record.layers().iter().rev().filter(|digest| seen.insert(**digest));
+        distinct.map(|digest| layer::files_of(&self.puller.cache.layer(digest))).collect()
+    }
+
+    async fn find_or_pull(
+        &self,
+        image: &Image,
+        owner: Option<&str>,
+        progress: &Progress,
+    ) -> Outcome {
+        let name: oci_client::Reference =
+            image.reference.trim().parse().map_err(ImageError::from)?;
+        let owner = Audience::Owner(owner.map(str::to_owned));
+        if image.pull != PullPolicy::Always {
+            let (name, owner) = (name.clone(), owner.clone());
+            match self.puller.cache.blocking(move |cache| cache.find(&name, &owner)).await? {
+                Some(held) => return Ok(Arc::new(held)),
+                None if image.pull == PullPolicy::Never => Err(ImageError::NotCached)?,
+                None => {}
+            }
+        }
+
+        let credentials = image.credentials.clone();
+        let audience = if credentials.is_some() { owner } else { Audience::Everyone };
+        let Flight { mut status, mut outcome, .. } =
+            self.join(Request { name, audience, credentials });
+        status.mark_changed();
+        loop {
+            tokio::select! {
+                outcome = &mut outcome => return outcome,
+                Ok(()) = status.changed() => {
+                    progress.send_replace(status.borrow_and_update().clone());
+                }
+            }
+        }
+    }
+
+    /// The pull runs as a task of its own, so it outlives the starts that wait for it.
+    fn join(&self, request: Request) -> Flight {
+        let mut flights = self.flights.lock();
+        if let Some(flight) = flights.iter().find(|flight| flight.request == request) {
+            return flight.clone();
+        }
+        let (progress, status) =
+            watch::channel(format!("asking the registry for {}", request.name));
+        let (puller, ours) = (self.puller.clone(), request.clone());
+        let pull = tokio::spawn(async move { puller.pull(&ours, progress).await });
+        let outcome = pull.map(|joined| Ok(Arc::new(joined.map_err(ImageError::from)??)));
+        let flight = Flight { request, status, outcome: outcome.boxed().shared() };
+        flights.push(flight.clone());
+
+        let (puller, flights, ours) = (self.puller.clone(), self.flights.clone(), flight.clone());
+        tokio::spawn(async move {
+            // Held until the eviction is over, which so spares what was only just fetched.
+            let outcome = ours.outcome.await;
+            flights.lock().retain(|flight| flight.request != ours.request);
+            let error = outcome.as_ref().err().map(tracing::field::display);
+            tracing::info!(image = %ours.request.name, error, "a pull ended");
+            puller.cache.evict(puller.config.cache_size).await;
+        });
+        flight
     }
 }

@@ -1,30 +1,84 @@
-//! A sandbox's way out to the internet.
+//! A sandbox's way out to the internet. The helper's `net` module carries and guards the packets.
 
-use std::{path::Path, sync::Arc};
+mod dns;
 
+use std::{
+    env, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use sandgate_jail::{Destination, NetworkPlan, Task};
+use serde::Deserialize;
+
+use self::dns::Dns;
 use super::{LocalConfig, jail::Jail};
 use crate::BackendError;
 
-pub(super) struct Network;
+const REMEDY: &str = "for outbound internet, install the package `passt`, let the gateway's user \
+    open /dev/net/tun, give the machine an IPv4 default route, and restart the gateway";
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NetworkConfig {
+    /// In reach, although private or denied.
+    pub allow: Vec<Destination>,
+    /// Out of reach, although on the internet.
+    pub deny: Vec<Destination>,
+}
+
+pub(super) struct Network {
+    jail: Arc<Jail>,
+    /// Or why there is no way out.
+    plan: io::Result<NetworkPlan>,
+    dns: Dns,
+}
 
 impl Network {
-    pub(super) async fn new(_config: &LocalConfig, _jail: Arc<Jail>) -> Result<Self, BackendError> {
-        Ok(Self)
+    pub(super) async fn new(config: &LocalConfig, jail: Arc<Jail>) -> Result<Self, BackendError> {
+        let dns = Dns::of_this_machine();
+        let plan = async {
+            let NetworkConfig { mut allow, deny } = config.network.clone();
+            allow.extend(dns.servers().map(Destination::from));
+            let plan = NetworkPlan { passt: find_passt()?, allow, deny };
+            jail.run(Path::new("/"), Task::ProbeNetwork { plan: plan.clone() }).await?;
+            Ok(plan)
+        };
+        Ok(Self { plan: plan.await, jail, dns })
     }
 
     /// What sandboxes that ask for a network must do without, each with its remedy.
     pub(super) fn limitations(&self) -> Vec<String> {
-        vec!["sandboxes have loopback only".into()]
+        match &self.plan {
+            Err(cause) => vec![format!("sandboxes have loopback only ({cause}): {REMEDY}")],
+            Ok(_) if self.dns.servers().next().is_none() => {
+                vec![
+                    "sandboxes resolve no names: put an IPv4 nameserver in /etc/resolv.conf".into(),
+                ]
+            }
+            Ok(_) => Vec::new(),
+        }
     }
 
     /// The text of `/etc/resolv.conf` in a sandbox that asks for a network.
     pub(super) fn resolv_conf(&self) -> String {
-        String::new()
+        self.plan.as_ref().map(|_| self.dns.resolv_conf()).unwrap_or_default()
     }
 
     /// Connects the sandbox whose first process is `init`, for as long as that lives. Loopback is up,
-    /// and no workload runs yet. `folder` is the sandbox's own, out of its sight, and is removed with it.
-    pub(super) async fn attach(&self, _init: i32, _folder: &Path) -> Result<(), BackendError> {
-        Ok(())
+    /// and no workload runs yet.
+    pub(super) async fn attach(&self, init: i32) -> Result<(), BackendError> {
+        let Ok(plan) = &self.plan else { return Ok(()) };
+        let task = Task::AttachNetwork { plan: plan.clone(), init };
+        self.jail.run(Path::new("/"), task).await.map(drop).map_err(|error| {
+            BackendError::permanent(format_args!("cannot connect the sandbox's network: {error}"))
+        })
     }
+}
+
+fn find_passt() -> io::Result<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .map(|folder| folder.join("passt"))
+        .find(|program| program.is_absolute() && program.is_file())
+        .ok_or_else(|| io::Error::other("passt is not on PATH"))
 }

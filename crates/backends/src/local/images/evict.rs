@@ -1,0 +1,126 @@
+//! Keeping the cache within its size.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io::{self, Read},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use sandgate_model::ByteSize;
+
+use super::{
+    cache::{Cache, LAYERS, NAMES, RECORDS, SCRATCH, Scratch},
+    error::Result,
+    layer::size_of,
+    record::{Digest, Record},
+};
+
+struct Candidate {
+    path: PathBuf,
+    last_used: SystemTime,
+    in_use: bool,
+    layers: Vec<String>,
+}
+
+impl Candidate {
+    fn read(path: PathBuf) -> Result<Self> {
+        let mut file = File::open(&path)?;
+        // In this order: a start makes its link before it gives up its lock.
+        let is_held = file.try_lock().is_err();
+        let metadata = file.metadata()?;
+        let mut config = Vec::new();
+        file.read_to_end(&mut config)?;
+        Ok(Self {
+            path,
+            last_used: metadata.modified()?,
+            in_use: is_held || metadata.nlink() > 1,
+            layers: Record::parse(&config)?.layers().iter().map(Digest::hex).collect(),
+        })
+    }
+}
+
+#[derive(Default)]
+struct Layer {
+    /// One for each mapping of ids under which it was unpacked.
+    copies: Vec<PathBuf>,
+    size: u64,
+    images: usize,
+}
+
+impl Cache {
+    /// Removes what crashed work left behind, then the least recently used images until the rest fit.
+    pub(super) async fn evict(&self, limit: ByteSize) {
+        match self.blocking(move |cache| cache.move_to_trash(limit)).await {
+            Ok(trash) => self.discard(&trash).await,
+            Err(error) => tracing::warn!(%error, "cannot evict from the image cache"),
+        }
+    }
+
+    /// Starts wait for the lock, so this only renames; removing the files comes after.
+    fn move_to_trash(&self, limit: ByteSize) -> Result<Scratch> {
+        let _alone = self.lock(File::lock)?;
+        let trash = self.scratch_under_lock()?;
+        let throw_away =
+            |path: &Path| fs::rename(path, trash.path.join(path.file_name().unwrap_or_default()));
+        for work in children(&self.folder.join(SCRATCH))? {
+            if File::open(&work).is_ok_and(|file| file.try_lock().is_ok()) && work.exists() {
+                throw_away(&work)?;
+            }
+        }
+
+        let mut layers: HashMap<String, Layer> = HashMap::new();
+        for copy in children(&self.folder.join(LAYERS))? {
+            let digest = copy.file_stem().unwrap_or_default().to_string_lossy();
+            let layer = layers.entry(digest.into_owned()).or_default();
+            layer.size += size_of(&copy);
+            layer.copies.push(copy);
+        }
+        let mut total: u64 = layers.values().map(|layer| layer.size).sum();
+        if total <= limit.0 {
+            return Ok(trash);
+        }
+
+        let records = children(&self.folder.join(RECORDS))?;
+        let mut images = records.into_iter().map(Candidate::read).collect::<Result<Vec<_>>>()?;
+        images.sort_by_key(|image| image.last_used);
+        for digest in images.iter().flat_map(|image| &image.layers) {
+            layers.entry(digest.clone()).or_default().images += 1;
+        }
+        for image in images.into_iter().filter(|image| !image.in_use) {
+            if total <= limit.0 {
+                break;
+            }
+            for digest in image.layers {
+                let layer = layers.entry(digest).or_default();
+                layer.images -= 1;
+                if layer.images == 0 {
+                    layer.copies.iter().try_for_each(|copy| throw_away(copy))?;
+                    total -= layer.size;
+                }
+            }
+            // Last, so that a crash leaves no layer that no record lists.
+            fs::remove_file(&image.path)?;
+        }
+        if total > limit.0 {
+            tracing::warn!(total_bytes = total, %limit, "images in use or imported overfill the cache");
+        }
+        self.remove_dangling_names()?;
+        Ok(trash)
+    }
+
+    fn remove_dangling_names(&self) -> io::Result<()> {
+        for name in children(&self.folder.join(NAMES))? {
+            if !children(&name)?.iter().any(|link| link.exists()) {
+                fs::remove_dir_all(name)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn children(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    fs::read_dir(folder)?.map(|child| Ok(child?.path())).collect()
+}

@@ -1,0 +1,151 @@
+//! Talking to one repository of a registry, with one caller's credentials.
+
+use std::{
+    io::{self, Read},
+    net::Ipv4Addr,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt};
+use oci_client::{
+    Client, Reference, RegistryOperation,
+    client::{ClientConfig, ClientProtocol},
+    errors::DigestError,
+    manifest::{OciDescriptor, OciImageManifest},
+    secrets::RegistryAuth,
+};
+use sandgate_model::Credentials;
+use tokio::io::AsyncReadExt;
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+
+use super::{
+    ImagesConfig,
+    error::{ImageError, Result},
+    record::{Digest, MAX_JSON_BYTES},
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Repository {
+    client: Client,
+    name: Reference,
+    auth: RegistryAuth,
+}
+
+impl Repository {
+    /// Each use gets its own client, because a client remembers the first credentials that it sees.
+    pub(super) async fn sign_in(
+        name: &Reference,
+        credentials: Option<&Credentials>,
+        operation: RegistryOperation,
+        config: &ImagesConfig,
+    ) -> Result<Self> {
+        let plain = speaks_plain_http(name.registry(), &config.plain_http);
+        let pulling = matches!(operation, RegistryOperation::Pull);
+        let settings = ClientConfig {
+            protocol: if plain { ClientProtocol::Http } else { ClientProtocol::Https },
+            use_monolithic_push: true,
+            connect_timeout: Some(CONNECT_TIMEOUT),
+            // A registry is silent for as long as an upload takes.
+            read_timeout: Some(if pulling { SILENCE_TIMEOUT } else { 60 * SILENCE_TIMEOUT }),
+            user_agent: concat!("sandgate/", env!("CARGO_PKG_VERSION")),
+            ..ClientConfig::default()
+        };
+        let client = tokio::task::spawn_blocking(|| Client::try_from(settings)).await??;
+        let auth = credentials.map_or(RegistryAuth::Anonymous, |login| {
+            RegistryAuth::Basic(login.username.clone(), login.password.clone())
+        });
+        client.auth(name, &auth, operation).await?;
+        Ok(Self { client, name: name.clone(), auth })
+    }
+
+    /// From an index, the one for this machine.
+    pub(super) async fn manifest(&self) -> Result<OciImageManifest> {
+        Ok(self.client.pull_image_manifest(&self.name, &self.auth).await?.0)
+    }
+
+    pub(super) async fn config(&self, blob: &OciDescriptor) -> Result<Vec<u8>> {
+        let mut config = Vec::new();
+        let stream = StreamReader::new(self.download(blob, |_| {}).await?);
+        stream.take(MAX_JSON_BYTES).read_to_end(&mut config).await?;
+        if config.len() as u64 == MAX_JSON_BYTES {
+            return Err(ImageError::invalid("its configuration is larger than 8 MiB"));
+        }
+        Ok(config)
+    }
+
+    /// A reader for a thread that may block. It tells `arrived` of each piece's length.
+    pub(super) async fn layer<F: Fn(usize) + Send + Unpin + 'static>(
+        &self,
+        blob: &OciDescriptor,
+        arrived: F,
+    ) -> Result<impl Read + Send + use<F>> {
+        let stream = StreamReader::new(self.download(blob, arrived).await?);
+        // One byte more, to reach the end of the stream, where the digest is checked.
+        Ok(SyncIoBridge::new(stream.take(blob.size.unsigned_abs() + 1)))
+    }
+
+    async fn download<F: Fn(usize) + Send + Unpin + 'static>(
+        &self,
+        blob: &OciDescriptor,
+        arrived: F,
+    ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + Unpin + use<F>> {
+        // By digest alone: the descriptor's `urls` could send the gateway anywhere.
+        let digest = Digest::try_from(blob.digest.clone())?.to_string();
+        let stream = self.client.pull_blob_stream(&self.name, digest.as_str()).await?;
+        Ok(stream.inspect_ok(move |piece| arrived(piece.len())).map_err(move |error| {
+            io::Error::other(match error.downcast::<DigestError>() {
+                Ok(_) => ImageError::Corrupt(digest.clone()),
+                Err(error) => ImageError::BrokeOff(error.to_string()),
+            })
+        }))
+    }
+
+    pub(super) async fn push_blob(
+        &self,
+        blob: &OciDescriptor,
+        content: impl tokio::io::AsyncRead + Send + 'static,
+    ) -> Result<()> {
+        if !self.client.blob_exists(&self.name, &blob.digest).await? {
+            let pieces = ReaderStream::with_capacity(content, 1 << 18).map(|piece| Ok(piece?));
+            let size = Some(blob.size.unsigned_abs());
+            self.client.push_blob_stream(&self.name, pieces, &blob.digest, size).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn push_manifest(&self, manifest: OciImageManifest) -> Result<()> {
+        self.client.push_manifest(&self.name, &manifest.into()).await?;
+        Ok(())
+    }
+}
+
+fn speaks_plain_http(registry: &str, listed: &[String]) -> bool {
+    let host = registry.split_once(':').map_or(registry, |(host, _port)| host);
+    let is_this = |entry: &String| {
+        let entry = entry.trim().trim_start_matches("http://").trim_end_matches('/');
+        entry.eq_ignore_ascii_case(registry)
+    };
+    host == "localhost"
+        || host.parse().is_ok_and(|address: Ipv4Addr| address.is_loopback())
+        || listed.iter().any(is_this)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_and_listed_registries_go_unencrypted() {
+        let listed = ["http://Mirror.example:5000/".to_owned()];
+        for plain in ["localhost", "localhost:5000", "127.0.0.1:5000", "mirror.example:5000"] {
+            assert!(speaks_plain_http(plain, &listed), "{plain}");
+        }
+        for secure in ["mirror.example", "localhost.example", "127.0.0.1.example", "10.0.0.1:5000"]
+        {
+            assert!(!speaks_plain_http(secure, &listed), "{secure}");
+        }
+    }
+}

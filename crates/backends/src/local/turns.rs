@@ -1,0 +1,28 @@
+//! A lock for each key, which exists only while somebody wants it.
+
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    sync::{Arc, Weak},
+};
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+pub(super) struct Turns<K>(parking_lot::Mutex<HashMap<K, Weak<Mutex<()>>>>);
+
+impl<K: Eq + Hash> Turns<K> {
+    pub(super) fn new() -> Self {
+        Self(Default::default())
+    }
+
+    pub(super) async fn take(&self, key: K) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut all = self.0.lock();
+            all.retain(|_, lock| lock.strong_count() > 0);
+            let lock = all.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+            all.insert(key, Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
+    }
+}

@@ -1,0 +1,36 @@
+//! Turns an image layer from a tar stream into an overlay folder, and back.
+//!
+//! Both run as the root of the sandboxes' user namespace, so owners need no translation, and with the
+//! folder as their root directory, so no name or link can lead out of it.
+
+mod pack;
+mod unpack;
+
+use std::{env, io, os::unix::fs::chroot, path::Path};
+
+pub(crate) use pack::pack;
+pub(crate) use unpack::unpack;
+
+/// In a tar stream, `.wh.name` deletes `name` from the layers below.
+const WHITEOUT_PREFIX: &str = ".wh.";
+/// In a tar stream, this entry hides all that the layers below have in its folder.
+const OPAQUE_ENTRY: &str = ".wh..wh..opq";
+/// How an overlay that is mounted with `userxattr` marks such a folder.
+const OPAQUE_XATTR: &str = "user.overlay.opaque";
+const PAX_XATTR_PREFIX: &str = "SCHILY.xattr.";
+
+/// Whether an attribute belongs to the image, and neither to the overlay nor to this machine.
+fn is_portable(xattr: &str) -> bool {
+    xattr == "security.capability"
+        || xattr.starts_with("system.posix_acl_")
+        || (xattr.starts_with("user.") && !xattr.starts_with("user.overlay."))
+}
+
+fn confine_to(folder: &Path) -> io::Result<()> {
+    chroot(folder)?;
+    env::set_current_dir("/")
+}
+
+fn at(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{:.200}: {error}", path.to_string_lossy()))
+}

@@ -1,0 +1,152 @@
+//! A sandbox's way out: `its tun device <-> relay <-> passt <-> this machine's sockets`.
+//!
+//! The relay is a process outside the sandbox, so nothing that root does inside changes what it lets
+//! through. It belongs to no gateway, and ends when the sandbox's first process does.
+
+mod guard;
+mod netlink;
+mod packet;
+mod passt;
+mod relay;
+
+use std::{
+    fs::File,
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    net::Ipv4Addr,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    process::{self, Stdio},
+    thread,
+};
+
+use netlink::Netlink;
+use rustix::{
+    event::{PollFd, PollFlags},
+    net::{
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags,
+    },
+    process::{Gid, Pid, PidfdFlags, Uid},
+    thread::ThreadNameSpaceType,
+};
+use sandgate_jail::NetworkPlan;
+
+/// From the range that RFC 7335 keeps for links within one host, so they hide nobody's servers.
+const ROUTER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
+const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
+const DEVICE: &str = "eth0";
+/// Large for speed, yet a frame crosses a Unix socket in one piece.
+const MTU: u32 = 32_000;
+const NOBODY: u32 = 65534;
+
+/// Gives the sandbox whose first process is `pid` its device, and leaves a relay behind.
+pub(crate) fn attach(plan: &NetworkPlan, pid: i32) -> io::Result<()> {
+    let pid = Pid::from_raw(pid).ok_or(io::ErrorKind::InvalidInput)?;
+    let sandbox = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
+    let (inside, outside) = UnixStream::pair()?;
+    // A process cannot come back from a user namespace, so the relay splits off first.
+    #[expect(unsafe_code)]
+    // SAFETY: this process has one thread.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        0 => {
+            drop(inside);
+            process::exit(serve(plan, sandbox, outside).is_err().into())
+        }
+        _ => {
+            drop(outside);
+            let namespaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::NETWORK;
+            rustix::thread::move_into_thread_name_spaces(sandbox.as_fd(), namespaces)?;
+            let device = create_device()?;
+            Netlink::open()?.route_all_through(DEVICE, ADDRESS, MTU)?;
+            send_device(&inside, &device)
+        }
+    }
+}
+
+/// Finds out whether `attach` can work, without a sandbox and without sending a packet.
+pub(crate) fn probe(plan: &NetworkPlan) -> io::Result<()> {
+    open_tun()?;
+    give_up_root()?;
+    let (child, socket) = passt::spawn(plan, Stdio::piped())?;
+    drop(socket);
+    let output = child.wait_with_output()?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let said = String::from_utf8_lossy(&output.stderr);
+    let said: Vec<_> = said.lines().filter(|line| !line.contains("to syslog")).collect();
+    Err(io::Error::other(format!("passt ended with {}: {}", output.status, said.join("; "))))
+}
+
+fn serve(plan: &NetworkPlan, sandbox: OwnedFd, handover: UnixStream) -> io::Result<()> {
+    rustix::process::setsid()?;
+    std::env::set_current_dir("/")?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    rustix::stdio::dup2_stderr(&null)?;
+    give_up_root()?;
+    let device = receive_device(handover)?;
+    thread::spawn(move || {
+        let mut ended = [PollFd::new(&sandbox, PollFlags::IN)];
+        let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut ended, None));
+        // The stack follows, as its socket closes.
+        process::exit(0)
+    });
+    relay::run(plan, &device)
+}
+
+fn give_up_root() -> io::Result<()> {
+    if rustix::process::geteuid().is_root() {
+        rustix::thread::set_thread_groups(&[])?;
+        rustix::thread::set_thread_gid(Gid::from_raw(NOBODY))?;
+        rustix::thread::set_thread_uid(Uid::from_raw(NOBODY))?;
+    }
+    Ok(())
+}
+
+fn open_tun() -> io::Result<File> {
+    let opened = File::options().read(true).write(true).open("/dev/net/tun");
+    opened.map_err(|error| io::Error::other(format!("cannot open /dev/net/tun: {error}")))
+}
+
+#[expect(unsafe_code)]
+fn create_device() -> io::Result<File> {
+    let tun = open_tun()?;
+    // SAFETY: zeroes are a valid `ifreq`.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (slot, byte) in request.ifr_name.iter_mut().zip(DEVICE.bytes()) {
+        *slot = byte as libc::c_char;
+    }
+    request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI) as libc::c_short;
+    // SAFETY: TUNSETIFF reads and writes one `ifreq`.
+    match unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(tun),
+    }
+}
+
+fn send_device(socket: &UnixStream, device: &File) -> io::Result<()> {
+    let descriptors = [device.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+fn receive_device(socket: UnixStream) -> io::Result<File> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
+    let device = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    Ok(device.ok_or(io::ErrorKind::UnexpectedEof)?.into())
+}

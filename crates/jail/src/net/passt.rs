@@ -1,0 +1,93 @@
+//! `passt`, the network stack that turns a sandbox's packets into ordinary sockets on this machine.
+//!
+//! It reads and writes Ethernet frames on a stream socket, each behind its length.
+
+use std::{
+    fs::File,
+    io::{self, BufReader, IoSlice, Read},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::net::UnixStream,
+    },
+    process::{Child, Command, Stdio},
+};
+
+use rustix::{
+    io::FdFlags,
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags},
+};
+use sandgate_jail::{NetworkPlan, RESOLVER};
+
+use super::{ADDRESS, ROUTER};
+
+/// Two made-up hardware addresses, which the stack does not check, and the type IPv4.
+const ETHERNET_HEADER: [u8; 14] = [2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2, 8, 0];
+
+/// Releases before mid-2024 lose their place in the stream if a read ends within a frame's length, and
+/// would then take a packet's content for frames that the guard never saw. Only a read that fills their
+/// buffer of several MiB can end there, and none goes past a message that carries a descriptor.
+const BYTES_BETWEEN_DESCRIPTORS: usize = 1 << 20;
+
+pub(super) fn spawn(plan: &NetworkPlan, errors: Stdio) -> io::Result<(Child, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
+    // With this, all replies of the machine's first name server seem to come from the stand-in.
+    let stand_in = ["--dns-forward".to_owned(), RESOLVER.ip().to_string()];
+    let child = Command::new(&plan.passt)
+        .args(["--foreground", "--quiet", "--ipv4-only", "--no-map-gw", "--no-dhcp"])
+        .args(["--fd", &theirs.as_raw_fd().to_string()])
+        .args(["--address", &ADDRESS.to_string(), "--netmask", "29"])
+        .args(["--gateway", &ROUTER.to_string()])
+        .args(stand_in.iter().filter(|_| plan.allow.contains(&RESOLVER.into())))
+        .env_clear()
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(errors)
+        .spawn()?;
+    Ok((child, ours))
+}
+
+pub(super) struct Sender {
+    socket: UnixStream,
+    any_descriptor: File,
+    bytes_since_descriptor: usize,
+}
+
+impl Sender {
+    pub(super) fn new(socket: UnixStream) -> io::Result<Self> {
+        Ok(Self { socket, any_descriptor: File::open("/dev/null")?, bytes_since_descriptor: 0 })
+    }
+
+    /// After an error the stream is of no further use.
+    pub(super) fn send(&mut self, packet: &[u8]) -> io::Result<()> {
+        let length = ((ETHERNET_HEADER.len() + packet.len()) as u32).to_be_bytes();
+        let frame = [&length[..], &ETHERNET_HEADER, packet].map(IoSlice::new);
+        let frame_bytes: usize = frame.iter().map(|part| part.len()).sum();
+
+        let descriptors = [self.any_descriptor.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        self.bytes_since_descriptor += frame_bytes;
+        if self.bytes_since_descriptor > BYTES_BETWEEN_DESCRIPTORS {
+            self.bytes_since_descriptor = 0;
+            control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        }
+        let sent = rustix::net::sendmsg(&self.socket, &frame, &mut control, SendFlags::NOSIGNAL)?;
+        if sent == frame_bytes { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    }
+}
+
+/// Hands over each packet that the stack sends, until the stream ends.
+pub(super) fn receive(socket: &UnixStream, mut deliver: impl FnMut(&[u8])) -> io::Result<()> {
+    let mut stream = BufReader::with_capacity(1 << 17, socket);
+    let mut buffer = vec![0; ETHERNET_HEADER.len() + usize::from(u16::MAX)];
+    loop {
+        let mut length = [0; 4];
+        stream.read_exact(&mut length)?;
+        let length = u32::from_be_bytes(length) as usize;
+        let frame = buffer.get_mut(..length).ok_or(io::ErrorKind::InvalidData)?;
+        stream.read_exact(frame)?;
+        deliver(frame.get(ETHERNET_HEADER.len()..).unwrap_or_default());
+    }
+}

@@ -1,0 +1,81 @@
+//! What a sandbox may reach.
+
+use std::{
+    net::{Ipv4Addr, SocketAddrV4},
+    path::PathBuf,
+    str::FromStr,
+};
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+/// Stands in for the machine's first name server where that is on loopback, for UDP.
+pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 0, 3), 53);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct NetworkPlan {
+    pub passt: PathBuf,
+    pub allow: Vec<Destination>,
+    pub deny: Vec<Destination>,
+}
+
+/// An address or a range, with one port or all: `10.0.0.0/8`, `10.1.2.3:3141`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Destination {
+    pub range: Ipv4Net,
+    pub port: Option<u16>,
+}
+
+impl From<SocketAddrV4> for Destination {
+    fn from(socket: SocketAddrV4) -> Self {
+        Self { range: (*socket.ip()).into(), port: Some(socket.port()) }
+    }
+}
+
+impl FromStr for Destination {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = |text: &str| {
+            let (range, port) = match text.split_once(':') {
+                Some((range, port)) => (range, Some(port.parse().ok()?)),
+                None => (text, None),
+            };
+            let single = || range.parse::<Ipv4Addr>().ok().map(Ipv4Net::from);
+            Some(Self { range: range.parse().ok().or_else(single)?, port })
+        };
+        parse(text.trim()).ok_or_else(|| {
+            format!("`{text}` is not an IPv4 address or range such as 10.0.0.0/8 or 10.1.2.3:3141")
+        })
+    }
+}
+
+impl TryFrom<String> for Destination {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Destination> for String {
+    fn from(Destination { range, port }: Destination) -> Self {
+        port.map_or_else(|| range.to_string(), |port| format!("{range}:{port}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_and_ranges_are_read_with_or_without_a_port() {
+        let read = |text: &str| text.parse::<Destination>().map(String::from);
+        assert_eq!(read(" 10.1.2.3 ").unwrap(), "10.1.2.3/32");
+        assert_eq!(read("10.0.0.0/8:443").unwrap(), "10.0.0.0/8:443");
+        for bad in ["", "example.com", "10.0.0.0/33", "10.0.0.1:http", "fd00::/8"] {
+            assert!(read(bad).unwrap_err().contains("not an IPv4 address"), "{bad}");
+        }
+    }
+}
