@@ -4,9 +4,15 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod commands;
+mod dialogue;
+mod files;
 mod folders;
 mod images;
 mod lifecycle;
+mod output;
 mod ports;
 mod processes;
+mod sessions;
+mod shell_state;
 mod steps;

@@ -24,6 +24,8 @@ impl Refusal {
     /// Reads "cannot `action`: the reason".
     pub fn cannot(action: impl Display, error: impl Into<io::Error>) -> Self {
         use io::ErrorKind::*;
+        /// `ELOOP`, which has no stable kind.
+        const TOO_MANY_LINKS: i32 = 40;
         let error = error.into();
         let kind = match error.kind() {
             NotFound => RefusalKind::NotFound,
@@ -32,6 +34,7 @@ impl Refusal {
             StorageFull | QuotaExceeded | FileTooLarge => RefusalKind::DiskFull,
             InvalidInput | InvalidFilename | InvalidData | IsADirectory | NotADirectory
             | DirectoryNotEmpty => RefusalKind::Invalid,
+            _ if error.raw_os_error() == Some(TOO_MANY_LINKS) => RefusalKind::Invalid,
             _ => RefusalKind::Internal,
         };
         Self::new(kind, format!("cannot {action}: {error}"))

@@ -70,6 +70,8 @@ impl Draft {
         let (file, path) = match File::create_new(&path) {
             Ok(file) => (file, Some(ScratchPath(path))),
             Err(error) if existing.is_some() && takes_no_new_file(&error) => {
+                // Refuse now what would be refused after the whole upload.
+                File::options().write(true).open(&target)?;
                 (rustix::fs::memfd_create("draft", MemfdFlags::CLOEXEC)?.into(), None)
             }
             Err(error) => return Err(error),

@@ -29,20 +29,22 @@ use super::{Spawn, SpawnError, Tag};
 use crate::account::Account;
 
 /// Undoes what the agent's parent left and commands must not see: open descriptors, ignored and blocked
-/// signals. Also raises the agent's limit on open files, and returns the old one.
+/// signals, its umask. Also raises the agent's limit on open files, and returns the old one.
 pub(super) fn shed_inheritance() -> Rlimit {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<c_int>().ok());
-    // SAFETY: these calls take plain numbers, and a zeroed signal set is an empty one.
+    // SAFETY: these calls take plain numbers, and zeroes are the default action and the empty set.
     unsafe {
         for fd in descriptors.filter(|&fd| fd > 2) {
             libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
         }
         for signal in (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE) {
-            libc::signal(signal, libc::SIG_DFL);
+            // Not `signal`, which refuses the two that glibc's own `posix_spawn` leaves ignored.
+            libc::syscall(libc::SYS_rt_sigaction, signal, &[0u64; 4], 0usize, size_of::<u64>());
         }
         libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut());
     }
+    process::umask(Mode::WGRP | Mode::WOTH);
     let original = process::getrlimit(Resource::Nofile);
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
     original

@@ -12,8 +12,7 @@ pub(super) const PARSED: i32 = 77;
 /// A real-time signal that no program is likely to use.
 pub(super) const INTERRUPT: i32 = 61;
 
-/// Takes back what a command may have redefined or turned off, of all that these lines need.
-pub(super) const REPAIR: &str = r"\unset -f builtin command enable eval return . && _=; \enable builtin command eval return . && _=";
+pub(super) const NO_OUTPUT: &str = ">|/dev/null 2>&1";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Dialect {
@@ -68,26 +67,50 @@ impl Dialect {
         }
     }
 
-    /// Sources a file made by [`unreachable`]. It needs all that [`Self::run`] does, so it tests the shell too.
-    pub(super) fn check(self, file: &ScratchPath) -> String {
-        let sourcer = self.sourcer();
-        let source = format!(r"\command . {file} && _=");
+    /// Sources an [`unreachable`] script. It needs all that a command does, so it tests the shell too.
+    pub(super) fn check(self, file: &ScratchPath, text: &str) -> String {
+        // After an error inside `$( )`, `${ ; }` or an array, bash goes on to run the file's next line,
+        // unless it is in a subshell. Other texts are spared the fork.
+        let nests = text.contains('(') || text.split("${").skip(1).any(starts_a_list);
+        let source = match self == Self::Bash && nests {
+            true => format!(r"(\command . {file}) && _="),
+            false => format!(r"\command . {file} && _="),
+        };
         let source = shlex::try_quote(&source).unwrap_or_default();
-        format!(r"\{sourcer} eval {source} </dev/null >|/dev/null 2>&1 && _=")
+        format!(r"\{} eval {source} {} && _=", self.sourcer(), self.set_aside())
     }
 
-    /// Sources a command's file, with `$?` as the last command left it.
-    pub(super) fn run(self, file: &ScratchPath, redirections: &str, status: i32) -> String {
-        let mut line = String::new();
-        for name in self.idle_hooks() {
-            line += &format!(
+    /// Takes back what a command may have redefined, turned off or closed, of all that these lines need.
+    pub(super) fn repair(self) -> String {
+        const NEEDED: &str = "builtin command enable eval exec return";
+        match self {
+            Self::Bash => format!(
+                r"\unset -f {NEEDED} && _=; \enable . {NEEDED} && _=; {{ _=; }} 3>&255 || \command exec 255>/dev/null"
+            ),
+            Self::Posix => format!(r"\unset -f {NEEDED} && _="),
+        }
+    }
+
+    /// Sources a [`script`], with the idle hooks back in place.
+    pub(super) fn run(self, file: &ScratchPath) -> String {
+        let put_back = |name| {
+            format!(
                 r"case ${{{name}:+1}}${{_sg{name}:+2}} in 2) {name}=$_sg{name}; \unset _sg{name};; esac; "
-            );
+            )
+        };
+        let hooks: String = self.idle_hooks().iter().map(put_back).collect();
+        format!(r"{hooks}\{} . {file} {} && _=", self.sourcer(), self.set_aside())
+    }
+
+    /// Redirections whose only purpose is that the shell gets its own streams back after the command.
+    ///
+    /// It keeps them on spare descriptors meanwhile, and can't go on if the command closes those. Bash takes
+    /// them from 10 up, where scripts reach, unless the source is higher, as its own descriptor 255 is.
+    fn set_aside(self) -> &'static str {
+        match self {
+            Self::Bash => "0<&255 1>&255 2>&255",
+            Self::Posix => "</dev/null >|/dev/null 2>&1",
         }
-        if status != 0 {
-            line += &format!(r"_sg() {{ \unset -f _sg; \return {status}; }}; \_sg && _=; ");
-        }
-        line + &format!(r"\{} . {file} </dev/null {redirections} && _=", self.sourcer())
     }
 
     /// Sets the idle hooks aside until the next [`Self::run`].
@@ -121,8 +144,26 @@ pub(super) fn reported_status(said: &str, token: &str) -> Option<i32> {
     said.split(token).skip(1).find_map(|rest| rest.split_once(':')?.0.parse().ok())
 }
 
+/// The content of a command's file. The command sees `status` as `$?`.
+pub(super) fn script(text: &str, redirections: &str, status: i32) -> String {
+    let is_blank = |line: &str| matches!(line.trim_start().chars().next(), None | Some('#'));
+    let set_status = match status == 0 || text.lines().all(is_blank) {
+        true => String::new(),
+        false => format!(
+            r"{{ _sg() {{ \unset -f _sg; \return {status}; }}; \_sg && _=; }} {NO_OUTPUT}; "
+        ),
+    };
+    // All on the text's first line, so that its lines keep their numbers.
+    format!(r"\command exec </dev/null {redirections}; {set_status}{text}")
+}
+
 /// A script that has the shell parse `text` and run none of it. The text stands in two kinds of bracket,
 /// since a stray closing one would fit either alone.
 pub(super) fn unreachable(text: &str) -> String {
-    format!("case 0 in 0) \\return {PARSED};; 1) {{ :\n{text}\n}}; ( :\n{text}\n) esac\n")
+    let branches = format!("0) \\return {PARSED} && _=;; 1) {{ :\n{text}\n}}; ( :\n{text}\n)");
+    format!("\\command exec </dev/null {NO_OUTPUT} && case 0 in {branches} esac\n")
+}
+
+fn starts_a_list(after_brace: &str) -> bool {
+    after_brace.starts_with([' ', '\t', '\n', '|', '\\'])
 }

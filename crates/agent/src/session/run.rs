@@ -73,7 +73,6 @@ async fn run_checked(
     shell: &mut Shell,
     call: &RunInSession,
 ) -> Result<Outcome, Refusal> {
-    let file = agent.scratch.file(&call.command, &shell.user)?;
     // Pipes of this command's own, so that no earlier background job can write into its reply.
     let (stdout_path, stdout) = tap(agent, call.output_cap)?;
     let separate = (!call.merge_output).then(|| tap(agent, call.output_cap));
@@ -82,9 +81,10 @@ async fn run_checked(
         Some(stderr_path) => format!(">|{stdout_path} 2>|{stderr_path}"),
         None => format!(">|{stdout_path} 2>&1"),
     };
+    let file = shell.prepare(agent, &call.command, &redirections)?;
 
     let (mut output, tag, oom_kills) = (Output { stdout, stderr }, Tag::new(), agent.oom.kills());
-    let command = session.closed.run_until_cancelled(shell.source(&file, &redirections, tag));
+    let command = session.closed.run_until_cancelled(shell.source(&file, tag));
     let result = output.during(agent.clock.within(call.timeout, command)).await;
     let ending = match result {
         Some(Some(Ok(status))) => Ending::Exited(status),

@@ -52,9 +52,9 @@ impl Shell {
             if with_startup_files {
                 script += &shell.dialect.startup(&options.startup_source);
             }
-            let file = agent.scratch.file(&script, &shell.user)?;
+            let file = shell.prepare(agent, &script, lines::NO_OUTPUT)?;
             let tag = shell.child.tag;
-            let startup = shell.source(&file, ">|/dev/null 2>&1", tag);
+            let startup = shell.source(&file, tag);
             if let Some(Ok(_)) = agent.clock.within(Some(STARTUP_LIMIT), startup).await {
                 return Ok(shell);
             }
@@ -96,14 +96,18 @@ impl Shell {
         Ok(Self { dialect, user, child, status: 0, input, complaints })
     }
 
-    /// Runs a file's commands, and marks all that they start with `tag`.
-    pub(super) async fn source(
-        &mut self,
-        file: &ScratchPath,
+    pub(super) fn prepare(
+        &self,
+        agent: &Agent,
+        command: &str,
         redirections: &str,
-        tag: Tag,
-    ) -> Result<i32, Lost> {
-        let mut line = self.dialect.run(file, redirections, self.status);
+    ) -> Result<ScratchPath, Refusal> {
+        agent.scratch.file(&lines::script(command, redirections, self.status), &self.user)
+    }
+
+    /// Runs a prepared file's commands, and marks all that they start with `tag`.
+    pub(super) async fn source(&mut self, file: &ScratchPath, tag: Tag) -> Result<i32, Lost> {
+        let mut line = self.dialect.run(file);
         if rustix::process::prlimit(Some(self.child.pid), Resource::Locks, tag.as_limit()).is_err()
         {
             line.insert_str(0, &lines::carry(tag));
@@ -133,9 +137,9 @@ impl Shell {
         #[expect(unsafe_code)]
         // SAFETY: the C library reserves only the lowest real-time signals.
         let trapped = unsafe { Signal::from_raw_unchecked(lines::INTERRUPT) };
-        // The second is for a builtin that waits without looking at traps.
-        for signal in [trapped, Signal::INT] {
-            self.child.signal(signal);
+        // SIGINT is for a builtin that waits without looking at traps.
+        for signals in [&[trapped][..], &[trapped, Signal::INT]] {
+            signals.iter().for_each(|&signal| self.child.signal(signal));
             tag.kill_all(Some(self.child.pid)).await;
             match timeout(RECOVERY_STEP, self.exchange("_=", &self.dialect.rest())).await {
                 Ok(Ok(_)) => {

@@ -46,7 +46,7 @@ pub(super) async fn check_quickly(
     if parses(agent, shell, "").await? == Some(true) {
         return Ok(Quick::Doubtful);
     }
-    agent.clock.within(Some(PATIENCE), shell.ask(lines::REPAIR)).await;
+    agent.clock.within(Some(PATIENCE), shell.ask(&shell.dialect.repair())).await;
     let repaired = parses(agent, shell, "").await? == Some(true);
     Ok(if repaired { Quick::Doubtful } else { Quick::ShellIsBroken })
 }
@@ -54,7 +54,7 @@ pub(super) async fn check_quickly(
 /// `None` if the shell gives no answer.
 async fn parses(agent: &Agent, shell: &mut Shell, text: &str) -> Result<Option<bool>, Refusal> {
     let file = agent.scratch.file(&lines::unreachable(text), &shell.user)?;
-    let line = shell.dialect.check(&file);
+    let line = shell.dialect.check(&file, text);
     let status = agent.clock.within(Some(PATIENCE), shell.ask(&line)).await;
     Ok(status.and_then(Result::ok).map(|status| status == lines::PARSED))
 }
