@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-READY_WITHIN_S = 60
+PATIENCE_S = 60
 
 
 @dataclass
@@ -40,6 +40,15 @@ class Gateway:
         """The rows of a query, in which `:'name'` stands for a variable."""
         rows = psql(self.database_url, f"SELECT coalesce(json_agg(r), '[]') FROM ({query}) r", **variables)
         return list(json.loads(rows))
+
+    def calls(self, sandbox_id: str) -> list[dict[str, Any]]:
+        """The records of a stopped sandbox's calls, once the batch that holds its stop has been written."""
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            rows = self.sql("SELECT * FROM operations WHERE sandbox_id = :'id' ORDER BY at", id=sandbox_id)
+            if any(row["operation"] == "stop" for row in rows) or time.monotonic() > deadline:
+                return rows
+            time.sleep(0.1)
 
     def stop_sandboxes(self) -> None:
         """Sandboxes outlive the gateway, so whoever ends it for good must end them first."""
@@ -91,7 +100,7 @@ def free_port() -> int:
 
 
 def await_url(url: str, server: subprocess.Popen[bytes]) -> None:
-    deadline = time.monotonic() + READY_WITHIN_S
+    deadline = time.monotonic() + PATIENCE_S
     while server.poll() is None and time.monotonic() < deadline:
         try:
             urllib.request.urlopen(url, timeout=5).close()

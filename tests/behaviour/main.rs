@@ -16,3 +16,4 @@ mod processes;
 mod sessions;
 mod shell_state;
 mod steps;
+mod rock;

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from gateway import serve
+from images import GEM_IMAGE
 from installs import REPOSITORY
 
 BACKEND = os.environ.get("SANDGATE_TEST_BACKEND", "local")
@@ -20,6 +21,9 @@ CONFIG = f"""
 [backends.{BACKEND}]
 kind = "{BACKEND}"
 price = {{ vcpu_hour = 36, gib_hour = 7.2 }}
+
+[rock]
+gem_image = "{GEM_IMAGE}"
 """
 
 
@@ -53,6 +57,6 @@ def experiment():
     return f"experiment-{secrets.token_hex(4)}"
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"

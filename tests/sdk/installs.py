@@ -33,6 +33,11 @@ def rock_typescript():
     return copy / "index.mjs"
 
 
+def gem_packages():
+    """A folder with the `gem` package and all that it imports."""
+    return next(venv("gem-llm==0.1.0").glob("lib/*/site-packages"))
+
+
 if __name__ == "__main__":
     for release in ROCK_PYTHON_VERSIONS:
         rock_python(release)

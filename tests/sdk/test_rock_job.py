@@ -17,7 +17,7 @@ CALLS = {
     ("start", "ok"): 1,
     ("write_file", "ok"): 3,
     ("execute", "ok"): 1,
-    ("open_session", "ok"): 1,
+    ("create_session", "ok"): 1,
     # `cd`, the tests, the nohup line, a poll that finds the job running, one that does not, and `cat`.
     ("run_in_session", "ok"): 6,
     ("read_file", "ok"): 1,
@@ -31,16 +31,6 @@ def job(request):
     if language == "python":
         return [rock_python(version), JOBS / "job.py"]
     return ["node", JOBS / "job.mjs", rock_typescript()]
-
-
-def recorded_calls(gateway, sandbox_id):
-    """Calls are written in batches, and the stop is the last of them."""
-    deadline = time.monotonic() + 30
-    while True:
-        rows = gateway.sql("SELECT * FROM operations WHERE sandbox_id = :'id'", id=sandbox_id)
-        if any(row["operation"] == "stop" for row in rows) or time.monotonic() > deadline:
-            return rows
-        time.sleep(0.1)
 
 
 def test_a_job_runs_and_is_accounted_for(job, gateway, backend, image, experiment):
@@ -73,7 +63,7 @@ def test_a_job_runs_and_is_accounted_for(job, gateway, backend, image, experimen
     [row] = [row for row in report if row["experiment"] == experiment]
     assert row["cost_usd"] == pytest.approx(interval["cost_nanos"] / 1e9, abs=1e-9)
 
-    calls = recorded_calls(gateway, seen["id"])
+    calls = gateway.calls(seen["id"])
     assert Counter((call["operation"], call["outcome"]) for call in calls) == CALLS
     assert all(call["backend"] == backend and call["duration_us"] > 0 for call in calls)
     [histogram] = gateway.sql("SELECT sum(calls) AS calls FROM latency WHERE experiment = :'name'", name=experiment)

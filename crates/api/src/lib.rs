@@ -10,6 +10,7 @@ mod extract;
 mod openapi;
 mod probes;
 mod proxy;
+mod rock;
 mod stray_slashes;
 mod text;
 mod trace;
@@ -18,6 +19,7 @@ mod v1;
 use std::sync::Arc;
 
 use axum::{Router, extract::FromRef};
+pub use rock::RockConfig;
 use sandgate_control::Control;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_swagger_ui::SwaggerUi;
@@ -25,6 +27,7 @@ use utoipa_swagger_ui::SwaggerUi;
 #[derive(Clone, FromRef)]
 pub struct App {
     pub control: Arc<Control>,
+    pub rock: Arc<RockConfig>,
 }
 
 pub fn router(app: App) -> Router {
@@ -46,6 +49,7 @@ pub fn spec() -> utoipa::openapi::OpenApi {
 fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::with_openapi(openapi::preamble())
         .merge(v1::routes())
+        .merge(rock::routes())
         .merge(probes::routes())
         .merge(dashboard::routes())
 }

@@ -87,6 +87,7 @@ impl Handle {
     }
 
     pub async fn close_session(&self, name: String) -> Result<()> {
+        self.hang_up(&name).await?;
         self.call("close_session", CloseSession { name }, Resend::Freely).await
     }
 

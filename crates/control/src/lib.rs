@@ -7,13 +7,17 @@
 
 mod access;
 mod accounts;
+mod catalogue;
 mod commands;
+mod commits;
 mod deadline;
 mod error;
 mod files;
 mod folders;
+mod gem;
 mod handle;
 mod images;
+mod interactive;
 mod links;
 mod lookup;
 mod metering;
@@ -38,8 +42,10 @@ pub use access::{Caller, create_key};
 pub use commands::{Command, SessionCommand};
 pub use deadline::TimeLeft;
 pub use error::Error;
+pub use gem::GemCall;
 pub use handle::{Handle, Resend, Upload};
 pub use images::ImageAliases;
+pub use interactive::{Heard, Interaction, Until};
 pub use metering::time_in_sandboxes;
 use parking_lot::Mutex;
 pub use ports::Port;
@@ -48,7 +54,8 @@ pub use sandgate_backends::{BackendError, Capabilities, ErrorKind};
 use sandgate_model::SandboxId;
 use sandgate_store::Store;
 pub use sandgate_store::{
-    CostRow, Cursor, Dimension, Filter, Group, Histogram, Interval, Page, PastOperation,
+    CatalogueEntry, Commit, CostRow, Cursor, Dimension, Environment, Filter, Group, Histogram,
+    Interval, Page, PastOperation,
 };
 pub use settings::Settings;
 pub use site::Site;

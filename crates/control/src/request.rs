@@ -11,8 +11,8 @@ use sha2::{Digest, Sha256};
 
 use crate::{Caller, Error, Result, Settings};
 
-const CPUS: std::ops::RangeInclusive<f64> = 0.01..=1024.0;
-const MEMORY: std::ops::RangeInclusive<ByteSize> = ByteSize::mib(16)..=ByteSize::gib(16 << 10);
+const MIN_CPUS: f64 = 0.01;
+const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 const MAX_GPUS: u32 = 64;
 
 /// What is left out comes from the snapshot, if there is one, and else from the [`Settings`].
@@ -94,13 +94,16 @@ impl StartRequest {
         });
         let cpus = self.cpus.or(inherited.map(|spec| spec.resources.cpus()));
         let memory = self.memory.unwrap_or(base.resources.memory);
-        if !MEMORY.contains(&memory) {
-            let (least, most) = MEMORY.into_inner();
-            let cause = format!("expected {least} to {most}, with a unit; got {} bytes", memory.0);
+        if !(MIN_MEMORY..=settings.max_memory).contains(&memory) {
+            let (most, got) = (settings.max_memory, memory.0);
+            let cause = format!(
+                "expected {MIN_MEMORY} to {most} (max_memory), with a unit; got {got} bytes"
+            );
             return Err(Error::invalid("memory", cause));
         }
-        let millicpus = to_millicpus("cpus", cpus.unwrap_or(settings.cpus))?;
-        let burst = self.burst_cpus.map(|cpus| to_millicpus("CPU limit", cpus)).transpose()?;
+        let millicpus = to_millicpus("cpus", cpus.unwrap_or(settings.cpus), settings)?;
+        let burst =
+            self.burst_cpus.map(|cpus| to_millicpus("CPU limit", cpus, settings)).transpose()?;
         Ok(Spec {
             resources: Resources {
                 millicpus,
@@ -136,10 +139,12 @@ pub(crate) fn digest(value: &impl Serialize) -> [u8; 16] {
     std::array::from_fn(|index| hash[index])
 }
 
-fn to_millicpus(field: &str, cpus: f64) -> Result<u32> {
-    let (least, most) = CPUS.into_inner();
-    let millicpus = CPUS.contains(&cpus).then(|| (cpus * 1000.0).round() as u32);
-    millicpus.ok_or_else(|| Error::invalid(field, format_args!("expected {least} to {most}")))
+fn to_millicpus(field: &str, cpus: f64, settings: &Settings) -> Result<u32> {
+    let most = settings.max_cpus;
+    let millicpus = (MIN_CPUS..=most).contains(&cpus).then(|| (cpus * 1000.0).round() as u32);
+    millicpus.ok_or_else(|| {
+        Error::invalid(field, format_args!("expected {MIN_CPUS} to {most} (max_cpus)"))
+    })
 }
 
 pub(crate) fn check_env(env: &Env) -> Result<()> {

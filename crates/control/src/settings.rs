@@ -18,6 +18,9 @@ pub struct Settings {
     /// Variables for every sandbox, under the caller's own.
     pub env: Env,
 
+    /// A start that asks for more is refused.
+    pub max_cpus: f64,
+    pub max_memory: ByteSize,
     /// A start that asks for more gets this.
     pub max_idle_timeout_s: Seconds,
     pub max_lifetime_s: Seconds,
@@ -42,6 +45,8 @@ impl Default for Settings {
             idle_timeout_s: Seconds::new(600),
             startup_timeout_s: Seconds::new(600),
             env: Env::new(),
+            max_cpus: 16.0,
+            max_memory: ByteSize::gib(64),
             max_idle_timeout_s: Seconds::new(DAY),
             max_lifetime_s: Seconds::new(DAY),
             retention_s: Seconds::new(7 * DAY),

@@ -1,8 +1,8 @@
-//! Copies of a sandbox: snapshots, forks and images.
+//! Copies of a sandbox: snapshots and forks.
 
 use std::sync::Arc;
 
-use sandgate_model::{Image, Sandbox, SandboxId, Snapshot, SnapshotId, State};
+use sandgate_model::{Sandbox, SandboxId, Snapshot, SnapshotId, State};
 
 use crate::{
     Caller, Control, Error, Origin, Result, StartRequest, now, site::machine_of,
@@ -101,29 +101,7 @@ impl Control {
         .await
     }
 
-    /// Pushes the sandbox's files to a registry, as the image `target`.
-    pub async fn commit(
-        self: &Arc<Self>,
-        caller: &Caller,
-        id: &SandboxId,
-        target: Image,
-    ) -> Result<()> {
-        let sandbox = self.with_machine(caller, id).await?;
-        let site = self.site_of(&sandbox)?.clone();
-        if !site.capabilities.commit {
-            return Err(site.unsupported("commit a sandbox to an image"));
-        }
-        self.detached(|control| async move {
-            let timer = control.recorder.timer(&sandbox, "commit");
-            let _exclusive = control.machine_locks.lock(&sandbox.id).await;
-            timer.finish(
-                site.backend.commit(&machine_of(&sandbox), &target).await.map_err(Error::from),
-            )
-        })
-        .await
-    }
-
-    async fn with_machine(&self, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
+    pub(crate) async fn with_machine(&self, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
         let sandbox = self.settled(caller, id, None).await?;
         match sandbox.state {
             State::Running | State::Paused => Ok(sandbox),

@@ -32,6 +32,7 @@ pub(crate) struct Config {
     routing: Routing,
     images: ImageAliases,
     sandboxes: Settings,
+    pub(crate) rock: Arc<sandgate_api::RockConfig>,
 }
 
 #[derive(Default, Deserialize)]

@@ -76,7 +76,10 @@ impl Serve {
         let mut signalled =
             async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
         let draining = CancellationToken::new();
-        let router = sandgate_api::router(sandgate_api::App { control: control.clone() });
+        let router = sandgate_api::router(sandgate_api::App {
+            control: control.clone(),
+            rock: config.rock.clone(),
+        });
         let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
         let server = axum::serve(listener, router)
             .with_graceful_shutdown(draining.clone().cancelled_owned());

@@ -1,7 +1,9 @@
 //! The ledger, on Postgres or SQLite. Each query is written once, in the SQL that both speak.
 
+mod commits;
 mod connect;
 mod cost;
+mod environments;
 mod histogram;
 mod intervals;
 mod keys;
@@ -14,8 +16,10 @@ mod sandboxes;
 mod snapshots;
 mod templates;
 
+pub use commits::Commit;
 pub use connect::sqlite_url;
 pub use cost::CostRow;
+pub use environments::{CatalogueEntry, Environment};
 pub use histogram::Histogram;
 pub use intervals::Interval;
 pub use keys::Key;

@@ -1,0 +1,106 @@
+//! Pushing a sandbox to a registry.
+
+use axum::{extract::State, response::Response};
+use sandgate_control::Commit;
+use sandgate_model::{Image, SandboxId};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{
+    envelope::{Envelope, Failure, time},
+    keep_alive::{RELAXED, keeping_alive},
+    start::credentials,
+};
+use crate::{
+    App,
+    auth::{Authorized, SandboxPath},
+    error::{ApiError, Result},
+    extract::{Json, Path},
+};
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = rock::Push, example = json!({"sandbox_id": "demo", "image_tag": "localhost:5000/demo:1"}))]
+pub(super) struct Push {
+    sandbox_id: SandboxId,
+    image_tag: String,
+    username: Option<String>,
+    password: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = rock::Commit)]
+pub(super) struct CommitStatus {
+    sandbox_id: SandboxId,
+    image_tag: String,
+    /// `RUNNING`, `SUCCEEDED` or `FAILED`.
+    phase: &'static str,
+    started_at: String,
+    completed_at: Option<String>,
+    error_code: Option<&'static str>,
+    error_message: Option<String>,
+    /// The Python SDK up to 1.10 reads the reply as a command's, from these three.
+    exit_code: Option<i32>,
+    stdout: &'static str,
+    stderr: String,
+}
+
+/// Commit a sandbox to an image
+///
+/// Pushes its files to a registry and answers when that has ended. Only the local backend can.
+#[utoipa::path(
+    post, path = "/commit", request_body = Push,
+    responses((status = OK, description = "How the push ended", body = Envelope<CommitStatus>)),
+)]
+pub(super) async fn commit(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Json(push): Json<Push>,
+) -> Response {
+    let target = Image {
+        reference: push.image_tag.trim().to_owned(),
+        credentials: credentials(push.username, push.password),
+        ..Image::default()
+    };
+    let call = async move {
+        let commit = app.control.commit(&caller, &push.sandbox_id, target).await?;
+        Ok::<_, ApiError>(Envelope::of(CommitStatus::from(commit)))
+    };
+    keeping_alive(RELAXED, Failure::Coded, call).await
+}
+
+/// Get a commit's status
+///
+/// That of the sandbox's latest commit, which goes on if its caller hangs up.
+#[utoipa::path(
+    get, path = "/commit/{id}", params(SandboxPath),
+    responses((status = OK, description = "How the push stands", body = Envelope<CommitStatus>)),
+)]
+pub(super) async fn commit_status(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SandboxPath { id }): Path<SandboxPath>,
+) -> Result<Envelope<CommitStatus>> {
+    Ok(Envelope::of(app.control.last_commit(&caller, &id).await?.into()))
+}
+
+impl From<Commit> for CommitStatus {
+    fn from(commit: Commit) -> Self {
+        let (phase, exit_code) = match (commit.ended_at, &commit.error) {
+            (None, _) => ("RUNNING", None),
+            (Some(_), None) => ("SUCCEEDED", Some(0)),
+            (Some(_), Some(_)) => ("FAILED", Some(1)),
+        };
+        Self {
+            sandbox_id: commit.sandbox,
+            image_tag: commit.image,
+            phase,
+            started_at: time(commit.started_at),
+            completed_at: commit.ended_at.map(time),
+            error_code: commit.error.as_ref().map(|_| "COMMIT_FAILED"),
+            exit_code,
+            stdout: "",
+            stderr: commit.error.clone().unwrap_or_default(),
+            error_message: commit.error,
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! One command, outside any session.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use axum::{
+    extract::State,
+    http::{HeaderMap, StatusCode},
+    response::Response,
+};
+use sandgate_control::Command;
+use sandgate_link::calls::{Ending, Outcome, Program};
+use sandgate_model::{SandboxId, Seconds};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{
+    envelope::{Envelope, Failure},
+    keep_alive::{RELAXED, keeping_alive},
+};
+use crate::{
+    App,
+    auth::Authorized,
+    error::ApiError,
+    extract::{Json, idempotency_key},
+    text::escaped,
+};
+
+pub(super) const OUT_OF_MEMORY: &str = "killed: the sandbox ran out of memory";
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = rock::Execute, example = json!({"sandbox_id": "demo", "command": ["echo", "hello"]}))]
+pub(super) struct Execute {
+    sandbox_id: SandboxId,
+    command: Words,
+    /// Seconds. 1200 if left out; `null` sets no limit.
+    #[serde(default = "default_timeout")]
+    timeout: Option<Seconds>,
+    cwd: Option<String>,
+    /// Laid over the image's variables.
+    env: Option<BTreeMap<String, String>>,
+    /// Makes a list the arguments of `sh -c`.
+    shell: Option<bool>,
+    /// Makes any exit code but 0 a Failed envelope.
+    check: Option<bool>,
+    /// Goes before the error of a failed check.
+    error_msg: Option<String>,
+}
+
+/// Text for `sh`, or a program and its arguments.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, or a list of strings")]
+#[schema(as = rock::Words)]
+enum Words {
+    Text(String),
+    List(Vec<String>),
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = rock::Executed)]
+pub(super) struct Executed {
+    stdout: String,
+    stderr: String,
+    /// Minus the signal's number after a signal, and -1 after a timeout.
+    exit_code: i32,
+}
+
+fn default_timeout() -> Option<Seconds> {
+    Some(Seconds::new(1200))
+}
+
+/// Run a command
+///
+/// A missing program is exit code 127, a bad `cwd` 126 and a timeout -1, each with the reason on
+/// stderr. A fault of the gateway or the backend is a Failed envelope, never an exit code.
+#[utoipa::path(
+    post, path = "/execute", request_body = Execute,
+    responses((status = OK, description = "Its output and exit code", body = Envelope<Executed>)),
+)]
+pub(super) async fn execute(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    headers: HeaderMap,
+    Json(execute): Json<Execute>,
+) -> Response {
+    let Execute { sandbox_id, command, timeout, cwd, env, shell, check, error_msg } = execute;
+    let timeout = timeout.map(Duration::from);
+    let program = match command {
+        Words::Text(script) => Program::Script(script),
+        Words::List(words) if shell == Some(true) => {
+            Program::Argv(["sh".into(), "-c".into()].into_iter().chain(words).collect())
+        }
+        Words::List(argv) => Program::Argv(argv),
+    };
+    let (env, idempotency_key) = (env.unwrap_or_default(), idempotency_key(&headers));
+    let command = Command { program, cwd, env, user: None, stdin: None, timeout, idempotency_key };
+    let call = async move {
+        let outcome = app.control.handle(&caller, &sandbox_id).await?.execute(command).await?;
+        let executed = Executed::new(&outcome, timeout);
+        if check == Some(true) && executed.exit_code != 0 {
+            let output = executed.stdout + &executed.stderr;
+            return Err(failed_check(error_msg, outcome.ending, executed.exit_code, "", &output));
+        }
+        Ok(Envelope::of(executed))
+    };
+    keeping_alive(RELAXED, Failure::Plain, call).await
+}
+
+impl Executed {
+    fn new(outcome: &Outcome, timeout: Option<Duration>) -> Self {
+        let (exit_code, reason) = match outcome.ending {
+            Ending::Exited(code) => (code, None),
+            Ending::SyntaxError => (2, None),
+            Ending::Signaled(signal) => (signal.saturating_neg(), None),
+            Ending::OutOfMemory => (-9, Some(OUT_OF_MEMORY.to_owned())),
+            Ending::Timeout => (-1, Some(timed_out(timeout))),
+        };
+        let mut stderr = escaped(&outcome.stderr);
+        if let Some(reason) = reason {
+            let gap = if stderr.is_empty() || stderr.ends_with('\n') { "" } else { "\n" };
+            stderr += &format!("{gap}sandgate: {reason}\n");
+        }
+        Self { stdout: escaped(&outcome.stdout), stderr, exit_code }
+    }
+}
+
+pub(super) fn timed_out(timeout: Option<Duration>) -> String {
+    format!("timeout after {} s", timeout.unwrap_or_default().as_secs_f64())
+}
+
+pub(super) fn failed_check(
+    preface: Option<String>,
+    ending: Ending,
+    exit_code: i32,
+    reason: &str,
+    output: &str,
+) -> ApiError {
+    let code = match ending {
+        Ending::Timeout => "timeout",
+        Ending::OutOfMemory => "out_of_memory",
+        _ => "command_failed",
+    };
+    let failed = format!("command failed with exit code {exit_code}");
+    let parts = [&preface.unwrap_or_default(), &failed, reason];
+    let cause = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(": ");
+    failed_command(code, &cause, output)
+}
+
+/// A Failed envelope has no result, so the output goes into its error.
+pub(super) fn failed_command(code: &'static str, cause: &str, output: &str) -> ApiError {
+    ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, code, format!("{cause}; its output:\n{output}"))
+}

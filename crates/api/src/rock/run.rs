@@ -1,0 +1,183 @@
+//! Commands in a session.
+
+use std::time::Duration;
+
+use axum::{extract::State, http::HeaderMap, response::Response};
+use sandgate_control::{Handle, Heard, Interaction, SessionCommand, Until};
+use sandgate_link::calls::{Ending, Outcome};
+use sandgate_model::{SandboxId, Seconds};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{
+    envelope::{Envelope, Failure},
+    execute::{OUT_OF_MEMORY, failed_check, failed_command, timed_out},
+    is_typescript,
+    keep_alive::{keeping_alive, pace_within},
+    sessions::{BASH, opened_on_use, or_default},
+    text,
+};
+use crate::{
+    App,
+    auth::Authorized,
+    error::{ApiError, Result},
+    extract::{Json, idempotency_key},
+    text::escaped,
+};
+
+const NEW_SHELL: &str = "the session's shell ended, and a fresh one takes its place";
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = rock::Run, example = json!({"sandbox_id": "demo", "command": "cd /tmp && pwd"}))]
+pub(super) struct Run {
+    sandbox_id: SandboxId,
+    /// `default` if left out, which is opened on first use.
+    session: Option<String>,
+    command: String,
+    /// Seconds. There is no limit by default.
+    timeout: Option<Seconds>,
+    check: Option<Check>,
+    /// Goes before the error of a failed check.
+    error_msg: Option<String>,
+    /// Regular expressions. The command is interactive, and the call answers at the first match.
+    expect: Option<Vec<String>>,
+    /// Starts a program on a terminal or, if the session has one running, types a line into it.
+    is_interactive_command: Option<bool>,
+    /// Types a line into that program, and waits for it to exit.
+    is_interactive_quit: Option<bool>,
+}
+
+/// What becomes of the exit code.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = rock::Check)]
+enum Check {
+    /// Any but 0 is a Failed envelope. The SDKs' nohup mode depends on this being the default.
+    #[default]
+    Raise,
+    /// It is returned.
+    Silent,
+    /// It is null.
+    Ignore,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = rock::Observation)]
+pub(super) struct Observation {
+    session_type: &'static str,
+    /// stdout and stderr in the order written, trimmed, without ANSI sequences.
+    output: String,
+    /// After a signal, 128 plus its number.
+    exit_code: Option<i32>,
+    /// Says so if the command ran out of memory or the shell was lost.
+    failure_reason: String,
+    /// The text that an `expect` pattern matched.
+    expect_string: String,
+}
+
+/// Run a command in a session
+///
+/// Commands queue in order and keep the shell's state. A timeout kills what the command started and
+/// is a Failed envelope with the output so far; the session lives on.
+#[utoipa::path(
+    post, path = "/run_in_session", request_body = Run,
+    responses((status = OK, description = "Its output and exit code", body = Envelope<Observation>)),
+)]
+pub(super) async fn run_in_session(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    headers: HeaderMap,
+    Json(run): Json<Run>,
+) -> Response {
+    let pace = pace_within(run.timeout.map(Duration::from), is_typescript(&headers));
+    let interactive = run.is_interactive_command == Some(true)
+        || run.is_interactive_quit == Some(true)
+        || run.expect.as_ref().is_some_and(|patterns| !patterns.is_empty());
+    let call = async move {
+        let sandbox = app.control.handle(&caller, &run.sandbox_id).await?;
+        let observation = if interactive {
+            run.on_terminal(&sandbox).await?
+        } else {
+            run.in_shell(&sandbox, idempotency_key(&headers)).await?
+        };
+        Ok::<_, ApiError>(Envelope::of(observation))
+    };
+    keeping_alive(pace, Failure::Plain, call).await
+}
+
+impl Run {
+    async fn in_shell(self, sandbox: &Handle, key: Option<String>) -> Result<Observation> {
+        let (session, timeout) = (or_default(self.session), self.timeout.map(Duration::from));
+        let command = SessionCommand {
+            open_with: opened_on_use(&session),
+            session,
+            command: self.command,
+            merge_output: true,
+            timeout,
+            idempotency_key: key,
+        };
+        let Outcome { ending, stdout, shell_replaced, .. } =
+            sandbox.run_in_session(command).await?;
+        let mut observation = Observation::new(&stdout, ending, timeout, shell_replaced)?;
+        match (self.check.unwrap_or_default(), observation.exit_code) {
+            (Check::Raise, Some(code)) if code != 0 => {
+                let Observation { output, failure_reason, .. } = observation;
+                return Err(failed_check(self.error_msg, ending, code, &failure_reason, &output));
+            }
+            (Check::Ignore, _) => observation.exit_code = None,
+            _ => {}
+        }
+        Ok(observation)
+    }
+
+    /// As on ROCK, `check` does not apply.
+    async fn on_terminal(self, sandbox: &Handle) -> Result<Observation> {
+        let (session, timeout) = (or_default(self.session), self.timeout.map(Duration::from));
+        let (line, expect) = (self.command, self.expect.unwrap_or_default());
+        let open_with = opened_on_use(&session);
+        let interaction = Interaction { session, open_with, line, expect, timeout };
+        let Heard { output, until } = sandbox.interact(interaction).await?;
+        let (ending, expect_string) = match until {
+            Until::Matched(text) => (Ending::Exited(0), escaped(&text)),
+            Until::Ended(ending) => (ending, String::new()),
+            Until::Timeout => (Ending::Timeout, String::new()),
+        };
+        Ok(Observation { expect_string, ..Observation::new(&output, ending, timeout, false)? })
+    }
+}
+
+impl Observation {
+    /// Fails for the endings that have no exit code.
+    fn new(
+        output: &[u8],
+        ending: Ending,
+        timeout: Option<Duration>,
+        shell_replaced: bool,
+    ) -> Result<Self> {
+        let output = text::of_session(output);
+        let reasons = |first: Option<&str>| {
+            Vec::from_iter(first.into_iter().chain(shell_replaced.then_some(NEW_SHELL))).join("; ")
+        };
+        let (exit_code, failure_reason) = match ending {
+            Ending::Exited(code) => (code, reasons(None)),
+            Ending::Signaled(signal) => (signal.saturating_add(128), reasons(None)),
+            Ending::OutOfMemory => (137, reasons(Some(OUT_OF_MEMORY))),
+            Ending::SyntaxError => {
+                return Err(failed_command(
+                    "syntax_error",
+                    "syntax error, so nothing ran",
+                    &output,
+                ));
+            }
+            Ending::Timeout => {
+                return Err(failed_command(
+                    "timeout",
+                    &reasons(Some(&timed_out(timeout))),
+                    &output,
+                ));
+            }
+        };
+        let (exit_code, expect_string) = (Some(exit_code), String::new());
+        Ok(Self { session_type: BASH, output, exit_code, failure_reason, expect_string })
+    }
+}

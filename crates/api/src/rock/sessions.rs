@@ -1,0 +1,108 @@
+//! Opening and closing shell sessions.
+
+use std::collections::BTreeMap;
+
+use axum::extract::State;
+use sandgate_link::calls::SessionOptions;
+use sandgate_model::SandboxId;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::envelope::Envelope;
+use crate::{App, auth::Authorized, error::Result, extract::Json};
+
+const DEFAULT_SESSION: &str = "default";
+pub(super) const BASH: &str = "bash";
+
+/// The camelCase names are the TypeScript SDK's.
+#[derive(Deserialize, ToSchema)]
+#[schema(as = rock::Create, example = json!({"sandbox_id": "demo", "session": "main", "env_enable": true}))]
+pub(super) struct Create {
+    sandbox_id: SandboxId,
+    /// `default` if left out.
+    session: Option<String>,
+    /// Passes on the image's variables. Without it there are only `HOME`, `USER` and `PATH`.
+    #[serde(alias = "envEnable")]
+    env_enable: Option<bool>,
+    env: Option<BTreeMap<String, String>>,
+    /// Files to source, after `.bashrc`.
+    #[serde(alias = "startupSource")]
+    startup_source: Option<Vec<String>>,
+    #[serde(alias = "remoteUser")]
+    remote_user: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = rock::Close, example = json!({"sandbox_id": "demo", "session": "main"}))]
+pub(super) struct Close {
+    sandbox_id: SandboxId,
+    session: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = rock::Session)]
+pub(super) struct Session {
+    session_type: &'static str,
+    /// Empty.
+    output: &'static str,
+}
+
+const SESSION: Session = Session { session_type: BASH, output: "" };
+
+/// Open a session
+///
+/// A bash that has read `.bashrc`, or `sh` where there is no bash. One that is open is left as it is.
+#[utoipa::path(
+    post, path = "/create_session", request_body = Create,
+    responses((status = OK, description = "It is open", body = Envelope<Session>)),
+)]
+pub(super) async fn create_session(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Json(create): Json<Create>,
+) -> Result<Envelope<Session>> {
+    let name = or_default(create.session);
+    let options = SessionOptions {
+        without_image_env: create.env_enable != Some(true),
+        env: create.env.unwrap_or_default(),
+        startup_source: create.startup_source.unwrap_or_default(),
+        user: create.remote_user.filter(|user| !user.is_empty()),
+        disposable: is_disposable(&name),
+    };
+    app.control.handle(&caller, &create.sandbox_id).await?.open_session(name, options).await?;
+    Ok(Envelope::of(SESSION))
+}
+
+/// Close a session
+///
+/// Ends its shell. One that is not open is no error.
+#[utoipa::path(
+    post, path = "/close_session", request_body = Close,
+    responses((status = OK, description = "It is closed", body = Envelope<Session>)),
+)]
+pub(super) async fn close_session(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Json(close): Json<Close>,
+) -> Result<Envelope<Session>> {
+    let sandbox = app.control.handle(&caller, &close.sandbox_id).await?;
+    sandbox.close_session(or_default(close.session)).await?;
+    Ok(Envelope::of(SESSION))
+}
+
+pub(super) fn or_default(session: Option<String>) -> String {
+    session.unwrap_or_else(|| DEFAULT_SESSION.to_owned())
+}
+
+/// The SDKs open a session with such a name for each call, and never close it.
+fn is_disposable(session: &str) -> bool {
+    session.strip_prefix("bash-").is_some_and(|timestamp| timestamp.parse::<u128>().is_ok())
+}
+
+/// The TypeScript SDK 1.2.1 uses `default` without opening it. A disposable session may have been closed
+/// to make room, and an error would then tell a nohup poll that its job has finished.
+pub(super) fn opened_on_use(session: &str) -> Option<SessionOptions> {
+    let disposable = is_disposable(session);
+    let options = SessionOptions { without_image_env: true, disposable, ..Default::default() };
+    (disposable || session == DEFAULT_SESSION).then_some(options)
+}

@@ -1,0 +1,143 @@
+//! Files of any size, streamed out of a multipart form.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use axum::{body::Body, extract::State, http::HeaderMap};
+use futures::{StreamExt, TryStreamExt};
+use multer::Multipart;
+use sandgate_control::Upload;
+use sandgate_link::calls::WriteFile;
+use sandgate_model::{ByteSize, SandboxId};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::{
+    envelope::Envelope,
+    files::{WRITTEN, Written},
+};
+use crate::{
+    App,
+    auth::Authorized,
+    error::{ApiError, Result},
+    extract::header_text,
+};
+
+/// How much of a form is held in memory until it is known where the file goes.
+const MAX_HELD: ByteSize = ByteSize::mib(16);
+
+#[derive(ToSchema)]
+#[schema(as = rock::Form, example = json!({"sandbox_id": "demo", "target_path": "/tmp/uploaded"}))]
+struct Form {
+    #[schema(example = "demo")]
+    sandbox_id: SandboxId,
+    #[schema(example = "/tmp/uploaded")]
+    target_path: String,
+    #[schema(value_type = String, format = Binary)]
+    file: Upload,
+    #[schema(ignore)]
+    file_name: String,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = rock::Uploaded)]
+pub(super) struct Uploaded {
+    #[serde(flatten)]
+    written: Written,
+    file_name: String,
+}
+
+/// Upload a file
+///
+/// Makes its folders, and replaces the file at once or not at all. It streams at any size if `file` is
+/// the form's last part, as in every SDK; otherwise 16 MiB is the most.
+#[utoipa::path(
+    post, path = "/upload", request_body(content = Form, content_type = "multipart/form-data"),
+    responses((status = OK, description = "It is written, or why not", body = Envelope<Uploaded>)),
+)]
+pub(super) async fn upload(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Envelope<Uploaded>> {
+    let Form { sandbox_id, target_path, file, file_name } = Form::read(&headers, body).await?;
+    let sandbox = app.control.handle(&caller, &sandbox_id).await?;
+    sandbox.write_file(WriteFile { path: target_path, user: None }, file).await?;
+    Ok(Envelope::of(Uploaded { written: WRITTEN, file_name }))
+}
+
+/// Get a token for object storage
+///
+/// Always null, on which the SDKs send large files through `upload` too.
+#[utoipa::path(
+    get, path = "/get_token",
+    responses((status = OK, description = "Success, with a null result", body = Envelope<String>)),
+)]
+pub(super) async fn get_token(_: Authorized) -> Envelope<()> {
+    Envelope::of(())
+}
+
+impl Form {
+    /// Stops at the start of the file, if the other parts have come by then.
+    async fn read(headers: &HeaderMap, body: Body) -> Result<Self> {
+        let streaming = Arc::new(AtomicBool::new(false));
+        let content_type = header_text(headers, "content-type").unwrap_or_default();
+        let boundary = multer::parse_boundary(content_type).map_err(malformed)?;
+        let mut parts = Multipart::new(bounded_until(streaming.clone(), body), boundary);
+
+        let (mut sandbox_id, mut target_path, mut file) = (None, None, None);
+        while let Some(part) = parts.next_field().await.map_err(malformed)? {
+            match part.name() {
+                Some("sandbox_id") => sandbox_id = Some(part.text().await.map_err(malformed)?),
+                Some("target_path") => target_path = Some(part.text().await.map_err(malformed)?),
+                Some("file") => {
+                    let name = part.file_name().unwrap_or_default().to_owned();
+                    if sandbox_id.is_some() && target_path.is_some() {
+                        streaming.store(true, Relaxed);
+                        file = Some((name, Upload::Stream(part.map_err(io::Error::other).boxed())));
+                        break;
+                    }
+                    file = Some((name, Upload::Whole(part.bytes().await.map_err(malformed)?)));
+                }
+                _ => {}
+            }
+        }
+        let missing = |field| ApiError::invalid(field, "missing from the form");
+        let sandbox_id = sandbox_id.ok_or_else(|| missing("sandbox_id"))?.parse();
+        let (file_name, file) = file.ok_or_else(|| missing("file"))?;
+        Ok(Self {
+            sandbox_id: sandbox_id.map_err(|cause| ApiError::invalid("sandbox_id", cause))?,
+            target_path: target_path.ok_or_else(|| missing("target_path"))?,
+            file,
+            file_name,
+        })
+    }
+}
+
+fn bounded_until(streaming: Arc<AtomicBool>, body: Body) -> sandgate_link::Payload {
+    let mut read = 0;
+    let chunks = body.into_data_stream().map(move |chunk| {
+        let chunk = chunk.map_err(io::Error::other)?;
+        read += chunk.len() as u64;
+        if read > MAX_HELD.0 && !streaming.load(Relaxed) {
+            let cause =
+                format!("above {MAX_HELD}, `file` must follow `sandbox_id` and `target_path`");
+            return Err(io::Error::other(cause));
+        }
+        Ok(chunk)
+    });
+    chunks.boxed()
+}
+
+fn malformed(cause: multer::Error) -> ApiError {
+    match cause {
+        multer::Error::StreamReadFailed(cause) => ApiError::invalid("the multipart form", cause),
+        cause => ApiError::invalid("the multipart form", cause),
+    }
+}

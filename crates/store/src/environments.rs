@@ -1,0 +1,85 @@
+//! The catalogue of environments. An entry with no owner is shared.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{Result, Store, time};
+
+/// A name for an image, with whatever its author wants to say about it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Environment {
+    pub name: String,
+    pub image: String,
+    pub author: String,
+    pub description: String,
+    pub tags: Vec<String>,
+    pub extra: Option<Map<String, Value>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct CatalogueEntry {
+    pub environment: Environment,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+}
+
+impl Store {
+    /// Replaces the owner's entry of that name, if there is one.
+    pub async fn put_environment(
+        &self,
+        owner: Option<&str>,
+        environment: Environment,
+        now: Timestamp,
+    ) -> Result<CatalogueEntry> {
+        let created_at = sqlx::query_scalar(
+            "INSERT INTO environments VALUES ($1, $2, $3, $3, $4)
+             ON CONFLICT (owner, name) DO UPDATE SET updated_at = $3, record = $4
+             RETURNING created_at",
+        )
+        .bind(owner.unwrap_or_default())
+        .bind(&environment.name)
+        .bind(now.as_millisecond())
+        .bind(serde_json::to_string(&environment)?)
+        .fetch_one(&self.writes)
+        .await?;
+        Ok(CatalogueEntry { environment, created_at: time(created_at), updated_at: now })
+    }
+
+    /// The owner's entries and the shared ones that they do not hide, by name; or just the one `named`.
+    pub async fn environments(
+        &self,
+        owner: Option<&str>,
+        named: Option<&str>,
+    ) -> Result<Vec<CatalogueEntry>> {
+        let rows: Vec<(String, i64, i64)> = sqlx::query_as(
+            "SELECT record, created_at, updated_at FROM environments
+             WHERE owner IN ($1, '') AND ($2 IS NULL OR name = $2) ORDER BY name, owner DESC",
+        )
+        .bind(owner.unwrap_or_default())
+        .bind(named)
+        .fetch_all(&self.reads)
+        .await?;
+        let entries = rows.into_iter().map(|(record, created_at, updated_at)| {
+            let (created_at, updated_at) = (time(created_at), time(updated_at));
+            Ok(CatalogueEntry {
+                environment: serde_json::from_str(&record)?,
+                created_at,
+                updated_at,
+            })
+        });
+        let mut entries = entries.collect::<Result<Vec<_>>>()?;
+        entries.dedup_by(|later, first| later.environment.name == first.environment.name);
+        Ok(entries)
+    }
+
+    /// False if the owner has no such entry.
+    pub async fn delete_environment(&self, owner: Option<&str>, name: &str) -> Result<bool> {
+        let deleted = sqlx::query("DELETE FROM environments WHERE owner = $1 AND name = $2")
+            .bind(owner.unwrap_or_default())
+            .bind(name)
+            .execute(&self.writes)
+            .await?;
+        Ok(deleted.rows_affected() == 1)
+    }
+}
