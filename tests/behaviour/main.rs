@@ -13,7 +13,7 @@ mod lifecycle;
 mod output;
 mod ports;
 mod processes;
+mod rock;
 mod sessions;
 mod shell_state;
 mod steps;
-mod rock;

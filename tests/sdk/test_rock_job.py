@@ -15,6 +15,7 @@ JOBS = Path(__file__).with_name("rock_jobs")
 NANOS_PER_MS = 6000
 CALLS = {
     ("start", "ok"): 1,
+    ("status", "ok"): 2,
     ("write_file", "ok"): 3,
     ("execute", "ok"): 1,
     ("create_session", "ok"): 1,

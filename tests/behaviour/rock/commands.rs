@@ -73,14 +73,14 @@ async fn a_session_survives_what_agents_type() {
 
 #[tokio::test]
 async fn sessions_take_the_typescript_sdks_options() {
-    let gateway = Gateway::builder().config("[sandboxes]\nenv = { WIDE = 'w' }").start().await;
+    let gateway = Gateway::start().await;
     let sandbox = Rock::start(&gateway).await;
-    assert_eq!(sandbox.sh("echo SRC=s > /tmp/rc; echo [$WIDE] $USER $HOME").await, "[] root /root");
+    assert_eq!(sandbox.sh("echo SRC=s > /tmp/rc; echo [$LANG] $USER $HOME").await, "[] root /root");
 
     // `default` was opened by the way, so an explicit create still takes effect.
     let options = json!({"envEnable": true, "startupSource": ["/tmp/rc"], "env": {"OWN": "o"}, "remoteUser": null});
     assert_eq!(sandbox.call("create_session", options).await.result()["sessionType"], "bash");
-    assert_eq!(sandbox.sh("echo $WIDE $SRC $OWN").await, "w s o");
+    assert_eq!(sandbox.sh("echo $LANG $SRC $OWN").await, "C.UTF-8 s o");
 
     let stranger = json!({"session": "other", "remoteUser": "stranger"});
     assert_has(
