@@ -15,7 +15,7 @@ services:
     ports: ["127.0.0.1:8080:8080"]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    stop_grace_period: 2m
+    stop_grace_period: 40s
     restart: unless-stopped
     depends_on:
       postgres: {condition: service_healthy}

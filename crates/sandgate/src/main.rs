@@ -2,6 +2,7 @@
 //!
 //! Failures here end the program, so they are `anyhow` errors whose chain of causes is printed.
 
+mod agent;
 mod backends;
 mod client;
 mod config;
@@ -11,7 +12,7 @@ mod logging;
 mod serve;
 mod storage;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -45,6 +46,9 @@ enum Command {
     Images(images::Images),
     /// Print the script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
+    /// Write the agent to a file. A pod's init container runs this.
+    #[command(hide = true)]
+    CopyAgent { path: PathBuf },
 }
 
 #[tokio::main]
@@ -64,6 +68,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Serve(serve) => serve.run().await?,
         Command::Keys(keys) => keys.run().await?,
         Command::Images(images) => images.run().await?,
+        Command::CopyAgent { path } => agent::copy_to(&path)?,
         Command::Completions { shell } => {
             clap_complete::generate(shell, &mut Cli::command(), "sandgate", &mut std::io::stdout());
         }

@@ -39,8 +39,13 @@ spec:
       containers:
         - name: gateway
           image: {{ .Values.image | quote }}
-          command: [sandgate, serve, "--listen=0.0.0.0:8080", --data-dir=/data/sandgate, --config=/config/sandgate.toml]
+          command: [sandgate, serve]
+          # Variables and not flags, so that commands run through `kubectl exec` have them too.
           env:
+            - {name: SANDGATE_LISTEN, value: "0.0.0.0:8080"}
+            - {name: SANDGATE_CONFIG, value: /config/sandgate.toml}
+            - {name: SANDGATE_DATA_DIR, value: /data/sandgate}
+            - {name: SANDGATE_DRAIN_TIMEOUT, value: "100"}
             - {name: DATABASE_URL, valueFrom: {secretKeyRef: {{ toJson .Values.databaseUrl }}}}
             - {name: SANDGATE_ADMIN_KEY, valueFrom: {secretKeyRef: {{ toJson .Values.adminKey }}}}
             {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}

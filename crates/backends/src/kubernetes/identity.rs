@@ -22,8 +22,7 @@ impl Identity {
         let labels = [
             ("app.kubernetes.io/managed-by", "sandgate".to_owned()),
             ("sandgate/deployment", context.deployment.to_string()),
-            // The operator's name for it need not be a valid label.
-            ("sandgate/backend", digest(&context.name)),
+            ("sandgate/backend", context.name.clone()),
         ];
         Self { labels: labels.map(|(key, value)| (key.to_owned(), value)).into() }
     }

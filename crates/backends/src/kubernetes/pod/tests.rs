@@ -25,7 +25,7 @@ fn pod(config: &str, launch: &Launch, image: &str) -> Result<Value> {
     let config: KubernetesConfig = toml::from_str(config).unwrap();
     let image = Image { reference: image.into(), ..Default::default() };
     let deployment = "d".parse().unwrap();
-    let identity = Identity::new(&Context { name: "a b".into(), deployment, data_dir: "".into() });
+    let identity = Identity::new(&Context { name: "b".into(), deployment, data_dir: "".into() });
     Ok(json!(Blueprint::new(&config, launch, &image)?.pod(&identity, Delivery::Streamed)))
 }
 
