@@ -28,11 +28,14 @@ class Gateway:
     process: subprocess.Popen[bytes]
     data_dir: Path
     database_url: str
+    key: str = ""
+    """Sent with each call, once a test has turned keys on."""
 
     def api(self, method: str, path: str, body: object = None) -> Any:
         """Calls a `/v1` route, raising on any status but success."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
+        headers = {"Content-Type": "application/json", "X-Key": self.key}
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         with urllib.request.urlopen(request, timeout=300) as response:
             return json.loads(response.read() or "null")
 
@@ -57,10 +60,11 @@ class Gateway:
 
 
 @contextmanager
-def serve(executable: Path, config: str = "") -> Iterator[Gateway]:
+def serve(executable: Path, config: str = "", address: str = "") -> Iterator[Gateway]:
     """A gateway that is ready, configured by the TOML text `config`. It logs to our stderr."""
     with tempfile.TemporaryDirectory(prefix="sandgate-") as folder, database() as database_url:
-        data_dir, config_file, address = Path(folder, "data"), Path(folder, "sandgate.toml"), f"127.0.0.1:{free_port()}"
+        data_dir, config_file = Path(folder, "data"), Path(folder, "sandgate.toml")
+        address = address or f"127.0.0.1:{free_port()}"
         config_file.write_text(config)
         flags = {"listen": address, "data-dir": data_dir, "database-url": database_url, "config": config_file}
         argv = [str(executable), "serve", *(f"--{flag}={value}" for flag, value in flags.items())]

@@ -4,6 +4,7 @@ SANDGATE_TEST_BIN       the executable (default target/debug/sandgate)
 SANDGATE_TEST_BACKEND   `local` (default), or `kubernetes`, which uses KUBECONFIG
 SANDGATE_TEST_IMAGE     an image with bash, python3, tar and useradd (default `host`)
 SANDGATE_TEST_ROCK_TS   the folder of ROCK's TypeScript SDK 1.2.1
+SANDGATE_TEST_E2B_BENCH the path of e2b_bench.py
 """
 
 import os
@@ -12,12 +13,16 @@ from pathlib import Path
 
 import pytest
 
-from gateway import serve
+from gateway import free_port, serve
 from images import GEM_IMAGE
 from installs import REPOSITORY
 
 BACKEND = os.environ.get("SANDGATE_TEST_BACKEND", "local")
+IMAGE = os.environ.get("SANDGATE_TEST_IMAGE", "host")
+ADDRESS = f"127.0.0.1:{free_port()}"
 CONFIG = f"""
+images.base = "{IMAGE}"
+
 [backends.{BACKEND}]
 kind = "{BACKEND}"
 price = {{ vcpu_hour = 36, gib_hour = 7.2 }}
@@ -25,6 +30,10 @@ price = {{ vcpu_hour = 36, gib_hour = 7.2 }}
 [rock]
 gem_image = "{GEM_IMAGE}"
 """
+
+# Before any test imports E2B's SDK, which would otherwise call hosted E2B.
+os.environ.update(E2B_API_URL=f"http://{ADDRESS}", E2B_SANDBOX_URL=f"http://{ADDRESS}", E2B_DOMAIN=ADDRESS)
+os.environ["E2B_API_KEY"] = "unneeded"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -37,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
 def gateway():
     """Its prices come to a cent per vCPU-second and a fifth of a cent per GiB-second."""
     executable = Path(os.environ.get("SANDGATE_TEST_BIN", REPOSITORY / "target/debug/sandgate"))
-    with serve(executable, CONFIG) as running:
+    with serve(executable, CONFIG, ADDRESS) as running:
         yield running
 
 
@@ -48,7 +57,7 @@ def backend():
 
 @pytest.fixture(scope="session")
 def image():
-    return os.environ.get("SANDGATE_TEST_IMAGE", "host")
+    return IMAGE
 
 
 @pytest.fixture

@@ -38,7 +38,27 @@ def gem_packages():
     return next(venv("gem-llm==0.1.0").glob("lib/*/site-packages"))
 
 
+def e2b_javascript():
+    """The module of E2B's JavaScript SDK."""
+    folder = CACHE / "e2b-js"
+    if not (folder / "node_modules/.package-lock.json").exists():
+        subprocess.run(["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, "e2b@2.52.0"], check=True)
+    return folder / "node_modules/e2b/dist/index.mjs"
+
+
+def wheels(python_version, *packages):
+    """The files that pip needs to install these packages with no network."""
+    folder = CACHE / "-".join(["wheels", python_version, *packages])
+    if not folder.exists():
+        draft = folder.with_name("wheels-draft")
+        download = [venv("pip") / "bin/pip", "download", "-q", "--only-binary=:all:", "--dest", draft]
+        subprocess.run([*download, "--python-version", python_version, *packages], check=True)
+        draft.rename(folder)
+    return list(folder.iterdir())
+
+
 if __name__ == "__main__":
     for release in ROCK_PYTHON_VERSIONS:
         rock_python(release)
     rock_typescript()
+    e2b_javascript()

@@ -20,6 +20,8 @@ use sandgate_link::Refusal;
 
 use crate::{account::Account, agent::random};
 
+const DRAFT_PREFIX: &str = ".sandgate-";
+
 pub(crate) struct Scratch {
     folders: [PathBuf; 2],
 }
@@ -93,4 +95,14 @@ impl std::fmt::Display for ScratchPath {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&shlex::try_quote(&self.0.to_string_lossy()).map_err(|_| std::fmt::Error)?)
     }
+}
+
+/// A name under which a file is prepared beside its target.
+pub(crate) fn draft_name() -> String {
+    format!("{DRAFT_PREFIX}{:016x}", random())
+}
+
+pub(crate) fn is_draft(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes()))
 }

@@ -5,6 +5,8 @@
 
 mod auth;
 mod dashboard;
+mod download;
+mod e2b;
 mod error;
 mod extract;
 mod openapi;
@@ -19,6 +21,7 @@ mod v1;
 use std::sync::Arc;
 
 use axum::{Router, extract::FromRef};
+pub use e2b::Config as E2bConfig;
 pub use rock::RockConfig;
 use sandgate_control::Control;
 use utoipa_axum::router::OpenApiRouter;
@@ -28,6 +31,7 @@ use utoipa_swagger_ui::SwaggerUi;
 pub struct App {
     pub control: Arc<Control>,
     pub rock: Arc<RockConfig>,
+    pub e2b: E2bConfig,
 }
 
 pub fn router(app: App) -> Router {
@@ -38,6 +42,7 @@ pub fn router(app: App) -> Router {
         .merge(SwaggerUi::new("/docs").url("/openapi.json", spec).config(offline))
         .method_not_allowed_fallback(error::no_such_method);
     stray_slashes::forgive(router, app.clone())
+        .layer(axum::middleware::from_fn_with_state(app.clone(), e2b::intercept))
         .layer(axum::middleware::from_fn(trace::trace))
         .with_state(app)
 }
@@ -50,6 +55,7 @@ fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::with_openapi(openapi::preamble())
         .merge(v1::routes())
         .merge(rock::routes())
+        .merge(e2b::routes())
         .merge(probes::routes())
         .merge(dashboard::routes())
 }

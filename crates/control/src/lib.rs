@@ -7,6 +7,7 @@
 
 mod access;
 mod accounts;
+mod builds;
 mod catalogue;
 mod commands;
 mod commits;
@@ -39,6 +40,7 @@ mod usage;
 use std::{collections::HashMap, sync::Arc};
 
 pub use access::{Caller, create_key};
+pub use builds::{BuildStep, Recipe};
 pub use commands::{Command, SessionCommand};
 pub use deadline::TimeLeft;
 pub use error::Error;
@@ -94,6 +96,7 @@ pub struct Control {
     starts: Mutex<HashMap<SandboxId, start::Pending>>,
     machine_locks: pause::MachineLocks,
     deadline_locks: pause::MachineLocks,
+    failed_outputs: builds::FailedOutputs,
     recorder: Arc<metering::Recorder>,
     /// Work that must finish although its caller hung up.
     tasks: TaskTracker,
@@ -116,6 +119,7 @@ impl Control {
             starts: Default::default(),
             machine_locks: Default::default(),
             deadline_locks: Default::default(),
+            failed_outputs: Default::default(),
             recorder: Default::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),

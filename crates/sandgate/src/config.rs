@@ -33,6 +33,7 @@ pub(crate) struct Config {
     images: ImageAliases,
     sandboxes: Settings,
     pub(crate) rock: Arc<sandgate_api::RockConfig>,
+    pub(crate) e2b: sandgate_api::E2bConfig,
 }
 
 #[derive(Default, Deserialize)]

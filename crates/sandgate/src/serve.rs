@@ -79,6 +79,7 @@ impl Serve {
         let router = sandgate_api::router(sandgate_api::App {
             control: control.clone(),
             rock: config.rock.clone(),
+            e2b: config.e2b,
         });
         let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
         let server = axum::serve(listener, router)

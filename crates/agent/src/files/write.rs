@@ -15,8 +15,8 @@ use sandgate_link::{
 use super::not_a_file;
 use crate::{
     account::{self, Account},
-    agent::{Agent, random},
-    scratch::ScratchPath,
+    agent::Agent,
+    scratch::{ScratchPath, draft_name},
 };
 
 /// Replacing a larger file can wait for the disk, so another thread does it.
@@ -65,7 +65,7 @@ impl Draft {
             return Err(ErrorKind::IsADirectory.into());
         }
         let folder = target.ancestors().skip(1).find(|folder| folder.exists());
-        let name = format!(".sandgate-{:016x}", random());
+        let name = draft_name();
         let path = folder.ok_or(ErrorKind::NotFound)?.join(name);
         let (file, path) = match File::create_new(&path) {
             Ok(file) => (file, Some(ScratchPath(path))),

@@ -21,13 +21,7 @@ use sandgate_link::{
 pub(crate) use watch::{Watchers, read_changes, unwatch, watch};
 
 use self::walk::Walk;
-use crate::{
-    account::Names,
-    agent::{Agent, random},
-    blocking,
-    files::create_folders,
-    ledger,
-};
+use crate::{account::Names, agent::Agent, blocking, files::create_folders, ledger, scratch};
 
 const LISTING_LIMIT: usize = 100_000;
 const LISTED_PATHS_LIMIT: usize = 32 << 20;
@@ -147,7 +141,7 @@ struct Staging(PathBuf);
 
 impl Staging {
     fn inside(folder: &Path) -> io::Result<Self> {
-        let path = folder.canonicalize()?.join(format!(".sandgate-{:016x}", random()));
+        let path = folder.canonicalize()?.join(scratch::draft_name());
         fs::create_dir(&path)?;
         Ok(Self(path))
     }

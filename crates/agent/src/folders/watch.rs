@@ -26,7 +26,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{describe, invalid, locate, walk::Walk};
-use crate::{account::Names, agent::Agent, readiness};
+use crate::{account::Names, agent::Agent, readiness, scratch::is_draft};
 
 const WATCHER_LIMIT: usize = 32;
 /// At the limit, a watcher that nobody has read for this long makes way.
@@ -125,6 +125,8 @@ struct Recorder {
     recursive: bool,
     /// Present if changes are to be described.
     names: Option<Names>,
+    /// The last event was a finished draft leaving its name, so the next is the file that it became.
+    draft_moved: bool,
     /// By watch descriptor.
     folders: HashMap<i32, PathBuf>,
     backlog: watch::Sender<Backlog>,
@@ -139,7 +141,15 @@ impl Recorder {
     ) -> io::Result<Self> {
         let inotify = readiness::register(inotify::init(CreateFlags::CLOEXEC)?)?;
         let (names, folders) = (describe.then(Names::load), HashMap::new());
-        let mut recorder = Self { inotify, root: root.clone(), recursive, names, folders, backlog };
+        let mut recorder = Self {
+            inotify,
+            root: root.clone(),
+            recursive,
+            names,
+            draft_moved: false,
+            folders,
+            backlog,
+        };
         recorder.cover(root, false).await?;
         Ok(recorder)
     }
@@ -191,8 +201,13 @@ impl Recorder {
         let kind = KINDS.into_iter().find(|(wanted, _)| flags.intersects(*wanted));
         let (Some(folder), Some((_, kind))) = (folder, kind) else { return Ok(()) };
         let path = folder.join(name);
+        let draft_moved = is_draft(&path) && kind == ChangeKind::MovedAway;
+        let was_draft = std::mem::replace(&mut self.draft_moved, draft_moved);
         self.note(&path, kind)?;
         match kind {
+            ChangeKind::Created if was_draft && !flags.contains(ReadFlags::ISDIR) => {
+                self.note(&path, ChangeKind::Written)?;
+            }
             _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
             ChangeKind::Created => self.cover(path, true).await?,
             ChangeKind::MovedAway => {
@@ -207,6 +222,9 @@ impl Recorder {
     }
 
     fn note(&self, path: &Path, kind: ChangeKind) -> io::Result<()> {
+        if is_draft(path) {
+            return Ok(());
+        }
         if self.backlog.borrow().changes.len() == BACKLOG_LIMIT {
             return Err(too_fast());
         }

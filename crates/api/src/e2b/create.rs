@@ -1,0 +1,212 @@
+//! Starting a sandbox.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use axum::{
+    extract::State,
+    http::{HeaderMap, StatusCode},
+};
+use sandgate_control::{Caller, Control, Error, Origin, StartRequest};
+use sandgate_model::{ByteSize, Image, Keeps, Seconds, Tags, Terms};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use super::{
+    errors::{Failure, unsupported},
+    view::Connection,
+};
+use crate::{
+    App,
+    auth::Authorized,
+    error::{ApiError, Result},
+    extract::{Json, header_tags, header_text, idempotency_key},
+};
+
+pub(super) const DEFAULT_TIMEOUT: Seconds = Seconds::new(300);
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+#[schema(as = e2b::NewSandbox, example = json!({"templateID": "host", "timeout": 300, "metadata": {"run": "demo"}}))]
+pub(super) struct NewSandbox {
+    /// A template, a snapshot, an alias in `[images]`, `base` or `host`.
+    #[serde(rename = "templateID")]
+    template_id: String,
+    /// Seconds until it is stopped or paused, however busy it is. 300 by default.
+    timeout: Option<Seconds>,
+    /// Becomes its labels.
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    cpu_count: Option<f64>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    /// Pauses it at the timeout.
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    #[schema(inline)]
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u64>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    #[schema(inline)]
+    network: Option<Network>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    others: BTreeMap<String, Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct AutoResume {
+    /// A command, a file call or a request to a port resumes it.
+    enabled: bool,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Network {
+    /// Whether its ports are open without the traffic token. By default they are only while keys are off.
+    allow_public_traffic: Option<bool>,
+    /// Only `["0.0.0.0/0"]`, which cuts it off.
+    deny_out: Option<Vec<String>>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    others: BTreeMap<String, Value>,
+}
+
+/// Create a sandbox
+///
+/// Answers once it runs. It takes the headers `Idempotency-Key`, `X-Cluster` (a backend's name),
+/// `X-User-Id` and `X-Experiment-Id`.
+#[utoipa::path(
+    post, path = "/v2/sandboxes", tag = "E2B", operation_id = "e2b_create", request_body = NewSandbox,
+    responses((status = CREATED, description = "It runs", body = Connection), Failure),
+)]
+pub(super) async fn create(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    headers: HeaderMap,
+    Json(new): Json<NewSandbox>,
+) -> Result<(StatusCode, Json<Connection>)> {
+    let control = &app.control;
+    let pause_keeps = pause_keeps(new.auto_pause_memory);
+    let template = template_request(control, &caller, &new.template_id).await?;
+    let request = new.over(template, &headers, app.e2b.public_ports || !control.needs_key())?;
+    let sandbox = control.running(&caller, &control.start(&caller, request).await?.id).await?;
+    if sandbox.terms.pause_at_deadline
+        && let Err(refusal) = control.check_pause_keeps(&sandbox, pause_keeps)
+    {
+        control.stop(&caller, &sandbox.id).await?;
+        return Err(refusal.into());
+    }
+    Ok((StatusCode::CREATED, Json(Connection::new(control, &sandbox, &headers))))
+}
+
+/// Create a sandbox, as older SDKs do
+///
+/// The same as `POST /v2/sandboxes`. The sandbox always has an access token.
+#[utoipa::path(
+    post, path = "/sandboxes", tag = "E2B", operation_id = "e2b_create_v1", request_body = NewSandbox,
+    responses((status = CREATED, description = "It runs", body = Connection), Failure),
+)]
+pub(super) async fn create_v1(
+    app: State<App>,
+    caller: Authorized,
+    headers: HeaderMap,
+    new: Json<NewSandbox>,
+) -> Result<(StatusCode, Json<Connection>)> {
+    create(app, caller, headers, new).await
+}
+
+/// Adds the names that need no template: E2B's default, the local backend's own image, and snapshots from `/v1`.
+pub(super) async fn template_request(
+    control: &Control,
+    caller: &Caller,
+    name: &str,
+) -> Result<StartRequest> {
+    let name = name.trim();
+    match control.template_request(caller, name).await {
+        Err(Error::NotFound { .. }) => {}
+        found => return Ok(found?),
+    }
+    let image =
+        |reference: &str| Origin::Image(Image { reference: reference.into(), ..Image::default() });
+    let origin = match (name, name.parse()) {
+        ("base", _) => image("e2bdev/base"),
+        ("host", _) => image("host"),
+        (_, Ok(id)) if control.find_snapshot(caller, &id).await.is_ok() => Origin::Snapshot(id),
+        _ => {
+            let message = format!(
+                "template `{name}` not found: build it from an image, or name it in the gateway's [images]"
+            );
+            return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
+        }
+    };
+    Ok(StartRequest { origin, image_name: Some(name.into()), ..StartRequest::default() })
+}
+
+/// What a pause must keep. No caller of E2B's expects to lose a file.
+pub(super) fn pause_keeps(memory: Option<bool>) -> Keeps {
+    if memory == Some(true) { Keeps::Processes } else { Keeps::Files }
+}
+
+pub(super) fn above_zero(timeout: Seconds) -> Result<Duration> {
+    let above_zero = Some(timeout.0).filter(|timeout| !timeout.is_zero());
+    above_zero.ok_or_else(|| ApiError::invalid("timeout", "must be above zero"))
+}
+
+impl NewSandbox {
+    fn over(
+        self,
+        template: StartRequest,
+        headers: &HeaderMap,
+        public_by_default: bool,
+    ) -> Result<StartRequest> {
+        let unserved = ["mcp", "iam", "volumeMounts"];
+        if let Some(name) = unserved.iter().find(|name| self.others.get(**name).is_some_and(is_set))
+        {
+            return Err(unsupported(format_args!("`{name}`")));
+        }
+        let network = self.network.unwrap_or_default();
+        let cut_off = network.denies_all()?;
+        let timeout = above_zero(self.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
+        Ok(StartRequest {
+            idempotency_key: idempotency_key(headers),
+            backend: header_text(headers, "x-cluster"),
+            cpus: self.cpu_count.or(template.cpus),
+            memory: self.memory_mb.map(|count| ByteSize::mib(count.into())).or(template.memory),
+            network: if cut_off { Some(false) } else { self.allow_internet_access },
+            idle_timeout: Some(timeout),
+            terms: Terms {
+                run_for: Some(timeout),
+                pause_at_deadline: self.auto_pause.unwrap_or_default(),
+                wake_on_call: self.auto_resume.is_some_and(|resume| resume.enabled),
+                keep_paused_for: self.paused_retention_seconds.map(Duration::from_secs),
+                public_ports: network.allow_public_traffic.unwrap_or(public_by_default),
+                ..template.terms
+            },
+            env: self.env_vars.unwrap_or_default(),
+            tags: Tags { labels: self.metadata.unwrap_or_default(), ..header_tags(headers) },
+            ..template
+        })
+    }
+}
+
+impl Network {
+    /// Refuses any rule that would not be enforced.
+    fn denies_all(&self) -> Result<bool> {
+        // Ports on loopback are always reached.
+        let mut rules = self.others.iter().filter(|(name, _)| *name != "exposeLocalhostPorts");
+        if let Some((name, _)) = rules.find(|(_, value)| is_set(value)) {
+            return Err(unsupported(format_args!("`network.{name}`")));
+        }
+        match self.deny_out.as_deref().unwrap_or_default() {
+            [] => Ok(false),
+            denied if denied.iter().any(|range| range == "0.0.0.0/0") => Ok(true),
+            _ => Err(unsupported("`network.denyOut` with anything but 0.0.0.0/0")),
+        }
+    }
+}
+
+fn is_set(value: &Value) -> bool {
+    ![Value::Null, json!([]), json!({})].contains(value)
+}

@@ -1,0 +1,226 @@
+//! Which sandbox a call is for, whether it may use it, and as which user.
+
+use std::path::{Path, PathBuf};
+
+use axum::{
+    extract::FromRequestParts,
+    http::{HeaderMap, StatusCode, request::Parts},
+};
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
+use jiff::Timestamp;
+use sandgate_control::{Error, Grant, Handle, Ticket};
+use sandgate_link::{RefusalKind, calls::FoundAccount};
+use sandgate_model::SandboxId;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use utoipa::IntoParams;
+
+use super::{DEFAULT_USER, PORT, files::FileQuery};
+use crate::{
+    App,
+    error::{ApiError, Result},
+    extract::header_text,
+};
+
+/// A port of a sandbox, as a request's headers or its host name give it.
+pub(in crate::e2b) struct Address {
+    pub id: SandboxId,
+    pub port: u16,
+}
+
+/// Only for the OpenAPI document.
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+pub(super) struct EnvdHeaders {
+    /// The `sandboxID` that create or connect returned.
+    #[param(rename = "E2b-Sandbox-Id")]
+    _id: String,
+    /// The `envdAccessToken` that came with it.
+    #[param(rename = "X-Access-Token")]
+    _token: String,
+}
+
+/// A running sandbox whose token the caller has shown.
+pub(super) struct Envd {
+    pub sandbox: Handle,
+    /// The user whom the call names.
+    user: Option<String>,
+}
+
+/// Whom a call acts as, and so what its paths mean.
+pub(super) struct Actor {
+    pub user: Option<String>,
+    home: String,
+    folder: Option<String>,
+}
+
+impl Address {
+    pub(in crate::e2b) fn of(headers: &HeaderMap) -> Result<Option<Self>> {
+        if let Some(named) = headers.get("host").and_then(|host| Self::in_host(host.to_str().ok()?))
+        {
+            return Ok(Some(named));
+        }
+        let Some(id) = header_text(headers, "e2b-sandbox-id") else { return Ok(None) };
+        let port = header_text(headers, "e2b-sandbox-port").map_or(Ok(PORT), |port| port.parse());
+        Ok(Some(Self {
+            id: id.parse().map_err(|cause| ApiError::invalid("E2b-Sandbox-Id", cause))?,
+            port: port.map_err(|cause| ApiError::invalid("E2b-Sandbox-Port", cause))?,
+        }))
+    }
+
+    /// `{port}-{id}.{domain}`. Only an id of our own making counts, so no gateway's name is taken for one.
+    fn in_host(host: &str) -> Option<Self> {
+        let (port, id) = host.split_once('.')?.0.split_once('-')?;
+        let ours = id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+        Some(Self {
+            id: id.to_ascii_lowercase().parse().ok().filter(|_| ours)?,
+            port: port.parse().ok()?,
+        })
+    }
+}
+
+impl FromRequestParts<App> for Envd {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let sandbox = app.control.redeem(&check_token(app, &parts.headers)?).await?;
+        Ok(Self { sandbox, user: basic_user(&parts.headers) })
+    }
+}
+
+impl Envd {
+    /// For `/files`, where a signature for this `operation` may stand in for the token.
+    pub(super) async fn for_file(
+        app: &App,
+        headers: &HeaderMap,
+        query: &FileQuery,
+        operation: &str,
+    ) -> Result<Self> {
+        let ticket = match &query.signature {
+            Some(signature) => check_signature(app, headers, query, operation, signature).await?,
+            None => check_token(app, headers)?,
+        };
+        let user = query.username.clone().filter(|name| !name.is_empty());
+        Ok(Self { sandbox: app.control.redeem(&ticket).await?, user })
+    }
+
+    pub(super) async fn actor(&self) -> Result<Actor> {
+        let found = match self.user.as_deref() {
+            None => self.sandbox.login_account(DEFAULT_USER).await.cloned(),
+            Some(name) => self.sandbox.account(name, name == DEFAULT_USER).await,
+        };
+        let FoundAccount { user, home } = found.map_err(|error| match error {
+            Error::Refused(refusal) if refusal.kind == RefusalKind::Invalid => {
+                unauthenticated(refusal)
+            }
+            other => other.into(),
+        })?;
+        Ok(Actor { user, home, folder: self.sandbox.sandbox().terms.login.folder.clone() })
+    }
+}
+
+impl Actor {
+    /// No path means the template's folder. A relative one starts at home all the same.
+    pub(super) fn resolve(&self, path: &str) -> String {
+        let from_home = match path {
+            "" => return self.folder.as_ref().unwrap_or(&self.home).clone(),
+            _ if path.starts_with('/') => return path.to_owned(),
+            "~" => "",
+            _ => path.strip_prefix("~/").unwrap_or(path).trim_start_matches('/'),
+        };
+        Path::new(&self.home)
+            .join(from_home)
+            .components()
+            .collect::<PathBuf>()
+            .display()
+            .to_string()
+    }
+}
+
+pub(in crate::e2b) async fn health(app: &App, headers: &HeaderMap) -> Result<StatusCode> {
+    app.control.check_health(&check_token(app, headers)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn check_token(app: &App, headers: &HeaderMap) -> Result<Ticket> {
+    let missing = || ApiError::invalid("E2b-Sandbox-Id", "this header must name the sandbox");
+    let Address { id, .. } = Address::of(headers)?.ok_or_else(missing)?;
+    let token = header_text(headers, "x-access-token").unwrap_or_default();
+    app.control.check_token(&id, Grant::Work, &token).ok_or_else(|| {
+        unauthenticated(
+            "`X-Access-Token` does not hold this sandbox's token; if the gateway's token secret has \
+             changed or differs between replicas, fix that and connect again",
+        )
+    })
+}
+
+async fn check_signature(
+    app: &App,
+    headers: &HeaderMap,
+    query: &FileQuery,
+    operation: &str,
+    signature: &str,
+) -> Result<Ticket> {
+    let wrong = || unauthenticated("the signature fits no sandbox that runs or is paused");
+    let given =
+        signature.strip_prefix("v1_").and_then(|text| BASE64_STANDARD_NO_PAD.decode(text).ok());
+    let given = given.ok_or_else(wrong)?;
+    if query.signature_expiration.is_some_and(|expiry| expiry < Timestamp::now().as_second()) {
+        return Err(unauthenticated("the signature has expired"));
+    }
+    let (path, user) =
+        (query.path.as_deref().unwrap_or_default(), query.username.as_deref().unwrap_or_default());
+    let start = Sha256::new_with_prefix(format!("{path}:{operation}:{user}:"));
+    let end = query.signature_expiration.map(|expiry| format!(":{expiry}")).unwrap_or_default();
+    let signs = |token: &str| {
+        start.clone().chain_update(token).chain_update(&end).finalize()[..].ct_eq(&given).into()
+    };
+    let named = Address::of(headers)?.map(|address| address.id);
+    app.control.find_by_token(named, signs).await?.ok_or_else(wrong)
+}
+
+/// The name selects a user, and is no credential.
+fn basic_user(headers: &HeaderMap) -> Option<String> {
+    let login = BASE64_STANDARD
+        .decode(header_text(headers, "authorization")?.strip_prefix("Basic ")?)
+        .ok()?;
+    Some(String::from_utf8_lossy(&login).split(':').next()?.to_owned())
+        .filter(|name| !name.is_empty())
+}
+
+fn unauthenticated(message: impl ToString) -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "unauthenticated", message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn relative_paths_start_at_home() {
+        let actor = Actor { user: None, home: "/home/ann".into(), folder: Some("/app".into()) };
+        for (given, meant) in [
+            ("", "/app"),
+            ("~", "/home/ann"),
+            (".", "/home/ann"),
+            ("~//a/", "/home/ann/a"),
+            ("./a", "/home/ann/a"),
+            ("~a", "/home/ann/~a"),
+            ("/etc", "/etc"),
+        ] {
+            assert_eq!(actor.resolve(given), meant);
+        }
+    }
+
+    #[test]
+    fn a_gateways_own_name_is_no_address() {
+        let id = SandboxId::random();
+        let address = Address::in_host(&format!("3000-{id}.localhost:8080")).unwrap();
+        assert_eq!((address.id, address.port), (id.clone(), 3000));
+        for host in
+            ["10-0-0-7.pods.test", "1-gateway.test", "127.0.0.1:80", &format!("70000-{id}.test")]
+        {
+            assert!(Address::in_host(host).is_none(), "{host}");
+        }
+    }
+}

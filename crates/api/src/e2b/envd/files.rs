@@ -1,0 +1,189 @@
+//! Reading and writing whole files.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use axum::{
+    body::Body,
+    extract::State,
+    http::{HeaderMap, HeaderValue, StatusCode, header},
+    response::Response,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use sandgate_control::{Error, Upload};
+use sandgate_link::{Payload, calls::WriteFile};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{
+    access::{Actor, Envd, EnvdHeaders},
+    folders::name_of,
+    gzip,
+};
+use crate::{
+    App, download,
+    e2b::errors::{Failure, unsupported},
+    error::{ApiError, Result},
+    extract::{Content, Json, Query, header_text},
+};
+
+/// The form's parser holds all that lies between two files' contents.
+const MAX_UNPARSED_BYTES: usize = 32 << 20;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct FileQuery {
+    /// Absolute, or from the user's home. Without it, each part of a form is written to its own file name.
+    #[param(example = "/tmp/hello.txt")]
+    pub path: Option<String>,
+    pub username: Option<String>,
+    /// From the SDK's `download_url` or `upload_url`. It takes the place of both headers.
+    pub signature: Option<String>,
+    /// In seconds since 1970.
+    pub signature_expiration: Option<i64>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = e2b::WrittenFile)]
+pub(super) struct Written {
+    name: String,
+    path: String,
+    r#type: &'static str,
+}
+
+/// Read a file
+///
+/// Takes a `Range` header. It compresses only for a client that accepts gzip and nothing else.
+#[utoipa::path(
+    get, path = "/files", tag = "E2B envd", operation_id = "e2b_read_file", security(()), params(EnvdHeaders, FileQuery),
+    responses((status = OK, description = "The file", body = String, content_type = "application/octet-stream"), Failure),
+)]
+pub(super) async fn read(
+    State(app): State<App>,
+    Query(query): Query<FileQuery>,
+    headers: HeaderMap,
+) -> Result<Response> {
+    let envd = Envd::for_file(&app, &headers, &query, "read").await?;
+    let path = envd.actor().await?.resolve(query.path.as_deref().unwrap_or_default());
+    let mut response = download::respond(&envd.sandbox, path, &headers).await?;
+    if response.status() != StatusCode::OK
+        || header_text(&headers, "accept-encoding").as_deref() != Some("gzip")
+    {
+        return Ok(response);
+    }
+    response.headers_mut().remove(header::CONTENT_LENGTH);
+    response.headers_mut().insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    Ok(response.map(|body| {
+        Body::from_stream(gzip::compress(body.into_data_stream().map_err(io::Error::other).boxed()))
+    }))
+}
+
+/// Write files
+///
+/// The body is one file's bytes, or a multipart form with parts named `file`. It may be gzipped. Each
+/// file is replaced at once or not at all, and its folders are made.
+#[utoipa::path(
+    post, path = "/files", tag = "E2B envd", operation_id = "e2b_write_files", security(()), params(EnvdHeaders, FileQuery),
+    request_body(content = String, content_type = "application/octet-stream", example = "hello"),
+    responses((status = OK, description = "They are written", body = Vec<Written>), Failure),
+)]
+pub(super) async fn write(
+    State(app): State<App>,
+    Query(query): Query<FileQuery>,
+    headers: HeaderMap,
+    Content(content): Content,
+) -> Result<Json<Vec<Written>>> {
+    let envd = Envd::for_file(&app, &headers, &query, "write").await?;
+    if headers.keys().any(|name| name.as_str().starts_with("x-metadata-")) {
+        return Err(unsupported("metadata on files"));
+    }
+    let content = match header_text(&headers, "content-encoding").as_deref() {
+        None | Some("identity") => content,
+        Some("gzip") => Upload::Stream(gzip::decompress(as_stream(content))),
+        Some(other) => return Err(unsupported(format_args!("the content encoding `{other}`"))),
+    };
+    let (actor, path) = (envd.actor().await?, query.path.filter(|path| !path.is_empty()));
+    let kind = header_text(&headers, "content-type").unwrap_or_default();
+    if !kind.to_ascii_lowercase().starts_with("multipart/") {
+        let path =
+            path.ok_or_else(|| ApiError::invalid("path", "a body that is not a form needs one"))?;
+        return Ok(Json(vec![write_one(&envd, &actor, &path, content).await?]));
+    }
+    Ok(Json(write_form(&envd, &actor, path, &kind, content).await?))
+}
+
+async fn write_form(
+    envd: &Envd,
+    actor: &Actor,
+    path: Option<String>,
+    content_type: &str,
+    content: Upload,
+) -> Result<Vec<Written>> {
+    let malformed = |cause| ApiError::invalid("form", cause);
+    let (small, unparsed) = (matches!(content, Upload::Whole(_)), Arc::new(AtomicUsize::new(0)));
+    let body = bounded(as_stream(content), unparsed.clone());
+    let mut form =
+        multer::Multipart::new(body, multer::parse_boundary(content_type).map_err(malformed)?);
+    let mut written = Vec::new();
+    while let Some(part) = form.next_field().await.map_err(malformed)? {
+        if part.name() != Some("file") {
+            continue;
+        }
+        if path.is_some() && !written.is_empty() {
+            return Err(ApiError::invalid("path", "it names one file, and the form has several"));
+        }
+        let target = path.as_deref().or(part.file_name()).map(String::from);
+        let target = target
+            .ok_or_else(|| ApiError::invalid("path", "give it, or a file name for each part"))?;
+        let content = if small {
+            Upload::Whole(part.bytes().await.map_err(malformed)?)
+        } else {
+            let unparsed = unparsed.clone();
+            Upload::Stream(
+                part.inspect(move |_| unparsed.store(0, Relaxed)).map_err(io::Error::other).boxed(),
+            )
+        };
+        written.push(write_one(envd, actor, &target, content).await?);
+    }
+    if written.is_empty() {
+        Err(Error::invalid("form", "it has no part named `file`").into())
+    } else {
+        Ok(written)
+    }
+}
+
+async fn write_one(envd: &Envd, actor: &Actor, path: &str, content: Upload) -> Result<Written> {
+    let path = actor.resolve(path);
+    envd.sandbox
+        .write_file(WriteFile { path: path.clone(), user: actor.user.clone() }, content)
+        .await?;
+    Ok(Written { name: name_of(&path), path, r#type: "file" })
+}
+
+fn as_stream(content: Upload) -> Payload {
+    match content {
+        Upload::None => stream::empty().boxed(),
+        Upload::Whole(bytes) => stream::iter([Ok(bytes)]).boxed(),
+        Upload::Stream(payload) => payload,
+    }
+}
+
+/// Fails once too much has gone in since `unparsed` was last reset.
+fn bounded(body: Payload, unparsed: Arc<AtomicUsize>) -> Payload {
+    let admit = move |chunk: bytes::Bytes| {
+        let fits = unparsed.fetch_add(chunk.len(), Relaxed) <= MAX_UNPARSED_BYTES;
+        async move {
+            // The parser reads for as long as it can, so it must be made to stop and hand over.
+            if chunk.len() >= 16 << 10 {
+                tokio::task::yield_now().await;
+            }
+            fits.then_some(chunk).ok_or_else(|| io::Error::other("it has 32 MiB outside any file"))
+        }
+    };
+    body.and_then(admit).boxed()
+}

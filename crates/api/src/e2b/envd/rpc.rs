@@ -1,0 +1,222 @@
+//! The Connect protocol, in its JSON form, which is all that E2B's SDKs speak.
+//!
+//! A plain call is a JSON body each way. A stream is a run of frames: a flag byte, a 4-byte length and a
+//! message. Its last frame says whether it failed, since its HTTP status is 200 regardless.
+
+use std::{convert::Infallible, io, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::{FromRequest, Request},
+    http::{HeaderMap, StatusCode, header},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use bytes::{Bytes, BytesMut};
+use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
+use sandgate_control::Error;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::{codec::LengthDelimitedCodec, io::StreamReader};
+use utoipa::{IntoResponses, ToSchema};
+
+use crate::{
+    e2b::errors::{self, not_running},
+    error::{ApiError, Result},
+    extract::{Json, header_text, parse_json},
+};
+
+const STREAM_TYPE: &str = "application/connect+json";
+const PREFIX_LENGTH: usize = 5;
+const LAST_FRAME: u8 = 2;
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
+const KEEPALIVE_SECONDS: u64 = 50;
+
+#[derive(Serialize, ToSchema, IntoResponses)]
+#[response(status = "default", description = "Why the call failed")]
+#[schema(as = e2b::RpcError)]
+pub(super) struct RpcFailure {
+    /// One of Connect's codes, such as `not_found`.
+    code: &'static str,
+    message: String,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = e2b::Empty)]
+pub(super) struct Empty {}
+
+/// The messages of a request that is a stream.
+pub(super) struct Frames(BoxStream<'static, io::Result<BytesMut>>);
+
+/// One message of a reply that is a stream.
+pub(super) struct Frame(Bytes);
+
+/// Refuses other encodings, and gives failures Connect's form.
+pub(super) async fn speak(request: Request, next: Next) -> Response {
+    let headers = request.headers();
+    let text = |name| header_text(headers, name).unwrap_or_default();
+    let kind = text("content-type");
+    let compressed = ["content-encoding", "connect-content-encoding"]
+        .into_iter()
+        .any(|name| !matches!(text(name).as_str(), "" | "identity"));
+    if compressed || kind.contains("proto") || kind.contains("grpc") {
+        let message = "this gateway speaks Connect in uncompressed JSON only";
+        let refusal = ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported", message);
+        return errors::render(refusal.into_response(), errors::sandbox);
+    }
+    errors::render(next.run(request).await, |error| {
+        let (status, failure) = classify(error);
+        if error.status == StatusCode::UNAUTHORIZED || not_running(error).is_some() {
+            // At E2B these come from in front of envd, and so are plain HTTP errors.
+            errors::sandbox(error)
+        } else if kind.starts_with(STREAM_TYPE) {
+            ([(header::CONTENT_TYPE, STREAM_TYPE)], Frame::last(Some(error)).0).into_response()
+        } else {
+            (status, Json(failure)).into_response()
+        }
+    })
+}
+
+fn classify(error: &ApiError) -> (StatusCode, RpcFailure) {
+    let gone = not_running(error);
+    let (status, code) = match (error.status.as_u16(), error.code) {
+        _ if gone.is_some() => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+        (_, "already_exists") => (StatusCode::CONFLICT, "already_exists"),
+        (400 | 413 | 422, _) => (StatusCode::BAD_REQUEST, "invalid_argument"),
+        (403, _) => (StatusCode::FORBIDDEN, "permission_denied"),
+        (404, _) => (StatusCode::NOT_FOUND, "not_found"),
+        (409 | 421, _) => (StatusCode::BAD_REQUEST, "failed_precondition"),
+        (429, _) => (StatusCode::TOO_MANY_REQUESTS, "resource_exhausted"),
+        (503, _) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+        (504, _) => (StatusCode::GATEWAY_TIMEOUT, "deadline_exceeded"),
+        _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
+    };
+    (status, RpcFailure { code, message: gone.unwrap_or_else(|| error.message.clone()) })
+}
+
+pub(super) fn deadline_exceeded(message: &str) -> ApiError {
+    ApiError::new(StatusCode::GATEWAY_TIMEOUT, "timeout", message)
+}
+
+/// How long the caller gives the call.
+pub(super) fn time_limit(headers: &HeaderMap) -> Result<Option<Duration>> {
+    // The protocol allows ten digits.
+    let parse = |text: String| text.parse::<u64>().ok().filter(|_| text.len() <= 10);
+    let malformed = || ApiError::invalid("Connect-Timeout-Ms", "expected up to ten digits");
+    let millis =
+        header_text(headers, "connect-timeout-ms").map(|text| parse(text).ok_or_else(malformed));
+    Ok(millis.transpose()?.filter(|millis| *millis > 0).map(Duration::from_millis))
+}
+
+impl<S: Sync> FromRequest<S> for Frames {
+    type Rejection = Infallible;
+
+    async fn from_request(request: Request, _: &S) -> std::result::Result<Self, Infallible> {
+        let body =
+            StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
+        let mut framing = LengthDelimitedCodec::builder();
+        framing.length_field_offset(1).num_skip(PREFIX_LENGTH).max_frame_length(MAX_MESSAGE_BYTES);
+        Ok(Self(framing.new_read(body).boxed()))
+    }
+}
+
+impl Frames {
+    pub(super) async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        let frame = self.0.try_next().await.map_err(|cause| {
+            Error::invalid("body", format_args!("expected Connect frames of up to 16 MiB: {cause}"))
+        })?;
+        frame.map(|frame| parse_json(&frame)).transpose()
+    }
+
+    /// Reads to the end, or else the connection could not be used again.
+    pub(super) async fn only<T: DeserializeOwned>(mut self) -> Result<T> {
+        match (self.next().await?, self.0.next().await) {
+            (Some(message), None) => Ok(message),
+            _ => Err(ApiError::invalid("body", "expected one Connect frame")),
+        }
+    }
+}
+
+impl Frame {
+    pub(super) fn json(message: &impl Serialize) -> Self {
+        Self::of(0, &[&serde_json::to_vec(message).unwrap_or_default()])
+    }
+
+    /// For bulk data, whose base64 needs no second pass to escape it.
+    pub(super) fn joined(parts: &[&[u8]]) -> Self {
+        Self::of(0, parts)
+    }
+
+    fn last(error: Option<&ApiError>) -> Self {
+        let ending = error.map_or(json!({}), |error| json!({"error": classify(error).1}));
+        Self::of(LAST_FRAME, &[ending.to_string().as_bytes()])
+    }
+
+    fn of(flags: u8, parts: &[&[u8]]) -> Self {
+        let length: usize = parts.iter().map(|part| part.len()).sum();
+        let mut bytes = Vec::with_capacity(PREFIX_LENGTH + length);
+        bytes.push(flags);
+        bytes.extend((length as u32).to_be_bytes());
+        parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        Self(bytes.into())
+    }
+}
+
+/// Sends `messages` up to the first failure or the `limit`, and `keepalive` whenever they fall silent.
+pub(super) fn reply(
+    headers: &HeaderMap,
+    limit: Option<Duration>,
+    keepalive: &'static str,
+    messages: impl Stream<Item = Result<Frame>> + Send + 'static,
+) -> Response {
+    let asked = header_text(headers, "keepalive-ping-interval").and_then(|text| text.parse().ok());
+    let silence =
+        Duration::from_secs(asked.unwrap_or(KEEPALIVE_SECONDS).clamp(1, KEEPALIVE_SECONDS));
+    let deadline = limit.map(|limit| Instant::now() + limit);
+    let frames = stream::unfold(Some(messages.boxed()), move |messages| async move {
+        let mut messages = messages?;
+        let now = Instant::now();
+        let next = match deadline {
+            Some(deadline) if deadline <= now => {
+                Ok(Some(Err(deadline_exceeded("the stream's time is up"))))
+            }
+            _ => {
+                timeout_at((now + silence).min(deadline.unwrap_or(now + silence)), messages.next())
+                    .await
+            }
+        };
+        Some(match next {
+            Ok(Some(Ok(message))) => (message, Some(messages)),
+            Ok(Some(Err(error))) => (Frame::last(Some(&error)), None),
+            Ok(None) => (Frame::last(None), None),
+            Err(_) => (Frame::joined(&[keepalive.as_bytes()]), Some(messages)),
+        })
+    });
+    let body = Body::from_stream(frames.map(|frame| Ok::<_, Infallible>(frame.0)));
+    ([(header::CONTENT_TYPE, STREAM_TYPE)], body).into_response()
+}
+
+/// Frames a short message, as the text of an example in the OpenAPI document.
+pub(super) fn example(messages: &[&str]) -> String {
+    let frames = messages.iter().map(|message| Frame::joined(&[message.as_bytes()]).0);
+    frames.map(|frame| String::from_utf8_lossy(&frame).into_owned()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::BodyExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_stream_is_kept_alive_until_its_limit() {
+        let response =
+            reply(&HeaderMap::new(), Some(Duration::from_secs(120)), "{}", stream::pending());
+        let (started, body) =
+            (Instant::now(), response.into_body().collect().await.unwrap().to_bytes());
+        assert_eq!(started.elapsed().as_secs(), 120);
+        assert!(body.starts_with(example(&["{}", "{}"]).as_bytes()));
+        assert!(String::from_utf8_lossy(&body).contains(r#"{"error":{"code":"deadline_exceeded""#));
+    }
+}

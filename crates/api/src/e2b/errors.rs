@@ -1,0 +1,102 @@
+//! Failures in the forms that E2B's SDKs turn into their own exceptions.
+
+use axum::{
+    extract::Request,
+    http::{HeaderValue, StatusCode, header},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use utoipa::{IntoResponses, ToSchema};
+
+use crate::{error::ApiError, extract::Json};
+
+#[derive(Serialize, ToSchema, IntoResponses)]
+#[response(status = "default", description = "Why the call failed")]
+#[schema(as = e2b::Error)]
+pub(super) struct Failure {
+    /// The HTTP status.
+    code: u16,
+    message: String,
+    /// As `code` in `/v1`.
+    error_code: &'static str,
+}
+
+/// For what E2B can do and this gateway cannot.
+pub(super) fn unsupported(what: impl std::fmt::Display) -> ApiError {
+    let message = format!("this gateway does not support {what}");
+    ApiError::new(StatusCode::BAD_REQUEST, "unsupported", message)
+}
+
+/// Refuses the rest of E2B's API in a form that its SDKs can read, and not as something that is missing.
+pub(super) async fn name_unserved(request: Request, next: Next) -> Response {
+    const RESOURCES: [&str; 5] = ["sandboxes", "templates", "snapshots", "volumes", "secrets"];
+    let resource = request.uri().path().split('/').find(|part| !["", "v2", "v3"].contains(part));
+    if !resource.is_some_and(|resource| RESOURCES.contains(&resource)) {
+        return next.run(request).await;
+    }
+    let route = match request.uri().path() {
+        path if resource == Some("templates") && path.contains("/files/") => {
+            "the build step COPY; put it in the image".into()
+        }
+        path => format!("{} {path}", request.method()),
+    };
+    let response = next.run(request).await;
+    if response.extensions().get::<ApiError>().is_none_or(|error| error.code != "no_such_route") {
+        return response;
+    }
+    render(response, |_| {
+        platform(&ApiError { status: StatusCode::NOT_IMPLEMENTED, ..unsupported(route) })
+    })
+}
+
+/// Puts a response in another `form` if it is a failure.
+pub(super) fn render(mut response: Response, form: impl FnOnce(&ApiError) -> Response) -> Response {
+    let Some(error) = response.extensions_mut().remove::<ApiError>() else { return response };
+    let mut rendered = form(&error);
+    let wait = response.headers_mut().remove(header::RETRY_AFTER);
+    rendered.headers_mut().extend(wait.map(|wait| (header::RETRY_AFTER, wait)));
+    rendered.extensions_mut().insert(error);
+    rendered
+}
+
+/// To E2B a sandbox that has ended does not exist.
+pub(super) fn platform(error: &ApiError) -> Response {
+    let status = match error.status {
+        _ if error.code == "start_failed" => StatusCode::INTERNAL_SERVER_ERROR,
+        _ if has_ended(error) => StatusCode::NOT_FOUND,
+        StatusCode::UNPROCESSABLE_ENTITY => StatusCode::BAD_REQUEST,
+        status => status,
+    };
+    let mut response = failure(status, error.code, error.message.clone());
+    if !error.retryable() {
+        // The SDKs would repeat a start whose outcome is unknown.
+        response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
+    }
+    response
+}
+
+/// For envd's plain routes, and for ports.
+pub(super) fn sandbox(error: &ApiError) -> Response {
+    match (not_running(error), error.status) {
+        (Some(message), _) => failure(StatusCode::BAD_GATEWAY, error.code, message),
+        (None, StatusCode::UNPROCESSABLE_ENTITY) => {
+            failure(StatusCode::BAD_REQUEST, error.code, error.message.clone())
+        }
+        (None, status) => failure(status, error.code, error.message.clone()),
+    }
+}
+
+/// The SDKs know a sandbox that does not run by the words `was not found`.
+pub(super) fn not_running(error: &ApiError) -> Option<String> {
+    let not_running = has_ended(error) || matches!(error.code, "not_found" | "sandbox_paused");
+    not_running.then(|| format!("The sandbox was not found: {}", error.message))
+}
+
+fn has_ended(error: &ApiError) -> bool {
+    error.code == "sandbox_stopped" || error.status == StatusCode::FAILED_DEPENDENCY
+}
+
+fn failure(status: StatusCode, error_code: &'static str, message: String) -> Response {
+    (status, Json(Failure { code: status.as_u16(), message, error_code })).into_response()
+}

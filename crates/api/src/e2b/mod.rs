@@ -1,0 +1,51 @@
+//! E2B's dialect. One port serves what are three things at E2B: the platform's API, each sandbox's
+//! daemon `envd`, and the proxy to sandboxes' ports.
+
+mod create;
+mod envd;
+mod errors;
+mod lifecycle;
+mod listing;
+mod ports;
+mod snapshots;
+mod templates;
+mod view;
+
+use axum::middleware::map_response;
+pub(crate) use ports::intercept;
+use serde::Deserialize;
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use crate::App;
+
+/// The `[e2b]` table of the configuration.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Opens ports to whoever knows a sandbox's id even though keys are on, unless its start says otherwise.
+    pub public_ports: bool,
+}
+
+pub(crate) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(create::create, listing::list))
+        .routes(routes!(create::create_v1))
+        .routes(routes!(lifecycle::connect))
+        .routes(routes!(lifecycle::connect_v1))
+        .routes(routes!(lifecycle::get, lifecycle::kill))
+        .routes(routes!(lifecycle::set_timeout))
+        .routes(routes!(lifecycle::refresh))
+        .routes(routes!(lifecycle::pause))
+        .routes(routes!(lifecycle::set_retention))
+        .routes(routes!(lifecycle::metrics))
+        .routes(routes!(snapshots::take))
+        .routes(routes!(snapshots::fork))
+        .routes(routes!(snapshots::list))
+        .routes(routes!(templates::add))
+        .routes(routes!(templates::build))
+        .routes(routes!(templates::status))
+        .routes(routes!(templates::exists))
+        .routes(routes!(templates::delete))
+        .route_layer(map_response(async |response| errors::render(response, errors::platform)))
+        .merge(envd::routes())
+}

@@ -1,0 +1,68 @@
+//! Requests that a header or a host name addresses to a sandbox, whatever their path.
+
+use axum::{
+    extract::{Request, State},
+    http::StatusCode,
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use sandgate_control::Grant;
+
+use super::{
+    envd::{self, Address},
+    errors,
+};
+use crate::{
+    App,
+    error::{ApiError, Result},
+    extract::header_text,
+    proxy,
+};
+
+const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+const OUR_HEADERS: [&str; 3] = [TRAFFIC_TOKEN, "e2b-sandbox-id", "e2b-sandbox-port"];
+
+/// Stands in front of every route.
+pub(crate) async fn intercept(State(app): State<App>, request: Request, next: Next) -> Response {
+    let response = match Address::of(request.headers()) {
+        Ok(Some(address)) if address.port != envd::PORT => {
+            forward(&app, address, request).await.into_response()
+        }
+        // Without an address this path is the gateway's own probe.
+        Ok(Some(_)) if request.uri().path() == "/health" => {
+            envd::health(&app, request.headers()).await.into_response()
+        }
+        Ok(_) => return errors::name_unserved(request, next).await,
+        Err(malformed) => malformed.into_response(),
+    };
+    errors::render(response, errors::sandbox)
+}
+
+async fn forward(
+    app: &App,
+    Address { id, port }: Address,
+    mut request: Request,
+) -> Result<Response> {
+    let token = header_text(request.headers(), TRAFFIC_TOKEN).unwrap_or_default();
+    let ticket = match app.control.check_token(&id, Grant::Ports, &token) {
+        Some(ticket) => ticket,
+        None => app.control.public_ticket(&id).await?.ok_or_else(|| {
+            let message = format!(
+                "this sandbox's ports need its traffic token, in the header `{TRAFFIC_TOKEN}`"
+            );
+            ApiError::new(StatusCode::FORBIDDEN, "permission_denied", message)
+        })?,
+    };
+    for name in OUR_HEADERS {
+        request.headers_mut().remove(name);
+    }
+    let forwarded = proxy::forward(&app.control.redeem(&ticket).await?, port, "", request).await;
+    forwarded.map_err(|error| match error.code {
+        // The SDKs look for these words.
+        proxy::PORT_CLOSED => ApiError {
+            message: format!("The sandbox runs, but its port is not open: {}", error.message),
+            ..error
+        },
+        _ => error,
+    })
+}

@@ -1,0 +1,160 @@
+//! Snapshots, which to E2B are templates, and forks.
+
+use axum::{
+    extract::State,
+    http::{HeaderMap, StatusCode},
+    response::Response,
+};
+use sandgate_control::{Error, StartRequest};
+use sandgate_model::{Keeps, SandboxId, Seconds, Template, TemplateName, Terms};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{
+    create::above_zero,
+    errors::Failure,
+    listing::{limit, page},
+    view::Connection,
+};
+use crate::{
+    App,
+    auth::{Authorized, SandboxPath},
+    error::Result,
+    extract::{Json, Path, Query, header_tags, idempotency_key},
+};
+
+const DEFAULT_FORK_TIMEOUT: Seconds = Seconds::new(15);
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = e2b::NewSnapshot, example = json!({"name": "prepared"}))]
+pub(super) struct NewSnapshot {
+    /// `NAME` or `NAME:TAG`. It replaces an earlier snapshot of that name.
+    #[schema(value_type = Option<String>)]
+    name: Option<TemplateName>,
+    /// True refuses a backend that would not keep the processes.
+    memory: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = e2b::Snapshot)]
+pub(super) struct Snapshot {
+    /// Works as a `templateID`.
+    #[serde(rename = "snapshotID")]
+    snapshot_id: String,
+    names: Vec<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Listing {
+    /// Only those taken of this sandbox.
+    #[serde(rename = "sandboxID")]
+    #[param(value_type = Option<String>)]
+    sandbox_id: Option<SandboxId>,
+    #[param(value_type = Option<String>)]
+    name: Option<TemplateName>,
+    #[param(minimum = 1, maximum = 100)]
+    limit: Option<u32>,
+    /// From the last page's `X-Next-Token` header.
+    #[serde(rename = "nextToken")]
+    next_token: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = e2b::Fork, example = json!({"count": 2, "timeout": 60}))]
+pub(super) struct Fork {
+    count: Option<u32>,
+    /// Of each copy, in seconds. 15 by default.
+    timeout: Option<Seconds>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = e2b::Forked)]
+pub(super) struct Forked {
+    sandbox: Connection,
+}
+
+/// Take a snapshot
+///
+/// The sandbox runs on. `GET /v1/backends` says whether its processes are saved, or its files alone.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/snapshots", tag = "E2B", operation_id = "e2b_snapshot", params(SandboxPath),
+    request_body = NewSnapshot, responses((status = CREATED, description = "It is taken", body = Snapshot), Failure),
+)]
+pub(super) async fn take(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SandboxPath { id }): Path<SandboxPath>,
+    Json(NewSnapshot { name, memory }): Json<NewSnapshot>,
+) -> Result<(StatusCode, Json<Snapshot>)> {
+    if memory == Some(true) {
+        let backend = app.control.running(&caller, &id).await?.placement.backend;
+        if app.control.site(&backend)?.capabilities.snapshot < Some(Keeps::Processes) {
+            return Err(
+                Error::Unsupported { backend, operation: "save processes in a snapshot" }.into()
+            );
+        }
+    }
+    Ok((StatusCode::CREATED, Json(app.control.save_template(&caller, &id, name).await?.into())))
+}
+
+/// List snapshots
+///
+/// Those that this key took through this dialect, newest first.
+#[utoipa::path(
+    get, path = "/snapshots", tag = "E2B", operation_id = "e2b_list_snapshots", params(Listing),
+    responses((status = OK, description = "One page", body = Vec<Snapshot>), Failure),
+)]
+pub(super) async fn list(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Query(listing): Query<Listing>,
+) -> Result<Response> {
+    let token =
+        |saved: &Template| format!("{:015}_{}", saved.created_at.as_millisecond(), saved.id);
+    let mut found = match &listing.name {
+        Some(name) => app.control.templates(&caller, name).await?,
+        None => app.control.saved_templates(&caller).await?,
+    };
+    found.retain(|saved| {
+        saved.saved_from.is_some()
+            && (listing.sandbox_id.is_none() || listing.sandbox_id == saved.saved_from)
+            && listing.next_token.as_ref().is_none_or(|last| token(saved) < *last)
+    });
+    Ok(page(found, limit(listing.limit)?, token, Snapshot::from))
+}
+
+/// Fork a sandbox
+///
+/// Makes `count` running copies, or none. Each has the original's metadata, and tokens of its own.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/fork", tag = "E2B", operation_id = "e2b_fork", params(SandboxPath),
+    request_body = Fork, responses((status = CREATED, description = "They run", body = Vec<Forked>), Failure),
+)]
+pub(super) async fn fork(
+    State(app): State<App>,
+    Authorized(caller): Authorized,
+    Path(SandboxPath { id }): Path<SandboxPath>,
+    headers: HeaderMap,
+    Json(Fork { count, timeout }): Json<Fork>,
+) -> Result<(StatusCode, Json<Vec<Forked>>)> {
+    let timeout = above_zero(timeout.unwrap_or(DEFAULT_FORK_TIMEOUT))?;
+    let original = app.control.running(&caller, &id).await?;
+    let changes = StartRequest {
+        idempotency_key: idempotency_key(&headers),
+        idle_timeout: Some(timeout),
+        terms: Terms { run_for: Some(timeout), ..original.terms },
+        tags: header_tags(&headers),
+        ..StartRequest::default()
+    };
+    let copies = app.control.fork(&caller, &id, count.unwrap_or(1), changes).await?;
+    let view = |copy| Forked { sandbox: Connection::new(&app.control, copy, &headers) };
+    Ok((StatusCode::CREATED, Json(copies.iter().map(view).collect())))
+}
+
+impl From<Template> for Snapshot {
+    fn from(saved: Template) -> Self {
+        let names = Vec::from_iter(saved.tags.iter().map(|tag| format!("{}:{tag}", saved.name)));
+        Self { snapshot_id: names.first().cloned().unwrap_or(saved.name), names }
+    }
+}
