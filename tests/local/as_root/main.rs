@@ -11,6 +11,7 @@ mod checks;
 mod accounts;
 mod limits;
 mod places;
+mod recovery;
 mod setups;
 
 mod as_root {

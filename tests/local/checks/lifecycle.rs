@@ -28,6 +28,33 @@ pub(crate) async fn a_pause_stops_every_process_and_outlives_the_gateway(mut gat
     assert_eq!(sandbox.run_in("main", "echo $A").await.success(), "kept");
 }
 
+pub(crate) async fn a_restart_keeps_the_files_and_no_process(gateway: Gateway) {
+    let rock = async |route: &str, body| {
+        let reply = gateway.post(&format!("/apis/envs/sandbox/v1/{route}"), body).await.ok();
+        assert_eq!(reply["status"], "Success", "{reply}");
+        reply["result"].clone()
+    };
+    let started = rock("start", json!({"image": "host", "auto_delete_seconds": 600})).await;
+    let sandbox = gateway.attach(&started["sandbox_id"]);
+    let named = || json!({"sandbox_id": sandbox.id});
+    sandbox.sh("rm /usr/bin/yes; echo '10.0.0.1 mine' >> /etc/hosts").await;
+
+    for (round, paused) in [("1", false), ("2", true)] {
+        sandbox.sh("echo >> /rounds; setsid sleep 7654 &").await;
+        if paused {
+            sandbox.post("/pause", json!({})).await.ok();
+        }
+        rock("stop", named()).await;
+        rock("restart", named()).await;
+        assert_eq!(sandbox.sh("wc -l < /rounds").await, round);
+        assert!(!sandbox.sh("cat /proc/[0-9]*/cmdline").await.contains("7654"));
+        sandbox.sh("test ! -e /usr/bin/yes && grep mine /etc/hosts").await;
+    }
+    rock("stop", named()).await;
+    rock("delete", named()).await;
+    assert!(!folder_of(&gateway, &sandbox).exists());
+}
+
 pub(crate) async fn a_stop_leaves_no_process_and_no_file(gateway: Gateway) {
     let sandbox = gateway.sandbox().await;
     let deep =

@@ -19,6 +19,7 @@ macro_rules! every_check {
             isolation::root_can_set_up_a_task,
             isolation::a_command_cannot_outgrow_the_memory_limit,
             lifecycle::a_pause_stops_every_process_and_outlives_the_gateway,
+            lifecycle::a_restart_keeps_the_files_and_no_process,
             lifecycle::a_stop_leaves_no_process_and_no_file,
             lifecycle::a_sandbox_killed_from_outside_is_reported_lost,
             copies::a_fork_has_the_files_exactly,
@@ -40,7 +41,7 @@ fn stored(gateway: &Gateway, kind: &str) -> Vec<PathBuf> {
     entries.map(|entry| entry.unwrap().path()).collect()
 }
 
-fn folder_of(gateway: &Gateway, sandbox: &Sandbox) -> PathBuf {
+pub(crate) fn folder_of(gateway: &Gateway, sandbox: &Sandbox) -> PathBuf {
     stored(gateway, "sandboxes")[0].join(&sandbox.id)
 }
 

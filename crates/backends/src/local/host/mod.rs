@@ -1,7 +1,7 @@
 //! The built-in image `host`: this machine's programs and libraries, and none of its data.
 //!
 //! It is kept as a snapshot whose one layer lies over the machine's folders. The snapshot is named after
-//! that layer's content, so it is built again only when the machine has changed.
+//! that layer's content, so it is built again only when the machine has changed or restarted.
 
 mod survey;
 
@@ -79,7 +79,9 @@ impl Builder {
 
     fn build(&self, sandbox: &Path) -> io::Result<SnapshotId> {
         let survey = Survey::take(&self.data_dir, self.maps_owners());
-        let digest = Sha256::digest(format!("{survey:?}{:?}", self.jail.ids));
+        // The layer is never flushed, so none is trusted after the machine has restarted.
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let digest = Sha256::digest(format!("{survey:?}{:?}{boot}", self.jail.ids));
         let id = format!("{SNAPSHOT_PREFIX}{}", hex::encode(&digest[..16]));
         let id = id.parse().map_err(io::Error::other)?;
         let snapshot = self.storage.snapshot(&id);
