@@ -10,3 +10,4 @@ mod input;
 mod openapi;
 mod process;
 mod reports;
+mod tokens;

@@ -9,6 +9,7 @@ mod download;
 mod e2b;
 mod error;
 mod extract;
+mod form;
 mod openapi;
 mod probes;
 mod proxy;

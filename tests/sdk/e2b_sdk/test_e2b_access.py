@@ -1,11 +1,15 @@
 """Keys, tokens and ports."""
 
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import httpx
 import pytest
+import websockets
 from e2b import AuthenticationException, Sandbox, SandboxException, SandboxNotFoundException, Template
+from websockets.sync.client import connect
 
 from gateway import serve
 
@@ -20,10 +24,18 @@ server = HTTPServer(("127.0.0.1", 3000), Echo)
 print("listening", flush=True)
 server.serve_forever()
 """
+WEBSOCKET_SERVER = """
+import sys
+sys.path.insert(0, "websockets.zip")
+from websockets.sync.server import serve
+server = serve(lambda peer: [peer.send(message) for message in peer], "127.0.0.1", 3000)
+print("listening", flush=True)
+server.serve_forever()
+"""
 
 
-def listen(sandbox):
-    sandbox.files.write("server.py", SERVER)
+def listen(sandbox, program=SERVER):
+    sandbox.files.write("server.py", program)
     server = sandbox.commands.run("python3 server.py", background=True)
     assert next(iter(server))[0].startswith("listening")
 
@@ -57,6 +69,22 @@ def test_a_private_port_needs_its_own_traffic_token(gateway, create, sandbox):
     seen = visit(gateway, private, e2b_traffic_access_token=private.traffic_access_token)
     assert seen.status_code == 200
     assert private.traffic_access_token not in seen.text
+
+
+def test_a_websocket_reaches_a_private_port(gateway, create, tmp_path):
+    private = create(network={"allow_public_traffic": False})
+    library = shutil.make_archive(tmp_path / "library", "zip", Path(websockets.__file__).parents[1], "websockets")
+    private.files.write("websockets.zip", Path(library).read_bytes())
+    listen(private, WEBSOCKET_SERVER)
+
+    headers = {"E2b-Sandbox-Id": private.sandbox_id, "E2b-Sandbox-Port": "3000"}
+    url = gateway.url.replace("http", "ws", 1)
+    with pytest.raises(websockets.InvalidStatus, match="403"), connect(url, additional_headers=headers):
+        pass
+    headers["E2b-Traffic-Access-Token"] = private.traffic_access_token
+    with connect(url, additional_headers=headers) as peer:
+        peer.send(message := os.urandom(200_000))
+        assert peer.recv() == message
 
 
 def test_a_sandbox_from_another_dialect_has_no_public_port(gateway, image):

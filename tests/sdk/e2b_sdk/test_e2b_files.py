@@ -12,7 +12,7 @@ from e2b import FileNotFoundException, FilesystemEventType, FileType, InvalidArg
 LARGE = os.urandom(3 << 20)
 
 
-@pytest.mark.parametrize("content", [b"", b"a\r\n\xff--", LARGE], ids=["empty", "small", "large"])
+@pytest.mark.parametrize("content", [b"", b"a\r\n\xff--", LARGE[:300_000], LARGE], ids=len)
 @pytest.mark.parametrize("options", [{}, {"use_octet_stream": True}, {"gzip": True}], ids=["form", "raw", "gzip"])
 def test_bytes_come_back_unchanged(sandbox, content, options):
     written = sandbox.files.write("new folder/é.bin", content, **options)

@@ -58,6 +58,7 @@ def test_a_failed_build_shows_why_and_leaves_the_last_good_one(gateway, create, 
     assert create(experiment).is_running()
 
 
+@pytest.mark.local
 def test_an_image_that_cannot_be_had_fails_the_build(gateway, experiment):
     missing = f"{gateway.url.removeprefix('http://')}/missing:1"
     with pytest.raises(BuildException, match="failed to start"):

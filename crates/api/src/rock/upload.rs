@@ -10,7 +10,6 @@ use std::{
 
 use axum::{body::Body, extract::State, http::HeaderMap};
 use futures::{StreamExt, TryStreamExt};
-use multer::Multipart;
 use sandgate_control::Upload;
 use sandgate_link::calls::WriteFile;
 use sandgate_model::{ByteSize, SandboxId};
@@ -26,6 +25,7 @@ use crate::{
     auth::Authorized,
     error::{ApiError, Result},
     extract::header_text,
+    form,
 };
 
 /// How much of a form is held in memory until it is known where the file goes.
@@ -88,8 +88,8 @@ impl Form {
     async fn read(headers: &HeaderMap, body: Body) -> Result<Self> {
         let streaming = Arc::new(AtomicBool::new(false));
         let content_type = header_text(headers, "content-type").unwrap_or_default();
-        let boundary = multer::parse_boundary(content_type).map_err(malformed)?;
-        let mut parts = Multipart::new(bounded_until(streaming.clone(), body), boundary);
+        let body = bounded_until(streaming.clone(), body);
+        let mut parts = form::parts(&content_type, body).map_err(malformed)?;
 
         let (mut sandbox_id, mut target_path, mut file) = (None, None, None);
         while let Some(part) = parts.next_field().await.map_err(malformed)? {

@@ -30,6 +30,7 @@ use crate::{
     e2b::errors::{Failure, unsupported},
     error::{ApiError, Result},
     extract::{Content, Json, Query, header_text},
+    form,
 };
 
 /// The form's parser holds all that lies between two files' contents.
@@ -127,10 +128,9 @@ async fn write_form(
     let malformed = |cause| ApiError::invalid("form", cause);
     let (small, unparsed) = (matches!(content, Upload::Whole(_)), Arc::new(AtomicUsize::new(0)));
     let body = bounded(as_stream(content), unparsed.clone());
-    let mut form =
-        multer::Multipart::new(body, multer::parse_boundary(content_type).map_err(malformed)?);
+    let mut parts = form::parts(content_type, body).map_err(malformed)?;
     let mut written = Vec::new();
-    while let Some(part) = form.next_field().await.map_err(malformed)? {
+    while let Some(part) = parts.next_field().await.map_err(malformed)? {
         if part.name() != Some("file") {
             continue;
         }
@@ -175,15 +175,10 @@ fn as_stream(content: Upload) -> Payload {
 
 /// Fails once too much has gone in since `unparsed` was last reset.
 fn bounded(body: Payload, unparsed: Arc<AtomicUsize>) -> Payload {
-    let admit = move |chunk: bytes::Bytes| {
+    let admit = move |chunk: io::Result<bytes::Bytes>| {
+        let chunk = chunk?;
         let fits = unparsed.fetch_add(chunk.len(), Relaxed) <= MAX_UNPARSED_BYTES;
-        async move {
-            // The parser reads for as long as it can, so it must be made to stop and hand over.
-            if chunk.len() >= 16 << 10 {
-                tokio::task::yield_now().await;
-            }
-            fits.then_some(chunk).ok_or_else(|| io::Error::other("it has 32 MiB outside any file"))
-        }
+        fits.then_some(chunk).ok_or_else(|| io::Error::other("it has 32 MiB outside any file"))
     };
-    body.and_then(admit).boxed()
+    body.map(admit).boxed()
 }
