@@ -67,6 +67,8 @@ fn status_of(error: &Error) -> StatusCode {
         Error::Invalid(_) | Error::Unsupported { .. } => StatusCode::UNPROCESSABLE_ENTITY,
         Error::Upload(_) => StatusCode::BAD_REQUEST,
         Error::KeyMissing | Error::KeyUnknown => StatusCode::UNAUTHORIZED,
+        Error::OverBudget(_) => StatusCode::PAYMENT_REQUIRED,
+        Error::QueueFull(_) => StatusCode::TOO_MANY_REQUESTS,
         Error::AdminOnly => StatusCode::FORBIDDEN,
         Error::NotFound { .. } => StatusCode::NOT_FOUND,
         Error::WrongState { state: State::Failed, .. } => StatusCode::FAILED_DEPENDENCY,

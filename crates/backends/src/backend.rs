@@ -27,6 +27,18 @@ pub trait Backend: Send + Sync {
     /// the backend can never provide, such as a GPU. Does no I/O.
     fn allocate(&self, launch: &Launch) -> Result<Resources>;
 
+    /// Whether the image would first have to be built into a form of the backend's own, which takes far
+    /// longer than a pull. Other backends are then tried first.
+    async fn must_build(&self, _launch: &Launch) -> bool {
+        false
+    }
+
+    /// Whether launches of the same image and size get the same machine, although their owners differ.
+    /// Only then is one served from a pool. Does no I/O.
+    fn interchangeable(&self, _first: &Launch, _second: &Launch) -> bool {
+        true
+    }
+
     /// Makes a machine, and returns once `connect` can reach its agent. If this is cancelled, an image pull
     /// that it set off goes on, for the next start.
     async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created>;

@@ -139,6 +139,7 @@ impl Control {
                 let ran = now.duration_since(sandbox.state_since).try_into().unwrap_or_default();
                 self.allow(sandbox, ran, left);
                 sandbox.check_at = Some(next_check(sandbox, Duration::ZERO));
+                sandbox.reserve(now, Duration::ZERO);
                 moved = true;
             }
         };

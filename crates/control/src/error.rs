@@ -30,6 +30,11 @@ pub enum Error {
     Elsewhere(String),
     #[error("backend `{backend}` cannot {operation}")]
     Unsupported { backend: String, operation: &'static str },
+    /// Names the budget and the sums.
+    #[error("{0}")]
+    OverBudget(String),
+    #[error("{0}")]
+    QueueFull(String),
     #[error(transparent)]
     Backend(#[from] BackendError),
     #[error(transparent)]
@@ -44,7 +49,7 @@ pub enum Error {
     #[error("the upload broke off: {0}")]
     Upload(std::io::Error),
     #[error("the database is unavailable")]
-    Store(#[from] StoreError),
+    Store(#[source] StoreError),
     #[error("the gateway failed")]
     Task(#[from] tokio::task::JoinError),
 }
@@ -82,6 +87,8 @@ impl Error {
             Self::WrongState { state: State::Paused, .. } => "sandbox_paused",
             Self::WrongState { .. } => "wrong_state",
             Self::Elsewhere(_) => "other_gateway",
+            Self::OverBudget(_) => "budget_exceeded",
+            Self::QueueFull(_) => "queue_full",
             Self::Unsupported { .. } => "unsupported",
             Self::Backend(error) => match error.kind {
                 ErrorKind::Permanent => "backend_refused",
@@ -105,6 +112,15 @@ impl Error {
             Self::Upload(_) => "upload_broken",
             Self::Store(_) => "database_unavailable",
             Self::Task(_) => "internal",
+        }
+    }
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::OverBudget(overrun) => Self::OverBudget(overrun.to_string()),
+            other => Self::Store(other),
         }
     }
 }

@@ -54,6 +54,9 @@ impl Control {
             None => self.live(self.running(caller, id).await?)?,
         };
         check_owner(caller, &live.sandbox)?;
+        if live.sandbox.placement.pool.is_some() {
+            return Err(Error::Conflict(format!("sandbox {id} is a pool's, and must stay unused")));
+        }
         Ok(Handle { control: self.clone(), live })
     }
 }

@@ -53,7 +53,7 @@ impl ImageAliases {
 }
 
 /// Spells out the default registry, so that a mirror for it also catches short names.
-fn in_full(name: &str) -> String {
+pub(crate) fn in_full(name: &str) -> String {
     match name.split_once('/') {
         Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => name.to_owned(),
         Some(_) => format!("docker.io/{name}"),

@@ -8,9 +8,13 @@
 mod access;
 mod accounts;
 mod builds;
+mod admission;
+mod boot;
+mod budgets;
 mod catalogue;
 mod commands;
 mod commits;
+mod condition;
 mod deadline;
 mod error;
 mod files;
@@ -19,14 +23,19 @@ mod gem;
 mod handle;
 mod images;
 mod interactive;
+mod journey;
 mod links;
 mod lookup;
 mod metering;
 mod metrics;
 mod pause;
+mod pools;
 mod ports;
 mod processes;
+mod queue;
 mod request;
+mod room;
+mod routing;
 mod settings;
 mod site;
 mod snapshots;
@@ -50,8 +59,11 @@ pub use images::ImageAliases;
 pub use interactive::{Heard, Interaction, Until};
 pub use metering::time_in_sandboxes;
 use parking_lot::Mutex;
+pub use pools::PoolConfig;
 pub use ports::Port;
 pub use request::{Origin, StartRequest};
+pub use room::KeyLimits;
+pub use routing::Routing;
 pub use sandgate_backends::{BackendError, Capabilities, ErrorKind};
 use sandgate_model::SandboxId;
 use sandgate_store::Store;
@@ -71,6 +83,9 @@ pub struct Setup {
     pub store: Store,
     /// In the order in which they are tried.
     pub sites: Vec<Site>,
+    pub routing: Routing,
+    pub key_limits: KeyLimits,
+    pub pools: Vec<PoolConfig>,
     pub settings: Settings,
     pub images: ImageAliases,
     /// Names this gateway's data folder, for the sandboxes that are bound to it.
@@ -86,6 +101,10 @@ pub struct Setup {
 pub struct Control {
     store: Store,
     sites: Vec<Arc<Site>>,
+    routing: Routing,
+    key_limits: KeyLimits,
+    pools: pools::Pools,
+    queue: queue::Queue,
     settings: Settings,
     images: ImageAliases,
     node: String,
@@ -93,7 +112,7 @@ pub struct Control {
     tokens: tokens::Tokens,
     links: links::Links,
     /// The starts that this replica is carrying out.
-    starts: Mutex<HashMap<SandboxId, start::Pending>>,
+    starts: Mutex<HashMap<SandboxId, boot::Pending>>,
     machine_locks: pause::MachineLocks,
     deadline_locks: pause::MachineLocks,
     failed_outputs: builds::FailedOutputs,
@@ -107,9 +126,16 @@ impl Control {
     pub async fn new(setup: Setup) -> Result<Arc<Self>> {
         let keys = access::Keys::new(setup.admin_key.as_deref(), setup.always_need_key);
         keys.reload(&setup.store).await?;
+        let sites = Vec::from_iter(setup.sites.into_iter().map(Arc::new));
+        let pools =
+            pools::Pools::new(setup.pools, &sites, &setup.settings, &setup.images, &setup.node)?;
         Ok(Arc::new(Self {
             store: setup.store,
-            sites: setup.sites.into_iter().map(Arc::new).collect(),
+            sites,
+            routing: setup.routing,
+            key_limits: setup.key_limits,
+            pools,
+            queue: Default::default(),
             settings: setup.settings,
             images: setup.images,
             node: setup.node,

@@ -75,6 +75,13 @@ impl Links {
         }
     }
 
+    /// Retires the entry, and keeps its link if that is at hand.
+    pub(crate) fn take_link(&self, id: &SandboxId) -> Option<Link> {
+        let link = self.get(id)?.link.try_lock().ok().and_then(|mut link| link.take());
+        self.retire(id);
+        link
+    }
+
     /// Those whose link broke while nobody was using it. Each is returned once.
     pub(crate) fn take_broken(&self) -> Vec<Arc<Live>> {
         let take_if_closed = |live: &&Arc<Live>| {

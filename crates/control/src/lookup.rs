@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use sandgate_model::{Sandbox, SandboxId, State};
+use sandgate_model::{EndReason, Sandbox, SandboxId, State};
 
 use crate::{Caller, Control, Error, Filter, Page, Result};
 
@@ -25,7 +25,7 @@ impl Control {
         Ok(sandbox)
     }
 
-    /// Waits until the sandbox is no longer starting, or for `patience` at most.
+    /// Waits until the sandbox is no longer queued or starting, or for `patience` at most.
     pub async fn settled(
         &self,
         caller: &Caller,
@@ -35,7 +35,7 @@ impl Control {
         let settle = async {
             loop {
                 let sandbox = self.get(caller, id).await?;
-                if sandbox.state != State::Starting {
+                if !sandbox.state.is_pending() {
                     return Ok(sandbox);
                 }
                 let pending = self.starts.lock().get(id).cloned();
@@ -56,10 +56,12 @@ impl Control {
     /// Waits out a start, and gives the cause if the sandbox then does not run.
     pub async fn running(&self, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
         let sandbox = self.settled(caller, id, None).await?;
-        if sandbox.state == State::Running {
-            Ok(sandbox)
-        } else {
-            Err(Error::wrong_state(&sandbox))
+        match (sandbox.state, sandbox.end_reason, sandbox.started_at) {
+            (State::Running, ..) => Ok(sandbox),
+            (_, Some(EndReason::Budget), None) => {
+                Err(Error::OverBudget(sandbox.detail.unwrap_or_default()))
+            }
+            _ => Err(Error::wrong_state(&sandbox)),
         }
     }
 

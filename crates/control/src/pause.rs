@@ -8,7 +8,9 @@ use std::{
 use sandgate_model::{MachineState, Sandbox, SandboxId, State};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use crate::{Caller, Control, Error, Result, now, site::machine_of, start::Boot, upkeep::LEASE};
+use crate::{
+    Caller, Control, Error, Result, journey::Work, now, routing::Candidate, site::machine_of,
+};
 
 /// Lets this replica do one thing to a machine at a time, so that a snapshot's brief freeze, say, is
 /// not taken for a pause.
@@ -83,23 +85,17 @@ impl Control {
         id: &SandboxId,
         asleep: fn(&Sandbox) -> bool,
     ) -> Result<(Sandbox, bool)> {
-        let price = self.site_of(&self.get(caller, id).await?)?.price;
+        let seen = self.get(caller, id).await?;
+        let own =
+            vec![Candidate::new(self.site_of(&seen)?, seen.spec.resources, "its files are there")];
         let id = id.clone();
         self.detached(|control| async move {
             let _exclusive = control.machine_locks.lock(&id).await;
-            let mut woken = false;
-            let wake = |sandbox: &mut Sandbox| {
-                woken = asleep(sandbox);
-                if woken {
-                    sandbox.meter.rate = price.rate(&sandbox.spec.resources);
-                    sandbox.enter(State::Starting, now());
-                    (sandbox.machine, sandbox.check_at) =
-                        (MachineState::Present, Some(now() + LEASE));
-                }
-            };
-            let sandbox = control.update(&id, wake).await?;
+            let (admitted, woken) =
+                control.admit_stored(&id, &own, |sandbox| asleep(sandbox)).await?;
+            let sandbox = admitted.sandbox.clone();
             if woken {
-                control.boot_in_background(sandbox.clone(), Boot::Resume);
+                control.boot_in_background(admitted, own, Work::Resume);
             }
             Ok((sandbox, woken))
         })

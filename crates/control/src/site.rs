@@ -1,11 +1,12 @@
-//! The backends as the operator configured them, and the choice between them.
+//! The backends as the operator configured them.
 
 use std::sync::Arc;
 
-use sandgate_backends::{Backend, Capabilities, Launch, Machine};
-use sandgate_model::{Price, Resources, Sandbox};
+use parking_lot::Mutex;
+use sandgate_backends::{Backend, Capabilities, Machine};
+use sandgate_model::{Price, Sandbox};
 
-use crate::{Control, Error, Result};
+use crate::{Control, Error, Result, condition::Condition};
 
 /// A backend under its operator's name, with its prices.
 pub struct Site {
@@ -13,12 +14,35 @@ pub struct Site {
     pub kind: &'static str,
     pub price: Price,
     pub capabilities: Capabilities,
+    /// Somebody sends a bill for it, so no start goes there unless the configuration or its caller says so.
+    pub paid: bool,
+    pub max_sandboxes: Option<u32>,
+    /// A digest of the backend's own settings.
+    pub(crate) settings: [u8; 16],
     pub(crate) backend: Box<dyn Backend>,
+    pub(crate) condition: Mutex<Condition>,
 }
 
 impl Site {
-    pub fn new(name: String, kind: &'static str, price: Price, backend: Box<dyn Backend>) -> Self {
-        Self { name, kind, price, capabilities: backend.capabilities(), backend }
+    /// Without a cap, and not `paid`. When `settings` change, its pools are filled anew.
+    pub fn new(
+        name: String,
+        kind: &'static str,
+        price: Price,
+        settings: &impl serde::Serialize,
+        backend: Box<dyn Backend>,
+    ) -> Self {
+        Self {
+            name,
+            kind,
+            price,
+            capabilities: backend.capabilities(),
+            paid: false,
+            max_sandboxes: None,
+            settings: crate::request::digest(settings),
+            backend,
+            condition: Mutex::default(),
+        }
     }
 
     pub(crate) fn unsupported(&self, operation: &'static str) -> Error {
@@ -27,7 +51,7 @@ impl Site {
 }
 
 pub(crate) fn machine_of(sandbox: &Sandbox) -> Machine {
-    Machine { sandbox: sandbox.id.clone(), handle: sandbox.placement.handle.clone() }
+    Machine { sandbox: sandbox.machine_id().clone(), handle: sandbox.placement.handle.clone() }
 }
 
 impl Control {
@@ -52,25 +76,5 @@ impl Control {
 
     pub(crate) fn site_of(&self, sandbox: &Sandbox) -> Result<&Arc<Site>> {
         self.holder(&sandbox.placement.backend, sandbox.placement.node.as_deref())
-    }
-
-    /// The pinned backend, or else the first that can provide what the launch asks for.
-    pub(crate) fn place(
-        &self,
-        pinned: Option<&str>,
-        launch: &Launch,
-    ) -> Result<(Arc<Site>, Resources)> {
-        let candidates = match pinned {
-            Some(name) => std::slice::from_ref(self.site(name)?),
-            None => &self.sites,
-        };
-        let mut refusals = Vec::new();
-        for site in candidates {
-            match site.backend.allocate(launch) {
-                Ok(resources) => return Ok((site.clone(), resources)),
-                Err(refusal) => refusals.push(format!("backend `{}`: {refusal}", site.name)),
-            }
-        }
-        Err(Error::Invalid(refusals.join("; ")))
     }
 }

@@ -1,43 +1,30 @@
-//! From a request to a running sandbox.
+//! From a request to a row that says `queued` or `starting`.
 //!
-//! The row is written first, so that no machine exists without one. The rest runs in a task of its
-//! own, which holds a lease on the row: if this gateway dies, another finds the lease lapsed.
+//! The row is written first, so that no machine exists without one. [`crate::boot`] does the rest.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use backon::{ExponentialBuilder, Retryable};
 use futures::future::join_all;
-use sandgate_backends::{BackendError, Created, ErrorKind, Launch, Progress, Source};
-use sandgate_link::{
-    Link,
-    calls::{Configure, Env},
-};
-use sandgate_model::{EndReason, MachineState, Placement, Sandbox, SandboxId, State};
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
-use tracing::Instrument;
+use sandgate_backends::{Launch, Source};
+use sandgate_model::{Placement, Sandbox, Verdict};
 
 use crate::{
-    Caller, Control, Error, Origin, Result, Site, StartRequest, links, now,
-    site::machine_of,
-    upkeep::{LEASE, next_check},
+    Caller, Control, Error, Origin, Result, StartRequest,
+    admission::Admitted,
+    journey::{Work, awake},
+    now,
+    routing::Candidate,
 };
 
 /// The most sandboxes that one call starts.
 const MAX_GROUP: u32 = 256;
 
-/// A start in progress on this replica.
-#[derive(Clone)]
-pub(crate) struct Pending {
-    pub(crate) progress: watch::Receiver<String>,
-    pub(crate) cancel: CancellationToken,
-    pub(crate) done: CancellationToken,
-}
-
-/// How a machine comes to run.
-pub(crate) enum Boot {
-    Create { launch: Box<Launch>, env: Env },
-    Resume,
+struct Plan {
+    sandbox: Sandbox,
+    launch: Launch,
+    candidates: Vec<Candidate>,
+    /// The candidates that are not resting.
+    options: Vec<Candidate>,
 }
 
 impl Control {
@@ -47,16 +34,55 @@ impl Control {
         caller: &Caller,
         request: StartRequest,
     ) -> Result<Sandbox> {
-        let (sandbox, launch) = self.plan(caller, &request).await?;
+        let Plan { sandbox, launch, candidates, options } = self.plan(caller, &request).await?;
+        let any_id = request.id.is_none() && request.idempotency_key.is_none();
         let env = self.settings.env.clone().into_iter().chain(request.env).collect();
         let caller = caller.clone();
         self.detached(|control| async move {
-            if !control.store.insert_sandbox(&sandbox).await? {
-                return control.earlier_start(&caller, &sandbox).await;
-            }
-            control
-                .boot_in_background(sandbox.clone(), Boot::Create { launch: launch.into(), env });
+            let admit = async {
+                let mut transaction = control.store.begin().await?;
+                let admitted =
+                    control.admit_new(&mut transaction, sandbox.clone(), &options, any_id).await?;
+                if admitted.is_some() {
+                    transaction.commit().await?;
+                }
+                Ok(admitted)
+            };
+            let admitted: Admitted = match admit.await {
+                Ok(Some(admitted)) => admitted,
+                Ok(None) => {
+                    return control.earlier_start(&caller, &sandbox, id_taken(&sandbox)).await;
+                }
+                Err(full @ Error::QueueFull(_)) => {
+                    return control.earlier_start(&caller, &sandbox, full).await;
+                }
+                Err(error) => return Err(error),
+            };
+            let sandbox = admitted.sandbox.clone();
+            control.boot_in_background(
+                admitted,
+                candidates,
+                Work::Create { launch: launch.into(), env },
+            );
             Ok(sandbox)
+        })
+        .await
+    }
+
+    /// The sandbox as [`Control::start`] would put it on record right now, or its refusal. Changes nothing.
+    pub async fn dry_run(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: StartRequest,
+    ) -> Result<Sandbox> {
+        let request = StartRequest { id: None, idempotency_key: None, ..request };
+        let Plan { sandbox, options, .. } = self.plan(caller, &request).await?;
+        self.detached(|control| async move {
+            let taken = id_taken(&sandbox);
+            let mut never_committed = control.store.begin().await?;
+            let admitted =
+                control.admit_new(&mut never_committed, sandbox, &options, false).await?;
+            Ok(admitted.ok_or(taken)?.sandbox)
         })
         .await
     }
@@ -69,25 +95,51 @@ impl Control {
         count: u32,
     ) -> Result<Vec<Sandbox>> {
         check_group_size(count)?;
+        self.check_group_fits(caller, &request, count).await?;
         let caller = caller.clone();
         self.detached(|control| async move {
-            let start = async |index| {
+            let start = |index| {
                 let idempotency_key =
                     request.idempotency_key.as_ref().map(|key| format!("{key}\n{index}"));
-                let request = StartRequest { id: None, idempotency_key, ..request.clone() };
-                control.running(&caller, &control.start(&caller, request).await?.id).await
+                control
+                    .start(&caller, StartRequest { id: None, idempotency_key, ..request.clone() })
             };
             let outcomes = join_all((0..count).map(start)).await;
-            if outcomes.iter().any(Result::is_err) {
-                let started = outcomes.iter().flatten();
-                join_all(started.map(|sandbox| control.stop(&caller, &sandbox.id))).await;
+            let ids = Vec::from_iter(outcomes.iter().flatten().map(|sandbox| sandbox.id.clone()));
+            let all_running = async {
+                outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))?;
+                futures::future::try_join_all(ids.iter().map(|id| control.running(&caller, id)))
+                    .await
+            };
+            let started = all_running.await;
+            if started.is_err() {
+                join_all(ids.iter().map(|id| control.stop(&caller, id))).await;
             }
-            outcomes.into_iter().collect()
+            started
         })
         .await
     }
 
-    async fn plan(&self, caller: &Caller, request: &StartRequest) -> Result<(Sandbox, Launch)> {
+    /// A group that could never run all at once would hold its room until its timeout, for nothing.
+    async fn check_group_fits(
+        &self,
+        caller: &Caller,
+        request: &StartRequest,
+        count: u32,
+    ) -> Result<()> {
+        let candidates = self.plan(caller, request).await?.candidates;
+        let on_backends = candidates
+            .iter()
+            .try_fold(0u32, |sum, it| Some(sum.saturating_add(it.site.max_sandboxes?)));
+        match on_backends.into_iter().chain(self.key_limits.max_sandboxes(caller.key())).min() {
+            Some(most) if most < count => {
+                Err(Error::invalid("count", format_args!("`max_sandboxes` allows {most} at once")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn plan(&self, caller: &Caller, request: &StartRequest) -> Result<Plan> {
         request.check()?;
         let mut pinned = request.backend.clone();
         let (source, image, inherited) = match &request.origin {
@@ -114,209 +166,61 @@ impl Control {
             spec: request.spec(inherited.as_ref(), &self.settings)?,
             startup_timeout: request.startup_timeout.unwrap_or(self.settings.startup_timeout_s.0),
         };
-        let (site, resources) = self.place(pinned.as_deref(), &launch)?;
-        let placement = Placement {
-            backend: site.name.clone(),
-            node: site.capabilities.bound_to_node.then(|| self.node.clone()),
-            ..Placement::default()
-        };
-        let rate = site.price.rate(&resources);
-        let spec = sandgate_model::Spec { resources, ..launch.spec.clone() };
-        let keep = request.keep_stopped_for.filter(|_| site.capabilities.halt.is_some());
+        let mut placement = Placement::default();
+        let candidates =
+            self.candidates(request, pinned.as_deref(), &image, &launch, &mut placement).await?;
+        let options = awake(&candidates);
+        for resting in candidates.iter().filter(|_| options.len() < candidates.len()) {
+            if let Some(cause) = resting.site.resting() {
+                placement.note(&resting.site.name, Verdict::Resting, cause);
+            }
+        }
         let sandbox = Sandbox {
-            owner: launch.owner.clone(),
             tags: request.tags.clone(),
             image: request.image_name.clone().unwrap_or(image),
             terms: request.terms.clone(),
-            keep_stopped_for: keep.map(|time| time.min(self.settings.retention_s.0)),
+            keep_stopped_for: request
+                .keep_stopped_for
+                .map(|time| time.min(self.settings.retention_s.0)),
             request_digest: request.digest(),
-            check_at: Some(now() + LEASE),
-            ..Sandbox::new(launch.sandbox.clone(), spec, placement, rate, now())
+            ..draft(&launch, placement, &options[0])
         };
-        Ok((sandbox, launch))
+        Ok(Plan { sandbox, launch, candidates, options })
     }
 
-    /// The id is taken: by a first copy of this very request, or else by something that is in the way.
-    async fn earlier_start(&self, caller: &Caller, wanted: &Sandbox) -> Result<Sandbox> {
-        let taken = || Error::Conflict(format!("the sandbox id {} is taken", wanted.id));
-        let earlier = self.load(&wanted.id).await?;
-        if wanted.request_digest.is_none() || !caller.sees(earlier.owner.as_deref()) {
-            Err(taken())
-        } else if earlier.request_digest == wanted.request_digest {
-            Ok(earlier)
-        } else {
-            Err(Error::Conflict("the idempotency key was used for a different start".into()))
-        }
-    }
-
-    /// Takes a sandbox whose row says `starting` on to `running`, or back.
-    pub(crate) fn boot_in_background(self: &Arc<Self>, sandbox: Sandbox, boot: Boot) {
-        let (progress, watching) = watch::channel(String::new());
-        let pending =
-            Pending { progress: watching, cancel: Default::default(), done: Default::default() };
-        self.starts.lock().insert(sandbox.id.clone(), pending.clone());
-        let control = self.clone();
-        let task = async move {
-            let id = sandbox.id.clone();
-            let _wakes_waiters = pending.done.drop_guard();
-            if let Err(error) = control.boot(sandbox, boot, &progress, &pending.cancel).await {
-                tracing::warn!(sandbox = %id, ?error, "the end of a start could not be recorded");
-            }
-            control.starts.lock().remove(&id);
-        };
-        self.tasks.spawn(task.in_current_span());
-    }
-
-    async fn boot(
-        self: &Arc<Self>,
-        mut sandbox: Sandbox,
-        boot: Boot,
-        progress: &Progress,
-        cancel: &CancellationToken,
-    ) -> Result<()> {
-        let site = self.site_of(&sandbox)?;
-        let id = sandbox.id.clone();
-        let (kind, limit) = match &boot {
-            Boot::Create { launch, .. } => ("start", launch.startup_timeout),
-            Boot::Resume => ("resume", self.settings.startup_timeout_s.0),
-        };
-        let mut timer = self.recorder.timer(&sandbox, kind);
-        let linked = tokio::select! {
-            linked = self.bring_up(site, &mut sandbox, boot, progress) => linked,
-            () = cancel.cancelled() => Err("it was stopped".to_owned()),
-            () = self.hold_lease(&id) => Err("it was stopped".to_owned()),
-            () = tokio::time::sleep(limit) => Err(timed_out(limit, &progress.borrow())),
-        };
-
-        let record = |stored: &mut Sandbox| {
-            stored.placement = sandbox.placement.clone();
-            if stored.state.has_ended() {
-                // Whoever stopped it may have removed the machine before all of it existed.
-                (stored.machine, stored.check_at) = (MachineState::Present, Some(now() + LEASE));
-            } else if stored.state == State::Starting && linked.is_ok() {
-                stored.enter(State::Running, now());
-                stored.check_at = Some(next_check(stored, Duration::ZERO));
-            }
-        };
-        let stored = self.update_persistently(&id, record).await?;
-        match (stored.state, linked) {
-            (State::Running, Ok(link)) => {
-                timer.succeed();
-                tracing::info!(sandbox = %id, backend = site.name, image = stored.image, "running");
-                self.links.insert(stored, site.clone(), Some(link));
-                Ok(())
-            }
-            (State::Starting, Err(cause)) => {
-                timer.fail("start_failed");
-                self.give_up_start(&stored, cause).await
-            }
-            _ => self.release(stored).await.map(drop),
-        }
-    }
-
-    async fn bring_up(
+    /// For a start that was not written: the first copy of this very request if there is one, or else `refusal`.
+    async fn earlier_start(
         &self,
-        site: &Site,
-        sandbox: &mut Sandbox,
-        boot: Boot,
-        progress: &Progress,
-    ) -> std::result::Result<Link, String> {
-        let lifetime_left = sandbox.lifetime_left(now());
-        let env = match boot {
-            Boot::Create { launch, env } => {
-                let Created { handle, limitations } =
-                    retrying(progress, || site.backend.create(&launch, progress)).await?;
-                (sandbox.placement.handle, sandbox.placement.limitations) = (handle, limitations);
-                env
-            }
-            Boot::Resume => {
-                let machine = machine_of(sandbox);
-                retrying(progress, || site.backend.resume(&machine, lifetime_left, progress))
-                    .await?;
-                Env::new()
-            }
-        };
-        let configure = Configure {
-            env,
-            idle_timeout: sandbox.spec.idle_timeout,
-            lifetime_left,
-            grace: self.settings.grace_s.0,
-        };
-        let machine = machine_of(sandbox);
-        retrying(progress, || async {
-            let link = links::dial(site, &machine).await?;
-            link.call(&configure).await.map_err(BackendError::retryable)?;
-            Ok(link)
-        })
-        .await
-    }
-
-    /// Returns once another replica has ended the start.
-    async fn hold_lease(&self, id: &SandboxId) {
-        let renew = |sandbox: &mut Sandbox| {
-            if sandbox.state == State::Starting {
-                sandbox.check_at = Some(now() + LEASE);
-            }
-        };
-        loop {
-            tokio::time::sleep(LEASE / 4).await;
-            if self.update(id, renew).await.is_ok_and(|stored| stored.state != State::Starting) {
-                return;
+        caller: &Caller,
+        wanted: &Sandbox,
+        refusal: Error,
+    ) -> Result<Sandbox> {
+        let earlier = self.store.sandbox(&wanted.id).await?;
+        match earlier
+            .filter(|it| wanted.request_digest.is_some() && caller.sees(it.owner.as_deref()))
+        {
+            None => Err(refusal),
+            Some(earlier) if earlier.request_digest == wanted.request_digest => Ok(earlier),
+            Some(_) => {
+                Err(Error::Conflict("the idempotency key was used for a different start".into()))
             }
         }
     }
+}
 
-    /// A first start fails for good. A resume or restart goes back to where it was, since files are at stake.
-    pub(crate) async fn give_up_start(
-        self: &Arc<Self>,
-        sandbox: &Sandbox,
-        cause: String,
-    ) -> Result<()> {
-        tracing::warn!(sandbox = %sandbox.id, cause, "did not start");
-        let reason = match sandbox.history.last().map(|transition| transition.from) {
-            Some(State::Paused) => return self.pause_again(sandbox, cause).await,
-            Some(State::Stopped) => EndReason::Requested,
-            _ => EndReason::StartFailed,
-        };
-        self.end(&sandbox.id, reason, Some(cause), now()).await.map(drop)
-    }
+/// A sandbox that has not been admitted, and so costs nothing yet.
+pub(crate) fn draft(launch: &Launch, placement: Placement, first_choice: &Candidate) -> Sandbox {
+    let (id, spec) = (launch.sandbox.clone(), launch.spec.clone());
+    let mut sandbox = Sandbox::new(id, spec, placement, first_choice.rate, now());
+    (sandbox.owner, sandbox.meter.since) = (launch.owner.clone(), None);
+    sandbox
+}
+
+fn id_taken(wanted: &Sandbox) -> Error {
+    Error::Conflict(format!("the sandbox id {} is taken", wanted.id))
 }
 
 pub(crate) fn check_group_size(count: u32) -> Result<()> {
     let valid = (1..=MAX_GROUP).contains(&count).then_some(());
     valid.ok_or_else(|| Error::invalid("count", format_args!("expected 1 to {MAX_GROUP}")))
-}
-
-/// A lack of room is waited out until the start's timeout; other passing faults get a few more tries.
-async fn retrying<T, F>(
-    progress: &Progress,
-    attempt: impl FnMut() -> F,
-) -> std::result::Result<T, String>
-where
-    F: Future<Output = std::result::Result<T, BackendError>>,
-{
-    let mut faults = 0;
-    let backoff = ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(100))
-        .with_max_delay(Duration::from_secs(3))
-        .without_max_times()
-        .with_jitter();
-    attempt
-        .retry(backoff)
-        .when(|error| match error.kind {
-            ErrorKind::Permanent => false,
-            ErrorKind::NoCapacity => true,
-            ErrorKind::Retryable | ErrorKind::Undetermined => {
-                faults += 1;
-                faults <= 4
-            }
-        })
-        .notify(|error, _| drop(progress.send_replace(error.to_string())))
-        .await
-        .map_err(|error| error.message)
-}
-
-fn timed_out(limit: Duration, last_progress: &str) -> String {
-    let late = format!("not ready within its start-up timeout of {} s", limit.as_secs_f64());
-    if last_progress.is_empty() { late } else { format!("{late}; last seen: {last_progress}") }
 }

@@ -21,18 +21,10 @@ impl Control {
         self.detached(|control| async move {
             let timer = control.recorder.timer(&sandbox, "stop");
             control.collect_busy_time(&sandbox.id).await;
-            let pending = control.starts.lock().get(&sandbox.id).cloned();
-            let ended = control.record_end(&sandbox.id, EndReason::Requested, None, now()).await?;
-            let released = match pending {
-                // The start's own task removes whatever it had made.
-                Some(pending) if !pending.done.is_cancelled() => {
-                    pending.cancel.cancel();
-                    pending.done.cancelled().await;
-                    control.release(control.load(&sandbox.id).await?).await
-                }
-                _ => control.release(ended).await,
-            };
-            timer.finish(released)
+            let ended = control
+                .record_end(&sandbox.id, EndReason::Requested, None, now(), |_| true)
+                .await?;
+            timer.finish(control.cancel_and_release(ended).await)
         })
         .await
     }
@@ -43,7 +35,7 @@ impl Control {
         caller: &Caller,
         filter: Filter,
     ) -> Result<Vec<Sandbox>> {
-        let states = vec![State::Starting, State::Running, State::Paused];
+        let states = vec![State::Queued, State::Starting, State::Running, State::Paused];
         let found = self.list(caller, Filter { states, ..filter }, &Page::ALL).await?;
         let caller = caller.clone();
         self.detached(|control| async move {
@@ -82,9 +74,44 @@ impl Control {
     ) -> Result<Sandbox> {
         let id = id.clone();
         self.detached(|control| async move {
-            control.release(control.record_end(&id, reason, detail, at).await?).await
+            control.release(control.record_end(&id, reason, detail, at, |_| true).await?).await
         })
         .await
+    }
+
+    /// Ends it if `still` holds of its row. Its cost has stopped on return, and its machine goes afterwards.
+    pub(crate) async fn end_soon(
+        self: &Arc<Self>,
+        id: &SandboxId,
+        reason: EndReason,
+        detail: &str,
+        still: fn(&Sandbox) -> bool,
+    ) -> Result<()> {
+        let (id, detail, at) = (id.clone(), Some(detail.to_owned()), now());
+        self.detached(|control| async move {
+            let ended = control.record_end(&id, reason, detail, at, still).await?;
+            if ended.state.has_ended() {
+                control
+                    .tasks
+                    .clone()
+                    .spawn(async move { control.cancel_and_release(ended).await.is_ok() });
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn cancel_and_release(&self, ended: Sandbox) -> Result<Sandbox> {
+        let pending = self.starts.lock().get(&ended.id).cloned();
+        match pending {
+            // The start's own task removes whatever it had made.
+            Some(pending) if !pending.done.is_cancelled() => {
+                pending.cancel.cancel();
+                pending.done.cancelled().await;
+                self.release(self.load(&ended.id).await?).await
+            }
+            _ => self.release(ended).await,
+        }
     }
 
     async fn record_end(
@@ -93,21 +120,25 @@ impl Control {
         reason: EndReason,
         detail: Option<String>,
         at: Timestamp,
+        still: fn(&Sandbox) -> bool,
     ) -> Result<Sandbox> {
         let end = |sandbox: &mut Sandbox| {
-            if sandbox.state.has_ended() {
+            if sandbox.state.has_ended() || !still(sandbox) {
                 return;
             }
             sandbox.end(reason, detail.clone(), at.min(now()));
-            sandbox.check_at = Some(now() + LEASE);
-            let restartable = matches!(reason, EndReason::Requested | EndReason::Idle);
+            sandbox.check_at = (sandbox.machine != MachineState::Removed).then(|| now() + LEASE);
+            let restartable =
+                matches!(reason, EndReason::Requested | EndReason::Idle | EndReason::Budget);
             if !restartable || sandbox.started_at.is_none() {
                 sandbox.keep_stopped_for = None;
             }
             tracing::info!(sandbox = %id, %reason, detail, "ended");
         };
         let ended = self.update(id, end).await?;
-        self.links.retire(id);
+        if ended.state.has_ended() {
+            self.links.retire(id);
+        }
         Ok(ended)
     }
 

@@ -10,7 +10,7 @@ use sandgate_link::calls::Status;
 use sandgate_model::{EndReason, Sandbox, State};
 use tokio::time::{MissedTickBehavior, timeout};
 
-use crate::{Control, Handle, Resend, Result, Site, Upload, now};
+use crate::{Control, Handle, Resend, Result, Site, Upload, journey::Failure, now};
 
 /// How long a replica may take over a sandbox's next step before another steps in.
 pub(crate) const LEASE: Duration = Duration::from_secs(20);
@@ -20,9 +20,7 @@ const CHECKS_AT_ONCE: u32 = 256;
 const TICK: Duration = Duration::from_millis(250);
 
 pub(crate) fn next_check(sandbox: &Sandbox, idle_for: Duration) -> Timestamp {
-    let idle_left = sandbox.spec.idle_timeout.saturating_sub(idle_for);
-    let left = idle_left.min(sandbox.time_to_deadline(now()).unwrap_or(Duration::MAX));
-    now() + left.min(sandbox.lifetime_left(now())).min(LONGEST_WITHOUT_CHECK)
+    now() + sandbox.window(now(), idle_for).min(LONGEST_WITHOUT_CHECK)
 }
 
 impl Control {
@@ -38,7 +36,17 @@ impl Control {
             let before = now() - control.settings.operation_retention_s.0;
             Ok(control.store.expire_operations(before).await?)
         });
+        tokio::spawn(self.clone().hold_leases());
+        self.every(TICK / 5, "advance the queue", Self::advance_queue);
+        self.every(TICK, "fill pools", Self::fill_pools);
+        self.every(Duration::from_secs(30), "trim pools", Self::trim_pools);
+        self.every(2 * TICK, "enforce budgets", Self::enforce_budgets);
+        self.every(Duration::from_secs(60), "settle budgets", |control| async move {
+            Ok(control.store.settle_budgets(now()).await?)
+        });
         for site in self.sites.clone() {
+            let probed = site.clone();
+            self.every(2 * TICK, "probe a backend", move |_| probed.clone().probe());
             let sweep = move |control: Arc<Self>| control.sweep(site.clone());
             self.every(Duration::from_secs(30), "sweep for orphans", sweep);
         }
@@ -103,16 +111,18 @@ impl Control {
 
     async fn check(self: &Arc<Self>, sandbox: Sandbox) -> Result<()> {
         match sandbox.state {
-            State::Starting if self.starts.lock().contains_key(&sandbox.id) => Ok(()),
-            State::Starting => {
-                self.give_up_start(&sandbox, "the gateway that was starting it went away".into())
-                    .await
+            State::Queued | State::Starting if self.starts.lock().contains_key(&sandbox.id) => {
+                Ok(())
+            }
+            State::Queued | State::Starting => {
+                let failure = Failure::new("the gateway that was starting it went away");
+                self.give_up_start(&sandbox, failure).await
             }
             State::Running => self.check_running(sandbox).await,
             State::Paused => {
                 let expiry = self.paused_until(&sandbox);
                 if expiry > now() {
-                    return self.check_again(&sandbox, expiry).await;
+                    return self.check_again(&sandbox, expiry, Duration::ZERO).await;
                 }
                 let detail = "it was paused for longer than paused sandboxes are kept".to_owned();
                 self.end(&sandbox.id, EndReason::Lifetime, Some(detail), now()).await.map(drop)
@@ -124,7 +134,8 @@ impl Control {
     async fn check_running(self: &Arc<Self>, sandbox: Sandbox) -> Result<()> {
         // Asked even when its lifetime is over: if it ended by itself long ago, that is when its cost stops.
         let handle = Handle { control: self.clone(), live: self.live(sandbox.clone())? };
-        let status = handle.send(Status { touch: false }, Resend::Freely, Upload::None);
+        let touch = sandbox.placement.pool.is_some();
+        let status = handle.send(Status { touch }, Resend::Freely, Upload::None);
         let idle_for = match timeout(LEASE / 4, status).await {
             Ok(Ok((activity, _))) => activity.idle_for,
             // An agent that does not answer may be busy. Only the lifetime bounds it.
@@ -139,16 +150,17 @@ impl Control {
         } else if idle {
             EndReason::Idle
         } else {
-            return self.check_again(&sandbox, next_check(&sandbox, idle_for)).await;
+            return self.check_again(&sandbox, next_check(&sandbox, idle_for), idle_for).await;
         };
         self.end(&sandbox.id, reason, None, now()).await.map(drop)
     }
 
     /// Whoever has changed the row since it was `seen` has also said when to look again.
-    async fn check_again(&self, seen: &Sandbox, at: Timestamp) -> Result<()> {
+    async fn check_again(&self, seen: &Sandbox, at: Timestamp, idle_for: Duration) -> Result<()> {
         let postpone = |sandbox: &mut Sandbox| {
             if sandbox == seen {
                 sandbox.check_at = Some(at);
+                sandbox.reserve(now(), idle_for);
             }
         };
         self.update(&seen.id, postpone).await.map(drop)
@@ -157,7 +169,7 @@ impl Control {
     /// Removes machines that the store does not know. Rows come before machines, so the list is read first.
     async fn sweep(self: Arc<Self>, site: Arc<Site>) -> Result<()> {
         let machines = site.backend.list().await?;
-        let known = self.store.sandboxes_with_machines().await?;
+        let known = self.store.machines(&site.name).await?;
         let mut outcome = Ok(());
         for orphan in machines.iter().filter(|machine| !known.contains(machine.sandbox.as_str())) {
             tracing::info!(sandbox = %orphan.sandbox, backend = site.name, "removing an orphan");

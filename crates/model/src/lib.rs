@@ -1,8 +1,11 @@
 //! The vocabulary that every other crate shares. Nothing here does I/O.
 
+mod budget;
+mod glob;
 mod id;
 mod lifecycle;
 mod money;
+mod placement;
 mod sandbox;
 mod seconds;
 mod size;
@@ -12,10 +15,13 @@ mod tags;
 mod template;
 mod terms;
 
+pub use budget::{Budget, BudgetPeriod, Overrun, Standing};
+pub use glob::glob;
 pub use id::{DeploymentId, InvalidId, SandboxId, SnapshotId, TemplateId};
 pub use lifecycle::{EndReason, State};
 pub use money::{Money, Price, Rate};
-pub use sandbox::{MachineState, Meter, Placement, Sandbox, Transition};
+pub use placement::{Placement, Step, Verdict};
+pub use sandbox::{MachineState, Meter, Sandbox, Transition};
 pub use seconds::{InvalidSeconds, Seconds};
 pub use size::{ByteSize, InvalidSize};
 pub use snapshot::Snapshot;

@@ -20,6 +20,7 @@ use utoipa::ToSchema;
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
+    Queued,
     Starting,
     Running,
     Paused,
@@ -28,6 +29,11 @@ pub enum State {
 }
 
 impl State {
+    /// On its way to running.
+    pub fn is_pending(self) -> bool {
+        matches!(self, Self::Queued | Self::Starting)
+    }
+
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Stopped | Self::Failed)
     }
@@ -53,6 +59,7 @@ pub enum EndReason {
     Requested,
     Idle,
     Lifetime,
+    Budget,
     OutOfMemory,
     Evicted,
     BackendLost,
@@ -63,7 +70,7 @@ impl EndReason {
     /// Endings that somebody asked for or configured are `stopped`; the others are faults.
     pub fn state(self) -> State {
         match self {
-            Self::Requested | Self::Idle | Self::Lifetime => State::Stopped,
+            Self::Requested | Self::Idle | Self::Lifetime | Self::Budget => State::Stopped,
             Self::OutOfMemory | Self::Evicted | Self::BackendLost | Self::StartFailed => {
                 State::Failed
             }

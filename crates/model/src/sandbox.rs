@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{EndReason, Money, Rate, SandboxId, Spec, State, Tags, Terms};
+use crate::{EndReason, Money, Placement, Rate, SandboxId, Spec, State, Tags, Terms};
 
 /// A sandbox that is paused between steps changes state without end.
 const MAX_HISTORY: usize = 64;
@@ -43,20 +43,12 @@ pub struct Sandbox {
     /// Time spent in `running` before `state_since`.
     pub lived: Duration,
     pub meter: Meter,
+    /// When it would end by itself if no more calls came, as last seen. Budgets reserve its cost until then.
+    #[serde(default)]
+    pub reserved_until: Timestamp,
     /// When a gateway next has to look at it. `None` once nothing of it is left.
     #[serde(skip)]
     pub check_at: Option<Timestamp>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement {
-    pub backend: String,
-    /// The one gateway that can reach it, if its backend is bound to a node.
-    pub node: Option<String>,
-    /// Whatever the backend needs to find the machine again.
-    pub handle: Option<String>,
-    /// What it must do without.
-    pub limitations: Vec<String>,
 }
 
 /// A machine outlasts its sandbox's end until the backend has confirmed its removal.
@@ -95,6 +87,10 @@ impl Meter {
         self.cost + self.rate.cost(self.open_time(now))
     }
 
+    fn close(&mut self, at: Timestamp) {
+        *self = Self { since: None, time: self.time_at(at), cost: self.cost_at(at), ..*self };
+    }
+
     fn open_time(&self, now: Timestamp) -> Duration {
         self.since.map_or(Duration::ZERO, |since| between(since, now))
     }
@@ -129,6 +125,7 @@ impl Sandbox {
             history: Vec::new(),
             lived: Duration::ZERO,
             meter: Meter { rate, since: Some(now), time: Duration::ZERO, cost: Money::default() },
+            reserved_until: now,
             check_at: Some(now),
         }
     }
@@ -140,8 +137,7 @@ impl Sandbox {
         if matches!(state, State::Starting | State::Running) {
             self.meter.since.get_or_insert(at);
         } else {
-            let (time, cost) = (self.meter.time_at(at), self.meter.cost_at(at));
-            self.meter = Meter { since: None, time, cost, ..self.meter };
+            self.meter.close(at);
         }
         if state == State::Running {
             self.started_at.get_or_insert(at);
@@ -152,6 +148,43 @@ impl Sandbox {
         self.history.push(Transition { from: self.state, to: state, at });
         (self.state, self.state_since) = (state, at);
         (self.end_reason, self.detail) = (None, None);
+        self.placement.waits_for.clear();
+        self.reserve(at, Duration::ZERO);
+    }
+
+    /// Begins a start at this rate, also in the middle of one on another backend.
+    pub fn admit(&mut self, rate: Rate, at: Timestamp) {
+        let at = at.max(self.meter.since.unwrap_or(self.state_since));
+        self.meter.close(at);
+        (self.meter.rate, self.meter.since) = (rate, Some(at));
+        self.machine = MachineState::Present;
+        if self.state == State::Starting {
+            self.reserve(at, Duration::ZERO);
+        } else {
+            self.enter(State::Starting, at);
+        }
+    }
+
+    /// How long it would run if no more calls came.
+    pub fn window(&self, now: Timestamp, idle_for: Duration) -> Duration {
+        let idle_left = self.spec.idle_timeout.saturating_sub(idle_for);
+        let to_deadline = self.time_to_deadline(now).unwrap_or(Duration::MAX);
+        idle_left.min(to_deadline).min(self.lifetime_left(now))
+    }
+
+    pub fn reserve(&mut self, now: Timestamp, idle_for: Duration) {
+        self.reserved_until = now.checked_add(self.window(now, idle_for)).unwrap_or(Timestamp::MAX);
+    }
+
+    /// What its machine is called on the backend.
+    pub fn machine_id(&self) -> &SandboxId {
+        self.placement.machine.as_ref().unwrap_or(&self.id)
+    }
+
+    /// Whether it takes up room on its backend, or waits for some. One that has ended does until its machine is gone.
+    pub fn is_active(&self) -> bool {
+        self.state != State::Paused
+            && (self.state.is_pending() || self.machine == MachineState::Present)
     }
 
     pub fn end(&mut self, reason: EndReason, detail: Option<String>, at: Timestamp) {

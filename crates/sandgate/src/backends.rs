@@ -24,7 +24,10 @@ pub(crate) enum Kind {
 pub(crate) struct BackendConfig {
     kind: Kind,
     price: Option<Price>,
+    max_sandboxes: Option<u32>,
     own: OwnConfig,
+    /// What `own` was read from.
+    settings: toml::Table,
 }
 
 enum OwnConfig {
@@ -37,6 +40,7 @@ enum OwnConfig {
 struct Table {
     kind: Kind,
     price: Option<Price>,
+    max_sandboxes: Option<u32>,
     #[serde(flatten)]
     own: toml::Table,
 }
@@ -50,18 +54,19 @@ impl Kind {
 impl TryFrom<Table> for BackendConfig {
     type Error = toml::de::Error;
 
-    fn try_from(Table { kind, price, own }: Table) -> Result<Self, Self::Error> {
+    fn try_from(Table { kind, price, max_sandboxes, own }: Table) -> Result<Self, Self::Error> {
+        let settings = own.clone();
         let own = match kind {
             Kind::Local => OwnConfig::Local(own.try_into()?),
             Kind::Kubernetes => OwnConfig::Kubernetes(own.try_into()?),
         };
-        Ok(Self { kind, price, own })
+        Ok(Self { kind, price, max_sandboxes, own, settings })
     }
 }
 
 impl BackendConfig {
     pub(crate) fn default_for(kind: Kind) -> Result<Self> {
-        Ok(Table { kind, price: None, own: toml::Table::new() }.try_into()?)
+        Ok(Table { kind, price: None, max_sandboxes: None, own: toml::Table::new() }.try_into()?)
     }
 
     pub(crate) fn kind(&self) -> Kind {
@@ -81,6 +86,10 @@ impl BackendConfig {
                 Price::SELF_HOSTED,
             ),
         };
-        Ok(Site::new(name, self.kind.name(), self.price.unwrap_or(list_price), backend))
+        let price = self.price.unwrap_or(list_price);
+        let mut site = Site::new(name, self.kind.name(), price, &self.settings, backend);
+        site.paid = !matches!(self.kind, Kind::Local | Kind::Kubernetes);
+        site.max_sandboxes = self.max_sandboxes;
+        Ok(site)
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, bail};
-use sandgate_control::{Control, ImageAliases, Settings, Setup};
+use sandgate_control::{Control, ImageAliases, KeyLimits, PoolConfig, Routing, Settings, Setup};
 use sandgate_store::Store;
 use serde::Deserialize;
 
@@ -30,16 +30,12 @@ pub(crate) struct Options {
 pub(crate) struct Config {
     backends: BTreeMap<String, BackendConfig>,
     routing: Routing,
+    keys: KeyLimits,
+    pools: Vec<PoolConfig>,
     images: ImageAliases,
     sandboxes: Settings,
     pub(crate) rock: Arc<sandgate_api::RockConfig>,
     pub(crate) e2b: sandgate_api::E2bConfig,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Routing {
-    order: Vec<String>,
 }
 
 /// Who may call.
@@ -60,11 +56,13 @@ impl Options {
                     .with_context(context)?
             }
         };
-        if let Some(unknown) =
-            config.routing.order.iter().find(|name| !config.backends.contains_key(*name))
+        let routed = config.routing.backends().map(|name| ("[routing]", name));
+        let mut named = routed.chain(config.pools.iter().map(|pool| ("[[pools]]", &pool.backend)));
+        if let Some((table, unknown)) = named.find(|(_, name)| !config.backends.contains_key(*name))
         {
-            bail!("routing.order names `{unknown}`, but there is no [backends.{unknown}]");
+            bail!("{table} names `{unknown}`, but there is no [backends.{unknown}]");
         }
+        drop(named);
         config.backends.retain(|_, backend| self.backend.is_none_or(|kind| kind == backend.kind()));
         if config.backends.is_empty() {
             let kind = self.backend.unwrap_or(Kind::Local);
@@ -111,6 +109,9 @@ impl Config {
         Ok(Control::new(Setup {
             store,
             sites,
+            routing: self.routing.clone(),
+            key_limits: self.keys.clone(),
+            pools: self.pools.clone(),
             settings,
             images,
             node,

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sandgate_model::{Meter, Money, Rate, Sandbox, SandboxId};
-use sqlx::AnyConnection;
+use sqlx::{AnyConnection, AssertSqlSafe};
 
-use crate::{Result, Store, report::MILLIS_PER_HOUR, time};
+use crate::{Result, Store, budgets, report::MILLIS_PER_HOUR, time};
 
 #[derive(Clone, Debug)]
 pub struct Interval {
@@ -31,13 +31,16 @@ pub(crate) fn cost_between(start: &str, end: &str) -> String {
     format!("({} - {})", until(end), until(start))
 }
 
-pub(crate) async fn open(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
-    let Some(since) = sandbox.meter.since else { return Ok(()) };
-    sqlx::query(
+/// Says whether a budget covers it, which saves a start that none covers a round trip.
+pub(crate) async fn open(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<bool> {
+    let Some(since) = sandbox.meter.since else { return Ok(false) };
+    let covers = budgets::covers("$8", "$9", "$10");
+    let covering: i64 = sqlx::query_scalar(AssertSqlSafe(format!(
         "INSERT INTO cost_intervals
              (sandbox_id, started_at, millicpus, memory_bytes, nanos_per_hour, backend, image, owner, user_name, experiment)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
-    )
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+         RETURNING (SELECT COUNT(*) FROM budgets WHERE {covers})",
+    )))
     .bind(sandbox.id.as_str())
     .bind(since.as_millisecond())
     .bind(i64::from(sandbox.spec.resources.millicpus))
@@ -48,9 +51,9 @@ pub(crate) async fn open(connection: &mut AnyConnection, sandbox: &Sandbox) -> R
     .bind(&sandbox.owner)
     .bind(&sandbox.tags.user)
     .bind(&sandbox.tags.experiment)
-    .execute(connection)
+    .fetch_one(connection)
     .await?;
-    Ok(())
+    Ok(covering > 0)
 }
 
 /// The open interval gets whatever the meter has gained since `before`.
@@ -60,12 +63,13 @@ pub(crate) async fn close(
     sandbox: &Sandbox,
 ) -> Result<()> {
     sqlx::query(
-        "UPDATE cost_intervals SET ended_at = started_at + $2, cost_nanos = $3
+        "UPDATE cost_intervals SET ended_at = started_at + $2, cost_nanos = $3, closed_at = $4
          WHERE sandbox_id = $1 AND ended_at IS NULL",
     )
     .bind(sandbox.id.as_str())
     .bind((sandbox.meter.time - before.time).as_millis() as i64)
     .bind((sandbox.meter.cost - before.cost).nanos())
+    .bind(Timestamp::now().as_millisecond())
     .execute(connection)
     .await?;
     Ok(())

@@ -1,5 +1,6 @@
 //! The ledger, on Postgres or SQLite. Each query is written once, in the SQL that both speak.
 
+mod budgets;
 mod commits;
 mod connect;
 mod cost;
@@ -9,12 +10,14 @@ mod intervals;
 mod keys;
 mod latency;
 mod listing;
+mod occupancy;
 mod operations;
 mod report;
 mod rollups;
 mod sandboxes;
 mod snapshots;
 mod templates;
+mod transaction;
 
 pub use commits::Commit;
 pub use connect::sqlite_url;
@@ -24,11 +27,13 @@ pub use histogram::Histogram;
 pub use intervals::Interval;
 pub use keys::Key;
 pub use listing::{Cursor, Filter, InvalidCursor, Page};
+pub use occupancy::{Tally, Waiter};
 pub use operations::{Batch, Operation, PastOperation};
 pub use report::{Dimension, Group, InvalidDimension, Report};
 pub use rollups::Series;
 use serde::de::DeserializeOwned;
 use sqlx::AnyPool;
+pub use transaction::Transaction;
 
 #[derive(Clone)]
 pub struct Store {
@@ -54,6 +59,8 @@ pub enum StoreError {
     Newer(i64),
     #[error("the database could not be migrated: {0}")]
     Migration(sqlx::migrate::MigrateError),
+    #[error(transparent)]
+    OverBudget(Box<sandgate_model::Overrun>),
     #[error("a stored record is damaged: {0}")]
     Record(#[from] serde_json::Error),
 }

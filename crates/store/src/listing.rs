@@ -123,6 +123,10 @@ impl Store {
                 conditions.push(format!("{column} = {}", parameters.add(wanted.clone())?));
             }
         }
+        // A pool's sandboxes are nobody's yet, so they are listed only when asked for by their owner.
+        if filter.owner.is_none() {
+            conditions.push("pool IS NULL".to_owned());
+        }
         if !filter.states.is_empty() {
             let states: Vec<_> = filter.states.iter().map(|state| format!("'{state}'")).collect();
             conditions.push(format!("state IN ({})", states.join(", ")));

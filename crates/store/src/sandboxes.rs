@@ -1,12 +1,12 @@
-//! Sandboxes' records. Their cost intervals follow their meters, in the same transaction.
+//! Sandboxes' records.
 
 use std::collections::HashSet;
 
 use jiff::Timestamp;
 use sandgate_model::{Sandbox, SandboxId};
-use sqlx::{AnyConnection, AssertSqlSafe};
+use sqlx::AssertSqlSafe;
 
-use crate::{Result, Store, intervals, time};
+use crate::{Result, Store, time};
 
 /// `record, check_at`
 pub(crate) type Row = (String, Option<i64>);
@@ -18,41 +18,10 @@ pub(crate) fn parse((record, check_at): Row) -> Result<Sandbox> {
 impl Store {
     /// False if the id is taken.
     pub async fn insert_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
-        let mut transaction = self.writes.begin().await?;
-        let inserted = sqlx::query(
-            "INSERT INTO sandboxes
-                 (id, owner, user_name, experiment, namespace, image, created_at, backend, node, state, check_at, record)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) ON CONFLICT DO NOTHING",
-        )
-        .bind(sandbox.id.as_str())
-        .bind(&sandbox.owner)
-        .bind(&sandbox.tags.user)
-        .bind(&sandbox.tags.experiment)
-        .bind(&sandbox.tags.namespace)
-        .bind(&sandbox.image)
-        .bind(sandbox.created_at.as_millisecond())
-        .bind(&sandbox.placement.backend)
-        .bind(&sandbox.placement.node)
-        .bind(sandbox.state.to_string())
-        .bind(sandbox.check_at.map(Timestamp::as_millisecond))
-        .bind(serde_json::to_string(sandbox)?)
-        .execute(&mut *transaction)
-        .await?;
-        if inserted.rows_affected() == 0 {
-            return Ok(false);
-        }
-        if !sandbox.tags.labels.is_empty() {
-            let rows = self.json_rows("$2");
-            let insert = format!("INSERT INTO labels SELECT $1, value->>0, value->>1 FROM {rows}");
-            sqlx::query(AssertSqlSafe(insert))
-                .bind(sandbox.id.as_str())
-                .bind(serde_json::to_string(&Vec::from_iter(&sandbox.tags.labels))?)
-                .execute(&mut *transaction)
-                .await?;
-        }
-        intervals::open(&mut transaction, sandbox).await?;
+        let mut transaction = self.begin().await?;
+        let inserted = transaction.insert(sandbox).await?;
         transaction.commit().await?;
-        Ok(true)
+        Ok(inserted)
     }
 
     /// Applies `change` with the row locked, and returns the sandbox as it then is, if there is one.
@@ -61,25 +30,12 @@ impl Store {
         id: &SandboxId,
         change: impl FnOnce(&mut Sandbox),
     ) -> Result<Option<Sandbox>> {
-        let mut transaction = self.writes.begin().await?;
-        // A write that changes nothing is the one way to lock a row that both engines have.
-        let row: Option<Row> = sqlx::query_as(
-            "UPDATE sandboxes SET state = state WHERE id = $1 RETURNING record, check_at",
-        )
-        .bind(id.as_str())
-        .fetch_optional(&mut *transaction)
-        .await?;
-        let Some(before) = row.map(parse).transpose()? else { return Ok(None) };
-
+        let mut transaction = self.begin().await?;
+        let Some(before) = transaction.lock(id).await? else { return Ok(None) };
         let mut sandbox = before.clone();
         change(&mut sandbox);
         if sandbox != before {
-            write(&mut transaction, &sandbox).await?;
-            if (sandbox.meter.since, sandbox.meter.time) != (before.meter.since, before.meter.time)
-            {
-                intervals::close(&mut transaction, &before.meter, &sandbox).await?;
-                intervals::open(&mut transaction, &sandbox).await?;
-            }
+            transaction.save(&before, &sandbox).await?;
             transaction.commit().await?;
         }
         Ok(Some(sandbox))
@@ -124,26 +80,33 @@ impl Store {
         rows.into_iter().map(parse).collect()
     }
 
+    /// Moves `check_at` of those that are still queued or starting, and returns their ids.
+    pub async fn renew_starts(
+        &self,
+        ids: &[&SandboxId],
+        until: Timestamp,
+    ) -> Result<HashSet<String>> {
+        let ids_table = self.json_strings("$1");
+        let renew = format!(
+            "UPDATE sandboxes SET check_at = $2
+             WHERE id IN (SELECT value FROM {ids_table}) AND state IN ('queued', 'starting') RETURNING id"
+        );
+        let renewed = sqlx::query_scalar(AssertSqlSafe(renew))
+            .bind(serde_json::to_string(ids)?)
+            .bind(until.as_millisecond());
+        Ok(HashSet::from_iter(renewed.fetch_all(&self.writes).await?))
+    }
+
     /// The ids of the sandboxes that may have a machine, on any backend.
     pub async fn sandboxes_with_machines(&self) -> Result<HashSet<String>> {
         let ids = sqlx::query_scalar("SELECT id FROM sandboxes WHERE check_at IS NOT NULL");
         Ok(HashSet::from_iter(ids.fetch_all(&self.reads).await?))
     }
-}
 
-async fn write(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
-    sqlx::query(
-        "UPDATE sandboxes SET backend = $2, node = $3, state = $4, end_reason = $5, check_at = $6, record = $7
-         WHERE id = $1",
-    )
-    .bind(sandbox.id.as_str())
-    .bind(&sandbox.placement.backend)
-    .bind(&sandbox.placement.node)
-    .bind(sandbox.state.to_string())
-    .bind(sandbox.end_reason.map(|reason| reason.to_string()))
-    .bind(sandbox.check_at.map(Timestamp::as_millisecond))
-    .bind(serde_json::to_string(sandbox)?)
-    .execute(connection)
-    .await?;
-    Ok(())
+    /// The ids of the machines that sandboxes may have on this backend.
+    pub async fn machines(&self, backend: &str) -> Result<HashSet<String>> {
+        let select = "SELECT machine FROM sandboxes WHERE check_at IS NOT NULL AND backend = $1";
+        let ids = sqlx::query_scalar(select).bind(backend);
+        Ok(HashSet::from_iter(ids.fetch_all(&self.reads).await?))
+    }
 }

@@ -20,7 +20,7 @@ use crate::{
 };
 
 const MAX_STATUSES: u32 = 2000;
-const ACTIVE: [State; 2] = [State::Starting, State::Running];
+const ACTIVE: [State; 3] = [State::Queued, State::Starting, State::Running];
 
 /// A filter that was ignored would list too much, so here an unknown key is refused.
 #[derive(Deserialize, IntoParams)]

@@ -135,7 +135,7 @@ pub(super) async fn get_status(
     Query(query): Query<StatusQuery>,
 ) -> Result<Envelope<Status>> {
     let sandbox = touched(&app, &caller, &query.sandbox_id, POLL_PATIENCE).await?;
-    let active = matches!(sandbox.state, State::Starting | State::Running);
+    let active = matches!(sandbox.state, State::Queued | State::Starting | State::Running);
     if !active && query.include_all_states != Some(Flag::True) {
         return Err(Error::wrong_state(&sandbox).into());
     }
@@ -237,8 +237,9 @@ impl Status {
 impl Phase {
     fn of(sandbox: &Sandbox) -> Self {
         let detail = sandbox.detail.clone();
-        let left_starting = sandbox.history.last().is_some_and(|last| last.from == State::Starting);
+        let left_starting = sandbox.history.last().is_some_and(|last| last.from.is_pending());
         let (status, message) = match sandbox.state {
+            State::Queued => ("waiting", detail.map(|cause| format!("queued, since {cause}"))),
             State::Starting => ("running", detail),
             state if state != State::Running && left_starting => ("failed", detail),
             _ => ("success", Some(sandbox.placement.limitations.join("; "))),
@@ -263,7 +264,7 @@ impl Change {
 impl From<State> for RockState {
     fn from(state: State) -> Self {
         match state {
-            State::Starting => Self::Pending,
+            State::Queued | State::Starting => Self::Pending,
             State::Running => Self::Running,
             State::Paused | State::Stopped | State::Failed => Self::Stopped,
         }

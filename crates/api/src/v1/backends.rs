@@ -19,6 +19,12 @@ struct Backend {
     kind: &'static str,
     /// Dollars an hour.
     price: Price,
+    /// Across all replicas. Null if nothing limits it.
+    max_sandboxes: Option<u32>,
+    /// Why this replica sends starts elsewhere for now, if it does.
+    resting: Option<String>,
+    /// A moving average of this replica's recent cold starts.
+    start_ms: Option<u64>,
     /// What a pause keeps. Null if it cannot pause.
     pause: Option<Keeps>,
     /// What a snapshot or a fork keeps. Null if it can do neither.
@@ -50,6 +56,9 @@ impl From<&Site> for Backend {
             name: site.name.clone(),
             kind: site.kind,
             price: site.price,
+            max_sandboxes: site.max_sandboxes,
+            resting: site.resting(),
+            start_ms: site.start_time().map(|time| time.as_millis() as u64),
             pause: site.capabilities.pause,
             snapshot: site.capabilities.snapshot,
             restart: site.capabilities.halt,

@@ -1,6 +1,7 @@
 //! sandgate's own API.
 
 mod backends;
+mod budgets;
 mod events;
 mod exec;
 mod files;
@@ -8,6 +9,7 @@ mod folders;
 mod lifecycle;
 mod listing;
 mod output;
+mod placement;
 mod ports;
 mod processes;
 mod receipt;
@@ -53,6 +55,9 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(snapshots::list))
         .routes(routes!(snapshots::get, snapshots::delete))
         .routes(routes!(backends::list))
+        .routes(routes!(placement::dry_run))
+        .routes(routes!(budgets::list))
+        .routes(routes!(budgets::put, budgets::get, budgets::delete))
         .routes(routes!(usage::cost))
         .routes(routes!(usage::latency))
         .routes(routes!(usage::failures))

@@ -111,7 +111,7 @@ pub(super) async fn start_group(
 }
 
 impl Start {
-    fn into_request(self, headers: &HeaderMap) -> Result<StartRequest> {
+    pub(super) fn into_request(self, headers: &HeaderMap) -> Result<StartRequest> {
         let (pull, credentials) = (self.pull.unwrap_or_default(), self.registry_login);
         let origin = match (self.image, self.snapshot) {
             (Some(reference), None) => Origin::Image(Image { reference, pull, credentials }),

@@ -1,7 +1,7 @@
 //! A sandbox as `/v1` shows it.
 
 use jiff::Timestamp;
-use sandgate_model::{EndReason, Labels, Money, Sandbox, SandboxId, Seconds, State};
+use sandgate_model::{EndReason, Labels, Money, Sandbox, SandboxId, Seconds, State, Step};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -13,7 +13,10 @@ pub(super) struct SandboxView {
     end_reason: Option<EndReason>,
     /// What it is waiting for, or the cause of its end.
     detail: Option<String>,
+    /// While it is queued, its first choice.
     backend: String,
+    /// The backends that were passed over or tried, and why.
+    route: Vec<Step>,
     image: String,
     /// What the backend really gave, which is what is billed.
     cpus: f64,
@@ -62,6 +65,7 @@ impl From<Sandbox> for SandboxView {
             end_reason: sandbox.end_reason,
             detail: sandbox.detail,
             backend: sandbox.placement.backend,
+            route: sandbox.placement.route,
             image: sandbox.image,
             cpus: resources.cpus(),
             memory_bytes: resources.memory.0,

@@ -116,6 +116,13 @@ impl Backend for KubernetesBackend {
         self.config.allocate(&launch.spec)
     }
 
+    fn interchangeable(&self, first: &Launch, second: &Launch) -> bool {
+        let (Ok(one), Ok(other)) = (image_of(first), image_of(second)) else { return false };
+        let pair = [(one, first), (other, second)];
+        let pair = pair.map(|(image, launch)| (image.reference.as_str(), launch.owner.as_deref()));
+        template::same_profiles(&self.config, pair)
+    }
+
     async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created> {
         self.start(launch, image_of(launch)?, progress).await
     }

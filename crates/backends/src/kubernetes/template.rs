@@ -1,6 +1,7 @@
 //! The operator's say in what a pod looks like: one template for all, and profiles for some.
 
 use k8s_openapi::{DeepMerge, api::core::v1::PodTemplateSpec};
+use sandgate_model::glob;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -70,16 +71,12 @@ impl Profile {
     }
 }
 
-/// Whether `text` is `pattern` with something, or nothing, in place of each `*`.
-fn glob(pattern: &str, text: &str) -> bool {
-    let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
-    let (middle, end) = tail.rsplit_once('*').unwrap_or(("", tail));
-    text.strip_prefix(head)
-        .and_then(|rest| rest.strip_suffix(end))
-        .and_then(|rest| {
-            middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1))
-        })
-        .is_some()
+/// Whether two images, each with the key that asks for it, get the same profiles.
+pub(super) fn same_profiles(config: &KubernetesConfig, pair: [(&str, Option<&str>); 2]) -> bool {
+    config.profiles.values().all(|profile| {
+        let [first, second] = pair.map(|(image, key)| profile.matches(image, key));
+        first == second
+    })
 }
 
 /// Safe defaults, then the operator's template, then each profile that matches.

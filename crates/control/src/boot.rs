@@ -1,0 +1,149 @@
+//! The task that sees a start through, and records how it ended.
+//!
+//! Its replica holds a lease on the row: if this gateway dies, another finds the lease lapsed.
+
+use std::{sync::Arc, time::Duration};
+
+use sandgate_backends::Progress;
+use sandgate_model::{EndReason, MachineState, Sandbox, State};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use crate::{
+    Control, Result,
+    admission::Admitted,
+    journey::{Failure, Journey, Work},
+    now,
+    routing::Candidate,
+    upkeep::{LEASE, next_check},
+};
+
+/// A start in progress on this replica.
+#[derive(Clone)]
+pub(crate) struct Pending {
+    pub(crate) progress: watch::Receiver<String>,
+    pub(crate) cancel: CancellationToken,
+    pub(crate) done: CancellationToken,
+}
+
+impl Control {
+    /// Takes a sandbox that was just admitted on to `running`, or back. The token fires at the end.
+    pub(crate) fn boot_in_background(
+        self: &Arc<Self>,
+        admitted: Admitted,
+        candidates: Vec<Candidate>,
+        work: Work,
+    ) -> CancellationToken {
+        let id = admitted.sandbox.id.clone();
+        let (progress, watching) = watch::channel(String::new());
+        let pending =
+            Pending { progress: watching, cancel: Default::default(), done: Default::default() };
+        self.starts.lock().insert(id.clone(), pending.clone());
+        let (control, done) = (self.clone(), pending.done.clone());
+        let task = async move {
+            let _wakes_waiters = pending.done.drop_guard();
+            let limit = match &work {
+                Work::Create { launch, .. } => launch.startup_timeout,
+                Work::Resume => control.settings.startup_timeout_s.0,
+            };
+            let journey = Journey::new(&control, admitted, candidates, work, &progress);
+            if let Err(error) = control.boot(journey, limit, &progress, &pending.cancel).await {
+                tracing::warn!(sandbox = %id, ?error, "the end of a start could not be recorded");
+            }
+            control.starts.lock().remove(&id);
+        };
+        self.tasks.spawn(task.in_current_span());
+        done
+    }
+
+    async fn boot(
+        self: &Arc<Self>,
+        mut journey: Journey<'_>,
+        limit: Duration,
+        progress: &Progress,
+        cancel: &CancellationToken,
+    ) -> Result<()> {
+        let linked = tokio::select! {
+            linked = journey.travel() => linked,
+            () = cancel.cancelled() => Err(Failure::new("it was stopped")),
+            () = tokio::time::sleep(limit) => Err(timed_out(limit, &progress.borrow())),
+        };
+        let Journey { sandbox, mut timer, .. } = journey;
+        let site = self.site_of(&sandbox)?;
+
+        let record = |stored: &mut Sandbox| {
+            let same_machine = (&stored.placement.backend, stored.machine_id())
+                == (&sandbox.placement.backend, sandbox.machine_id());
+            if sandbox.state != State::Starting || !same_machine {
+                return;
+            }
+            stored.placement.handle.clone_from(&sandbox.placement.handle);
+            stored.placement.limitations.clone_from(&sandbox.placement.limitations);
+            if stored.state.has_ended() {
+                // Whoever stopped it may have removed the machine before all of it existed.
+                (stored.machine, stored.check_at) = (MachineState::Present, Some(now() + LEASE));
+            } else if stored.state == State::Starting && linked.is_ok() {
+                stored.enter(State::Running, now());
+                stored.check_at = Some(next_check(stored, Duration::ZERO));
+                stored.keep_stopped_for.take_if(|_| site.capabilities.halt.is_none());
+            }
+        };
+        let stored = self.update_persistently(&sandbox.id, record).await?;
+        match (stored.state, linked) {
+            (State::Running, Ok(link)) => {
+                timer.succeed();
+                tracing::info!(sandbox = %stored.id, backend = site.name, image = stored.image, "running");
+                self.links.insert(stored, site.clone(), Some(link));
+                Ok(())
+            }
+            (State::Queued | State::Starting, Err(failure)) => {
+                timer.fail(failure.reason.into());
+                self.give_up_start(&stored, failure).await
+            }
+            _ => self.release(stored).await.map(drop),
+        }
+    }
+
+    /// Renews the leases of all this replica's starts, and cancels those that another replica has ended.
+    /// It goes on through a shutdown, as the starts do.
+    pub(crate) async fn hold_leases(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(LEASE / 8).await;
+            let starts = self.starts.lock().clone();
+            let ids = Vec::from_iter(starts.keys());
+            if !ids.is_empty()
+                && let Ok(renewed) = self.store.renew_starts(&ids, now() + LEASE).await
+            {
+                let ended = starts.iter().filter(|(id, _)| !renewed.contains(id.as_str()));
+                ended.for_each(|(_, pending)| pending.cancel.cancel());
+            }
+        }
+    }
+
+    /// A first start fails for good. A resume or restart goes back to where it was, since files are at stake.
+    pub(crate) async fn give_up_start(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        failure: Failure,
+    ) -> Result<()> {
+        let Failure { reason, cause } = failure;
+        tracing::warn!(sandbox = %sandbox.id, cause, "did not start");
+        let mut earlier = sandbox.history.iter().rev().map(|transition| transition.from);
+        let reason = match earlier.find(|state| !state.is_pending()) {
+            Some(State::Paused) => return self.pause_again(sandbox, cause).await,
+            Some(State::Stopped) => EndReason::Requested,
+            _ => reason,
+        };
+        self.end(&sandbox.id, reason, Some(cause), now()).await.map(drop)
+    }
+}
+
+fn timed_out(limit: Duration, last_progress: &str) -> Failure {
+    let late = format!("not ready within its start-up timeout of {} s", limit.as_secs_f64());
+    Failure::new(if last_progress.is_empty() {
+        late
+    } else {
+        format!("{late}; last seen: {last_progress}")
+    })
+}

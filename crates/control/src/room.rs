@@ -1,0 +1,160 @@
+//! Caps, and who gets the room under them.
+
+use std::collections::{BTreeMap, HashMap};
+
+use sandgate_model::State;
+use sandgate_store::Tally;
+use serde::Deserialize;
+
+use crate::pools::POOL_OWNER;
+
+const MAX_QUEUED: u32 = 1000;
+
+/// The `[keys]` table, by the keys' names. `*` fills in what a key's own entry leaves out.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct KeyLimits(BTreeMap<String, Limits>);
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Limits {
+    max_sandboxes: Option<u32>,
+    max_queued: Option<u32>,
+}
+
+impl KeyLimits {
+    pub(crate) fn max_sandboxes(&self, key: Option<&str>) -> Option<u32> {
+        self.find(key, |limits| limits.max_sandboxes).filter(|_| key != Some(POOL_OWNER))
+    }
+
+    pub(crate) fn max_queued(&self, key: Option<&str>) -> u32 {
+        self.find(key, |limits| limits.max_queued).unwrap_or(MAX_QUEUED)
+    }
+
+    fn find(&self, key: Option<&str>, limit: fn(&Limits) -> Option<u32>) -> Option<u32> {
+        key.into_iter().chain(["*"]).find_map(|name| limit(self.0.get(name)?))
+    }
+}
+
+/// Queued starts that are alike.
+pub(crate) struct Line<'a> {
+    pub(crate) key: Option<&'a str>,
+    pub(crate) backends: &'a [String],
+    pub(crate) length: u32,
+}
+
+/// What is free at one moment.
+pub(crate) struct Room<'a> {
+    limits: &'a KeyLimits,
+    /// Only of the backends that have a cap.
+    free: HashMap<&'a str, u32>,
+    held: HashMap<Option<&'a str>, u32>,
+}
+
+impl<'a> Room<'a> {
+    pub(crate) fn new(
+        caps: impl IntoIterator<Item = (&'a str, u32)>,
+        limits: &'a KeyLimits,
+        tallies: &'a [Tally],
+    ) -> Self {
+        let mut room = Self { limits, free: caps.into_iter().collect(), held: HashMap::new() };
+        for tally in tallies.iter().filter(|tally| tally.state != State::Queued) {
+            room.take(&tally.backend, tally.count);
+            // A backend that is down, and so cannot remove machines, must not lock a key out of the others.
+            if !tally.state.has_ended() {
+                *room.held.entry(tally.owner.as_deref()).or_default() += tally.count;
+            }
+        }
+        room
+    }
+
+    pub(crate) fn on_backend(&self, backend: &str) -> bool {
+        self.free.get(backend) != Some(&0)
+    }
+
+    pub(crate) fn for_key(&self, key: Option<&str>) -> bool {
+        self.limits.max_sandboxes(key).is_none_or(|cap| self.held_by(key) < cap)
+    }
+
+    /// Hands out all the room that the lines can use, and says how much each got. Each place goes to
+    /// the key that then has the fewest sandboxes, and among equals to the earlier line.
+    pub(crate) fn serve(&mut self, lines: &[Line<'a>]) -> Vec<u32> {
+        let mut served = vec![0; lines.len()];
+        loop {
+            let ready = lines.iter().enumerate().filter_map(|(index, line)| {
+                let backend = line.backends.iter().find(|backend| self.on_backend(backend))?;
+                (served[index] < line.length && self.for_key(line.key))
+                    .then_some((index, line.key, backend))
+            });
+            let Some((index, key, backend)) = ready.min_by_key(|(_, key, _)| self.held_by(*key))
+            else {
+                return served;
+            };
+            served[index] += 1;
+            self.take(backend, 1);
+            *self.held.entry(key).or_default() += 1;
+        }
+    }
+
+    fn held_by(&self, key: Option<&str>) -> u32 {
+        self.held.get(&key).copied().unwrap_or_default()
+    }
+
+    fn take(&mut self, backend: &str, count: u32) {
+        if let Some(free) = self.free.get_mut(backend) {
+            *free = free.saturating_sub(count);
+        }
+    }
+}
+
+/// The queue, in no order.
+pub(crate) fn lines(tallies: &[Tally]) -> Vec<Line<'_>> {
+    let queued = tallies.iter().filter(|tally| tally.state == State::Queued);
+    queued
+        .map(|it| Line { key: it.owner.as_deref(), backends: &it.waits_for, length: it.count })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tally(key: &str, state: State, backends: &[&str], count: u32) -> Tally {
+        let waits_for = Vec::from_iter(backends.iter().map(ToString::to_string));
+        Tally {
+            owner: Some(key.into()),
+            backend: waits_for[0].clone(),
+            state,
+            pool: None,
+            waits_for,
+            count,
+        }
+    }
+
+    fn serve(caps: &[(&str, u32)], limits: serde_json::Value, tallies: &[Tally]) -> Vec<u32> {
+        let limits = serde_json::from_value(limits).unwrap();
+        Room::new(caps.iter().copied(), &limits, tallies).serve(&lines(tallies))
+    }
+
+    #[test]
+    fn room_evens_out_what_keys_hold() {
+        let tallies = [
+            tally("big", State::Running, &["a"], 4),
+            tally("big", State::Queued, &["a"], 100),
+            tally("small", State::Queued, &["a"], 100),
+            tally("tiny", State::Queued, &["a"], 1),
+        ];
+        assert_eq!(serve(&[("a", 11)], serde_json::json!({}), &tallies), [1, 5, 1]);
+    }
+
+    #[test]
+    fn nobody_waits_behind_a_line_that_cannot_move() {
+        let tallies = [
+            tally("x", State::Stopped, &["a"], 1),
+            tally("x", State::Queued, &["a"], 5),
+            tally("x", State::Queued, &["a", "b"], 5),
+            tally("y", State::Queued, &["a", "b"], 9),
+        ];
+        let limits = serde_json::json!({"*": {"max_sandboxes": 2}, "y": {"max_sandboxes": 7}});
+        assert_eq!(serve(&[("a", 1)], limits, &tallies), [0, 2, 7]);
+    }
+}

@@ -1,0 +1,228 @@
+//! Budgets, and what is spent and reserved under each.
+//!
+//! Spending is summed from the cost intervals, so it always agrees with the reports. Each budget keeps
+//! the sum of the older ones, so that admitting a start takes no longer as the history grows.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use sandgate_model::{Budget, Money, Overrun, Sandbox, Standing};
+use sqlx::{Any, AnyConnection, AssertSqlSafe, any::AnyArguments, query::QueryAs};
+
+use crate::{Result, Store, StoreError, intervals::cost_between, sandboxes::parse};
+
+/// Longer than a transaction lasts and than replicas' clocks differ, so no interval closes in settled time.
+const SETTLE_AFTER: Duration = Duration::from_secs(120);
+/// Whether the budget in `$1` to `$3` covers a row of `cost_intervals` or `sandboxes`.
+const COVERED: &str = "($1 IS NULL OR owner = $1) AND ($2 IS NULL OR user_name = $2)
+                       AND ($3 IS NULL OR experiment = $3)";
+
+struct Account {
+    budget: Budget,
+    settled: Money,
+    settled_until: i64,
+}
+
+/// SQL for whether a row of `budgets` covers a sandbox with these.
+pub(crate) fn covers(owner: &str, user: &str, experiment: &str) -> String {
+    let columns = [("owner", owner), ("user_name", user), ("experiment", experiment)];
+    let matches =
+        |(column, value)| format!("(budgets.{column} IS NULL OR budgets.{column} = {value})");
+    columns.map(matches).join(" AND ")
+}
+
+/// Refuses a sandbox, which is already written, that one of its budgets cannot afford.
+pub(crate) async fn check(
+    connection: &mut AnyConnection,
+    sandbox: &Sandbox,
+    now: Timestamp,
+) -> Result<()> {
+    let values =
+        [&sandbox.owner, &sandbox.tags.user, &sandbox.tags.experiment].map(Option::as_deref);
+    let needed = sandbox.meter.rate.cost(sandbox.window(now, Duration::ZERO));
+    for account in accounts(connection, &covers("$1", "$2", "$3"), &values).await? {
+        let standing = account.standing(connection, now, sandbox.id.as_str()).await?;
+        if !standing.admits(needed) {
+            return Err(StoreError::OverBudget(Overrun { standing, needed }.into()));
+        }
+    }
+    Ok(())
+}
+
+impl Store {
+    /// Replaces the budget of that name. What was spent before it existed counts.
+    pub async fn put_budget(&self, budget: &Budget, now: Timestamp) -> Result<Standing> {
+        let fresh = Account { budget: budget.clone(), settled: Money::default(), settled_until: 0 };
+        let account = fresh.settle(&mut *self.reads.acquire().await?, now).await?;
+        sqlx::query(
+            "INSERT INTO budgets VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (name) DO UPDATE SET
+                 limit_nanos = $2, period = $3, owner = $4, user_name = $5, experiment = $6,
+                 settled_nanos = $7, settled_until = $8",
+        )
+        .bind(&budget.name)
+        .bind(budget.limit.nanos())
+        .bind(budget.period.to_string())
+        .bind(&budget.key)
+        .bind(&budget.user)
+        .bind(&budget.experiment)
+        .bind(account.settled.nanos())
+        .bind(account.settled_until)
+        .execute(&self.writes)
+        .await?;
+        account.standing(&mut *self.reads.acquire().await?, now, "").await
+    }
+
+    /// False if there is none of that name.
+    pub async fn delete_budget(&self, name: &str) -> Result<bool> {
+        let delete = sqlx::query("DELETE FROM budgets WHERE name = $1").bind(name);
+        Ok(delete.execute(&self.writes).await?.rows_affected() == 1)
+    }
+
+    /// By name. `name` and `key` narrow the list.
+    pub async fn budgets(
+        &self,
+        name: Option<&str>,
+        key: Option<&str>,
+        now: Timestamp,
+    ) -> Result<Vec<Standing>> {
+        let condition = "($1 IS NULL OR name = $1) AND ($2 IS NULL OR owner = $2)";
+        self.standings(condition, &[name, key], now).await
+    }
+
+    /// Those under which something costs money right now.
+    pub async fn budgets_in_use(&self, now: Timestamp) -> Result<Vec<Standing>> {
+        let covers = covers("running.owner", "running.user_name", "running.experiment");
+        let in_use = format!(
+            "EXISTS (SELECT 1 FROM cost_intervals AS running WHERE ended_at IS NULL AND {covers})"
+        );
+        self.standings(&in_use, &[], now).await
+    }
+
+    /// The sandboxes that cost this budget money right now.
+    pub async fn spenders(&self, budget: &Budget) -> Result<Vec<Sandbox>> {
+        let select = format!(
+            "SELECT record, check_at FROM sandboxes WHERE state IN ('starting', 'running') AND {COVERED}"
+        );
+        under(budget, select).fetch_all(&self.reads).await?.into_iter().map(parse).collect()
+    }
+
+    /// Adds the intervals that have closed since to each budget's sum.
+    pub async fn settle_budgets(&self, now: Timestamp) -> Result<()> {
+        let all = accounts(&mut *self.reads.acquire().await?, "TRUE", &[]).await?;
+        for before in all {
+            let after = before.settle(&mut *self.reads.acquire().await?, now).await?;
+            // Unless it was replaced or settled meanwhile.
+            sqlx::query(
+                "UPDATE budgets SET settled_nanos = $2, settled_until = $3
+                 WHERE name = $1 AND settled_nanos = $4 AND settled_until = $5",
+            )
+            .bind(&before.budget.name)
+            .bind(after.settled.nanos())
+            .bind(after.settled_until)
+            .bind(before.settled.nanos())
+            .bind(before.settled_until)
+            .execute(&self.writes)
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn standings(
+        &self,
+        condition: &str,
+        values: &[Option<&str>],
+        now: Timestamp,
+    ) -> Result<Vec<Standing>> {
+        let mut connection = self.reads.acquire().await?;
+        let mut standings = Vec::new();
+        for account in accounts(&mut connection, condition, values).await? {
+            standings.push(account.standing(&mut connection, now, "").await?);
+        }
+        Ok(standings)
+    }
+}
+
+impl Account {
+    /// Leaves out what the sandbox `applicant` reserves.
+    async fn standing(
+        self,
+        connection: &mut AnyConnection,
+        now: Timestamp,
+        applicant: &str,
+    ) -> Result<Standing> {
+        let spent = self.spent(connection, now, i64::MAX).await?;
+        // The idle clock of one that is starting does not run yet.
+        let cost = cost_between("since", "reserved_until");
+        let select = format!(
+            "SELECT CAST(COALESCE(SUM({cost}), 0) AS BIGINT) FROM (
+                 SELECT started_at, nanos_per_hour, reserved_until,
+                        CASE WHEN state = 'starting' THEN started_at ELSE $4 END AS since
+                 FROM (SELECT * FROM cost_intervals WHERE ended_at IS NULL AND {COVERED}) AS running
+                 JOIN sandboxes ON id = sandbox_id WHERE id <> $5) AS windows
+             WHERE since < reserved_until"
+        );
+        let query = under(&self.budget, select).bind(now.as_millisecond()).bind(applicant);
+        let (reserved,) = query.fetch_one(connection).await?;
+        Ok(Standing { budget: self.budget, spent, reserved: Money::from_nanos(reserved) })
+    }
+
+    async fn settle(&self, connection: &mut AnyConnection, now: Timestamp) -> Result<Self> {
+        let until = (now - SETTLE_AFTER).as_millisecond().max(self.settled_until);
+        let settled = self.spent(connection, now, until - 1).await?;
+        Ok(Self { budget: self.budget.clone(), settled, settled_until: until })
+    }
+
+    /// In the period that holds `now`, by the intervals whose `closed_at` is `last` at most.
+    async fn spent(
+        &self,
+        connection: &mut AnyConnection,
+        now: Timestamp,
+        last: i64,
+    ) -> Result<Money> {
+        let start = self.budget.period.start(now).as_millisecond();
+        let settled = if self.settled_until > start { self.settled } else { Money::default() };
+        let cost = cost_between("since", "until");
+        let select = format!(
+            "SELECT CAST(COALESCE(SUM({cost}), 0) AS BIGINT) FROM (
+                 SELECT started_at, nanos_per_hour, COALESCE(ended_at, $4) AS until,
+                        CASE WHEN started_at < $5 THEN $5 ELSE started_at END AS since
+                 FROM cost_intervals WHERE closed_at BETWEEN $6 AND $7 AND {COVERED}) AS parts
+             WHERE since < until"
+        );
+        let query = under(&self.budget, select).bind(now.as_millisecond()).bind(start);
+        let query = query.bind(self.settled_until.max(start)).bind(last);
+        let (recent,) = query.fetch_one(connection).await?;
+        Ok(settled + Money::from_nanos(recent))
+    }
+}
+
+async fn accounts(
+    connection: &mut AnyConnection,
+    condition: &str,
+    values: &[Option<&str>],
+) -> Result<Vec<Account>> {
+    type Row = (String, i64, String, Option<String>, Option<String>, Option<String>, i64, i64);
+    let select = format!(
+        "SELECT name, limit_nanos, period, owner, user_name, experiment, settled_nanos, settled_until
+         FROM budgets WHERE {condition} ORDER BY name"
+    );
+    let mut query = sqlx::query_as(AssertSqlSafe(select));
+    for value in values {
+        query = query.bind(value.map(String::from));
+    }
+    let account = |(name, limit, period, key, user, experiment, settled, settled_until): Row| {
+        let (limit, period) = (Money::from_nanos(limit), serde_json::from_value(period.into())?);
+        let budget = Budget { name, limit, period, key, user, experiment };
+        Ok(Account { budget, settled: Money::from_nanos(settled), settled_until })
+    };
+    query.fetch_all(connection).await?.into_iter().map(account).collect()
+}
+
+/// A query with [`COVERED`] in it.
+fn under<T>(budget: &Budget, sql: String) -> QueryAs<'static, Any, T, AnyArguments>
+where
+    T: for<'row> sqlx::FromRow<'row, sqlx::any::AnyRow>,
+{
+    let Budget { key, user, experiment, .. } = budget.clone();
+    sqlx::query_as(AssertSqlSafe(sql)).bind(key).bind(user).bind(experiment)
+}

@@ -1,0 +1,153 @@
+//! Changes to sandboxes that stand or fall together.
+//!
+//! Cost intervals follow the sandboxes' meters, and none opens that a budget does not cover.
+//! To stay clear of deadlocks, lock a sandbox before the gate.
+
+use jiff::Timestamp;
+use sandgate_model::{Sandbox, SandboxId, State};
+use sqlx::{Any, AssertSqlSafe, any::AnyArguments, query::Query};
+
+use crate::{
+    Engine, Result, Store, Tally, budgets, intervals, occupancy,
+    sandboxes::{Row, parse},
+};
+
+/// Dropping it undoes all that it did.
+pub struct Transaction<'a> {
+    store: &'a Store,
+    inner: sqlx::Transaction<'static, Any>,
+    holds_gate: bool,
+}
+
+impl Store {
+    pub async fn begin(&self) -> Result<Transaction<'_>> {
+        Ok(Transaction { store: self, inner: self.writes.begin().await?, holds_gate: false })
+    }
+}
+
+impl Transaction<'_> {
+    pub async fn commit(self) -> Result<()> {
+        Ok(self.inner.commit().await?)
+    }
+
+    pub async fn lock(&mut self, id: &SandboxId) -> Result<Option<Sandbox>> {
+        self.lock_where("id = $1", id.as_str()).await
+    }
+
+    /// Locks the pool's oldest running sandbox that nobody else is about to take.
+    pub async fn lock_pooled(&mut self, pool: &str) -> Result<Option<Sandbox>> {
+        let unless_locked = match self.store.engine {
+            Engine::Postgres => "FOR UPDATE SKIP LOCKED",
+            Engine::Sqlite => "",
+        };
+        let oldest = format!(
+            "id = (SELECT id FROM sandboxes WHERE active = 1 AND pool = $1 AND state = 'running'
+                   ORDER BY created_at LIMIT 1 {unless_locked})"
+        );
+        self.lock_where(&oldest, pool).await
+    }
+
+    /// Until this transaction ends, no other that asks can add to them.
+    pub async fn tallies(&mut self) -> Result<Vec<Tally>> {
+        self.lock_gate().await?;
+        occupancy::tallies(&mut self.inner).await
+    }
+
+    /// False if the id is taken.
+    pub async fn insert(&mut self, sandbox: &Sandbox) -> Result<bool> {
+        let insert = "INSERT INTO sandboxes
+                 (id, backend, node, state, end_reason, check_at, record, machine, waits_for, reserved_until, active,
+                  owner, user_name, experiment, namespace, image, created_at, pool)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)
+             ON CONFLICT DO NOTHING";
+        let inserted = with_changing_columns(insert, sandbox)?
+            .bind(&sandbox.owner)
+            .bind(&sandbox.tags.user)
+            .bind(&sandbox.tags.experiment)
+            .bind(&sandbox.tags.namespace)
+            .bind(&sandbox.image)
+            .bind(sandbox.created_at.as_millisecond())
+            .bind(&sandbox.placement.pool)
+            .execute(&mut *self.inner)
+            .await?;
+        if inserted.rows_affected() == 0 {
+            return Ok(false);
+        }
+        if !sandbox.tags.labels.is_empty() {
+            let rows = self.store.json_rows("$2");
+            let insert = format!("INSERT INTO labels SELECT $1, value->>0, value->>1 FROM {rows}");
+            sqlx::query(AssertSqlSafe(insert))
+                .bind(sandbox.id.as_str())
+                .bind(serde_json::to_string(&Vec::from_iter(&sandbox.tags.labels))?)
+                .execute(&mut *self.inner)
+                .await?;
+        }
+        self.open_interval(sandbox).await?;
+        Ok(true)
+    }
+
+    /// `before` is what locking it gave.
+    pub async fn save(&mut self, before: &Sandbox, sandbox: &Sandbox) -> Result<()> {
+        let update = "UPDATE sandboxes SET backend = $2, node = $3, state = $4, end_reason = $5, check_at = $6,
+                 record = $7, machine = $8, waits_for = $9, reserved_until = $10, active = $11
+             WHERE id = $1";
+        with_changing_columns(update, sandbox)?.execute(&mut *self.inner).await?;
+        let moved = sandbox.placement.backend != before.placement.backend;
+        if moved
+            || (sandbox.meter.since, sandbox.meter.time) != (before.meter.since, before.meter.time)
+        {
+            if before.meter.since.is_some() {
+                intervals::close(&mut self.inner, &before.meter, sandbox).await?;
+            }
+            self.open_interval(sandbox).await?;
+        }
+        Ok(())
+    }
+
+    /// One that joins the queue is checked too, so that it is not refused only after its wait.
+    async fn open_interval(&mut self, sandbox: &Sandbox) -> Result<()> {
+        if intervals::open(&mut self.inner, sandbox).await? || sandbox.state == State::Queued {
+            self.lock_gate().await?;
+            budgets::check(&mut self.inner, sandbox, Timestamp::now()).await?;
+        }
+        Ok(())
+    }
+
+    /// A write that changes nothing is the one way to lock a row that both engines have.
+    async fn lock_where(&mut self, condition: &str, value: &str) -> Result<Option<Sandbox>> {
+        let lock = format!(
+            "UPDATE sandboxes SET state = state WHERE {condition} RETURNING record, check_at"
+        );
+        let row: Option<Row> = sqlx::query_as(AssertSqlSafe(lock))
+            .bind(value)
+            .fetch_optional(&mut *self.inner)
+            .await?;
+        row.map(parse).transpose()
+    }
+
+    async fn lock_gate(&mut self) -> Result<()> {
+        if !self.holds_gate {
+            sqlx::query("UPDATE gate SET only_row = 1").execute(&mut *self.inner).await?;
+            self.holds_gate = true;
+        }
+        Ok(())
+    }
+}
+
+fn with_changing_columns(
+    sql: &'static str,
+    sandbox: &Sandbox,
+) -> Result<Query<'static, Any, AnyArguments>> {
+    Ok(sqlx::query(sql)
+        .bind(sandbox.id.to_string())
+        .bind(sandbox.placement.backend.clone())
+        .bind(sandbox.placement.node.clone())
+        .bind(sandbox.state.to_string())
+        .bind(sandbox.end_reason.map(|reason| reason.to_string()))
+        .bind(sandbox.check_at.map(Timestamp::as_millisecond))
+        .bind(serde_json::to_string(sandbox)?)
+        .bind(sandbox.machine_id().to_string())
+        .bind(sandbox.placement.waits_for.join(","))
+        .bind(sandbox.reserved_until.as_millisecond())
+        .bind(i64::from(sandbox.is_active())))
+}
