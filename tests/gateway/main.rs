@@ -8,6 +8,7 @@ mod access;
 mod command_line;
 mod input;
 mod openapi;
+mod placement;
 mod process;
 mod reports;
 mod tokens;

@@ -40,6 +40,7 @@ struct Shared {
 pub struct Builder {
     backends: String,
     config: String,
+    pools: String,
     env: Vec<(String, String)>,
     adjust: fn(Command) -> Command,
 }
@@ -53,6 +54,11 @@ impl Builder {
     /// These `[backends.*]` tables, in place of the one that the environment chooses.
     pub fn backends(self, toml: &str) -> Self {
         Self { backends: toml.to_owned(), ..self }
+    }
+
+    /// These `[[pools]]` tables. They are taken out for the clean-up, or they would fill again.
+    pub fn pools(self, toml: &str) -> Self {
+        Self { pools: toml.to_owned(), ..self }
     }
 
     /// Every flag has a variable, and the harness itself sets nothing but variables.
@@ -84,7 +90,7 @@ impl Builder {
 
     fn command(&self, shared: &Shared) -> Command {
         let config = shared.folder.path().join(format!("{:08x}.toml", rand::random::<u32>()));
-        fs::write(&config, format!("{}\n{}", self.backends, self.config)).unwrap();
+        fs::write(&config, format!("{}\n{}\n{}", self.backends, self.config, self.pools)).unwrap();
         let mut command = (self.adjust)(Command::new(env!("CARGO_BIN_EXE_sandgate")));
         command
             .env("SANDGATE_LISTEN", "127.0.0.1:0")
@@ -122,7 +128,13 @@ impl Gateway {
     pub fn builder() -> Builder {
         let settings = env::var("SANDGATE_TEST_BACKEND_SETTINGS").unwrap_or_default();
         let backends = format!("[backends.test]\nkind = {:?}\n{settings}", backend());
-        Builder { backends, config: String::new(), env: Vec::new(), adjust: |command| command }
+        Builder {
+            backends,
+            config: String::new(),
+            pools: String::new(),
+            env: Vec::new(),
+            adjust: |command| command,
+        }
     }
 
     pub async fn start() -> Self {
@@ -223,7 +235,8 @@ impl Gateway {
         // A client of its own, since the test's connections belong to a runtime that is now blocked.
         let mut client = Client::new(&self.url);
         let exited = self.process.try_wait().unwrap().is_some();
-        if exited || client.get("/v1/backends").await.status != 200 {
+        let had_pools = !std::mem::take(&mut self.builder.pools).is_empty();
+        if exited || had_pools || client.get("/v1/backends").await.status != 200 {
             self.kill();
             let url;
             (self.process, url) = self.builder.serve(

@@ -1,6 +1,7 @@
 //! The store against a real database: SQLite, or the Postgres server in `SANDGATE_TEST_POSTGRES`.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod budgets;
 mod cost;
 mod operations;
 

@@ -1,0 +1,43 @@
+use std::time::Duration;
+
+use jiff::Timestamp;
+use sandgate_model::{Budget, BudgetPeriod, EndReason, Money, Sandbox};
+use sandgate_store::Report;
+
+use crate::{HOUR, database, report, sandbox};
+
+#[tokio::test]
+async fn spending_agrees_with_the_report_however_often_it_is_settled() {
+    let database = database().await;
+    let (store, today) = (&database.store, Timestamp::now());
+    let sandboxes = [90, 50, 30, 2].map(|hours| sandbox(today - hours * HOUR));
+    for sandbox in &sandboxes {
+        store.insert_sandbox(sandbox).await.unwrap();
+    }
+    for period in [BudgetPeriod::Total, BudgetPeriod::Day, BudgetPeriod::Month] {
+        let budget = Budget { name: period.to_string(), period, ..Budget::default() };
+        store.put_budget(&budget, today).await.unwrap();
+    }
+    let check = async |now: Timestamp| {
+        for standing in store.budgets(None, None, now).await.unwrap() {
+            let from = standing.budget.period.start(now);
+            let rows = store.cost(&Report { from, ..report("") }, now).await.unwrap();
+            let reported: Money = rows.values().map(|row| row.cost).sum();
+            assert_eq!(standing.spent, reported, "{} at {now}", standing.budget);
+        }
+    };
+
+    // Each end is learnt after the sums were settled, and lies before that. The last runs on.
+    for (sandbox, hours_ago) in sandboxes.iter().zip([60, 1, 0]) {
+        store.settle_budgets(Timestamp::now()).await.unwrap();
+        let end =
+            |sandbox: &mut Sandbox| sandbox.end(EndReason::Idle, None, today - hours_ago * HOUR);
+        store.update_sandbox(&sandbox.id, end).await.unwrap();
+        check(Timestamp::now()).await;
+    }
+    for later in [Duration::from_secs(300), HOUR, 24 * HOUR, 800 * HOUR] {
+        check(today + later).await;
+        store.settle_budgets(today + later).await.unwrap();
+        check(today + later).await;
+    }
+}
