@@ -75,7 +75,6 @@ impl Control {
         if arriving {
             room.serve(&lines(&tallies));
         }
-        sandbox.check_at = Some(now() + LEASE);
 
         let cause = if let Some(cap) = key_cap.filter(|_| !room.for_key(key)) {
             format!("its key is at its cap of {cap} sandboxes")
@@ -108,6 +107,7 @@ impl Control {
 
     pub(crate) fn start_on(&self, sandbox: &mut Sandbox, option: &Candidate) {
         sandbox.admit(option.rate, now());
+        sandbox.check_at = Some(now() + LEASE);
         if sandbox.started_at.is_none() {
             self.assign(sandbox, option);
             let placement = &mut sandbox.placement;
@@ -129,6 +129,7 @@ impl Control {
         ended.end(EndReason::Requested, Some("a start took its machine".into()), at);
         (ended.machine, ended.check_at) = (MachineState::Removed, None);
         sandbox.admit(option.rate, at);
+        sandbox.check_at = Some(at + LEASE);
         self.assign(sandbox, option);
         sandbox.spec.resources = pooled.spec.resources.clone();
         sandbox.placement.machine = ended.placement.machine.take();
@@ -152,7 +153,7 @@ impl Control {
         }
         sandbox.placement.waits_for =
             options.iter().map(|option| option.site.name.clone()).collect();
-        sandbox.detail = Some(cause.to_owned());
+        (sandbox.detail, sandbox.check_at) = (Some(cause.to_owned()), Some(now() + LEASE));
     }
 
     fn assign(&self, sandbox: &mut Sandbox, option: &Candidate) {

@@ -7,10 +7,10 @@
 
 mod access;
 mod accounts;
-mod builds;
 mod admission;
 mod boot;
 mod budgets;
+mod builds;
 mod catalogue;
 mod commands;
 mod commits;

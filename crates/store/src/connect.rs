@@ -10,7 +10,7 @@ use sqlx::{
     sqlite::SqliteConnectOptions,
 };
 
-use crate::{Engine, Result, Store, StoreError};
+use crate::{Engine, Result, Store, StoreError, turnstile::Turnstile};
 
 const CONNECTIONS: u32 = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -59,7 +59,10 @@ impl Store {
             }
             Engine::Sqlite => (pool(4), pool(1)),
         };
-        Ok(Self { reads, writes, engine })
+        // Some connections stay free for reads and leases.
+        let at_once = (writes.options().get_max_connections() * 3).div_ceil(4);
+        let turnstile = Turnstile::new(at_once, CONNECT_TIMEOUT).into();
+        Ok(Self { reads, writes, turnstile, engine })
     }
 
     /// The id that the gateways on this database put on their machines.

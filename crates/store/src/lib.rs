@@ -18,6 +18,7 @@ mod sandboxes;
 mod snapshots;
 mod templates;
 mod transaction;
+mod turnstile;
 
 pub use commits::Commit;
 pub use connect::sqlite_url;
@@ -40,6 +41,7 @@ pub struct Store {
     reads: AnyPool,
     /// For SQLite a single connection, so that writers queue in order instead of polling its lock.
     writes: AnyPool,
+    turnstile: std::sync::Arc<turnstile::Turnstile>,
     engine: Engine,
 }
 

@@ -6,6 +6,7 @@
 use jiff::Timestamp;
 use sandgate_model::{Sandbox, SandboxId, State};
 use sqlx::{Any, AssertSqlSafe, any::AnyArguments, query::Query};
+use tokio::sync::SemaphorePermit;
 
 use crate::{
     Engine, Result, Store, Tally, budgets, intervals, occupancy,
@@ -17,11 +18,13 @@ pub struct Transaction<'a> {
     store: &'a Store,
     inner: sqlx::Transaction<'static, Any>,
     holds_gate: bool,
+    _turn: SemaphorePermit<'a>,
 }
 
 impl Store {
     pub async fn begin(&self) -> Result<Transaction<'_>> {
-        Ok(Transaction { store: self, inner: self.writes.begin().await?, holds_gate: false })
+        let (inner, _turn) = self.turnstile.pass(self.writes.begin()).await?;
+        Ok(Transaction { store: self, inner, holds_gate: false, _turn })
     }
 }
 
