@@ -7,6 +7,7 @@ mod harness;
 mod commands;
 mod dialogue;
 mod files;
+mod dropped_links;
 mod folders;
 mod images;
 mod lifecycle;

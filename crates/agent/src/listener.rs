@@ -13,13 +13,14 @@ use std::{
 
 use futures::FutureExt;
 use hyper::{server::conn::http2, service::service_fn};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use sandgate_link::wire;
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::{agent::Agent, routes};
 
 const CALLS_PER_LINK: u32 = 4096;
+const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 /// An abstract name, which no change to the sandbox's files can remove.
 pub(crate) fn default_address() -> io::Result<SocketAddr> {
@@ -70,6 +71,10 @@ async fn link(agent: &'static Agent, stream: UnixStream) -> hyper::Result<()> {
         // Many callers may hang up at once, and that must not cost the others their link.
         .max_pending_accept_reset_streams(CALLS_PER_LINK as usize)
         .max_local_error_reset_streams(None)
+        // A link that died unnoticed would hold up a process's output and keep the sandbox busy.
+        .timer(TokioTimer::new())
+        .keep_alive_interval(SILENCE_LIMIT)
+        .keep_alive_timeout(SILENCE_LIMIT)
         .auto_date_header(false)
         .serve_connection(TokioIo::new(stream), service)
         .await
