@@ -23,7 +23,8 @@ fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     let mut builder = tar::Builder::new(Vec::new());
     for &(kind, name, text) in entries {
         let mut header = Header::new_gnu();
-        let (content, target) = if kind.is_file() { (text, "") } else { ("", text) };
+        let (content, target) =
+            if kind.is_symlink() || kind.is_hard_link() { ("", text) } else { (text, "") };
         header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
         header.set_link_name_literal(target).unwrap();
         header.set_entry_type(kind);
@@ -75,7 +76,7 @@ async fn a_move_works_between_file_systems_and_out_of_the_image() {
     let check = "cd /dev/shm/new/a; cat l; readlink l; stat -c %a b/f; ls b; ls -A .. /tmp | grep -x -e a -e made -e '.sand.*'";
     assert_eq!(sandbox.sh(check).await, "hi\nb/f\n700\nf\na");
 
-    let from_image = sandbox.sh("ls -d /usr/share/*/ /var/spool/ 2>/dev/null | head -n 1").await;
+    let from_image = sandbox.sh("ls -dr /root/ /usr/share/*/ 2>/dev/null | head -n 1").await;
     rename(&from_image, "/tmp/moved").await.ok();
     sandbox.sh(&format!("test -d /tmp/moved && ! test -e {from_image}")).await;
 }
@@ -125,7 +126,7 @@ async fn a_folder_survives_a_round_trip_and_merges_with_what_is_there() {
 
 #[tokio::test]
 async fn an_archive_that_is_refused_changes_nothing() {
-    use EntryType::{Fifo, Link, Regular, Symlink};
+    use EntryType::{Fifo, GNULongName, Link, Regular, Symlink};
     let gateway = Gateway::start().await;
     let sandbox = gateway.sandbox().await;
     let prepare = "mkdir -p /tmp/t/in/dir /tmp/t/out; cd /tmp/t; echo old | tee in/f out/f; ln -s ../out in/exit";
@@ -143,6 +144,7 @@ async fn an_archive_that_is_refused_changes_nothing() {
         (archive(&[first, (Regular, "exit/f", "new")]), "outside"),
         (archive(&[first, (Regular, "dir", "new")]), "in the way"),
         (archive(&[first, (Fifo, "pipe", "")]), "pipes"),
+        (archive(&[first, (GNULongName, "name", &"n".repeat(2 << 20)), first]), "sound"),
         (whole[..1024].to_vec(), "cut short"),
         (whole[..2000].to_vec(), "g: "),
         (b"\x1f\x8b compressed".repeat(99), "uncompressed tar"),
@@ -158,6 +160,17 @@ async fn an_archive_that_is_refused_changes_nothing() {
     let rooted = archive(&[(Regular, "/tmp/t/out/f", "new"), (Link, "same", "tmp/t/out/f")]);
     upload(&sandbox, "path=/tmp/t/in", rooted).await.ok();
     assert_eq!(sandbox.sh("cd /tmp/t; cat out/f in/same").await, "old\nnew");
+}
+
+#[tokio::test]
+async fn an_archive_sets_no_mode_through_a_link_that_it_redirects() {
+    let gateway = Gateway::start().await;
+    let sandbox = gateway.sandbox().await;
+    let prepare = "mkdir -p /tmp/in/real /tmp/out /tmp/src/a; chmod 755 /tmp/out; cd /tmp/in
+        ln -s real via; ln -s via a; cd /tmp/src; chmod 500 a; ln -s /tmp/out via";
+    sandbox.sh(prepare).await;
+    upload(&sandbox, "path=/tmp/in", sandbox.get("/archive?path=/tmp/src").await.bytes).await.ok();
+    assert_eq!(sandbox.sh("stat -c %a /tmp/out").await, "755");
 }
 
 #[tokio::test]

@@ -6,8 +6,8 @@ mod harness;
 
 mod commands;
 mod dialogue;
-mod files;
 mod dropped_links;
+mod files;
 mod folders;
 mod images;
 mod lifecycle;

@@ -126,7 +126,12 @@ fn unpack_into(archive: impl Read, target: &Path, owner: &Account) -> io::Result
         relocate(&from, &to).map_err(|error| at(&to, error))?;
     }
     for (folder, mode) in read_only.into_iter().rev() {
-        fs::set_permissions(target.join(folder), Permissions::from_mode(mode))?;
+        // The archive may have redirected a link on the way to it.
+        if let Ok(folder) = target.join(folder).canonicalize()
+            && folder.starts_with(&target)
+        {
+            fs::set_permissions(folder, Permissions::from_mode(mode))?;
+        }
     }
     Ok(unpacked)
 }
