@@ -195,6 +195,7 @@ mod tests {
     use futures::{FutureExt, StreamExt};
     use proptest::{prelude::*, test_runner::RngSeed};
     use sandgate_link::calls::{Channel::Stdout, Ending};
+    use tokio::task::unconstrained;
 
     use super::*;
 
@@ -202,7 +203,8 @@ mod tests {
 
     fn fill(transcript: &Transcript) -> usize {
         let mut written = 0;
-        while written < 2 * KEPT && transcript.room(Stdout).now_or_never().is_some() {
+        while written < 2 * KEPT && unconstrained(transcript.room(Stdout)).now_or_never().is_some()
+        {
             transcript.append(Stdout, &[0; CHUNK]);
             written += CHUNK;
         }
