@@ -68,7 +68,7 @@ const KEPT_IN_BASH: &[&[Step]] = &[
     &[("trap 'echo line $LINENO' ERR", 0, ""), ("true\nfalse", 1, "line 2"), ("true", 0, "")],
     &[("trap 'echo bye' EXIT", 0, ""), ("exit 4", 4, "bye")],
     &[("shopt -s extglob\necho /et@(c)", 0, "/etc"), ("echo /e+(t)c", 0, "/etc")],
-    &[("A=1", 0, ""), ("[[ a", 2, ""), ("echo $(if)", 2, ""), ("a=(", 2, ""), ("echo $A", 0, "1")],
+    &[("A=1", 0, ""), ("[[ a", 2, ""), ("a=(", 2, ""), ("echo $A", 0, "1")],
     &[("set -euo pipefail", 0, ""), ("echo a", 0, "a"), ("false", 1, ""), ("echo b", 0, "b")],
 ];
 

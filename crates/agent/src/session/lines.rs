@@ -49,13 +49,16 @@ impl Dialect {
 
     /// A plain SIGINT would end only the current program, and a trap on it would let the rest run.
     pub(super) fn setup(self) -> String {
-        let trap = format!(
-            r"trap '{{ \command trap - INT; \command kill -INT $$; }} 2>/dev/null' {INTERRUPT}"
-        );
-        match self {
-            Self::Bash => format!("set +o history; history -c; unset HISTFILE MAILCHECK; {trap}"),
-            Self::Posix => trap,
-        }
+        let (options, unless_untrapped) = match self {
+            // Bash 4 does not survive a needless reset. Printing a trap to nowhere fails if there is one.
+            Self::Bash => (
+                "set +o history; history -c; unset HISTFILE MAILCHECK; ",
+                r"\command trap -p INT >&- ||",
+            ),
+            Self::Posix => ("", ""),
+        };
+        let handler = format!(r#"{unless_untrapped} \command trap - INT; \command kill -INT "$$""#);
+        format!("{options}trap '{{ {handler}; }} 2>/dev/null' {INTERRUPT}")
     }
 
     /// Sources a file in such a way that `set -e` holds inside it even before `&&`, and that an error in
@@ -85,7 +88,7 @@ impl Dialect {
         const NEEDED: &str = "builtin command enable eval exec return";
         match self {
             Self::Bash => format!(
-                r"\unset -f {NEEDED} && _=; \enable . {NEEDED} && _=; {{ _=; }} 3>&255 || \command exec 255>/dev/null"
+                r"\unset -f {NEEDED} && _=; \enable . {NEEDED} && _=; {{ _=; }} 3>&255 || \exec 255>/dev/null"
             ),
             Self::Posix => format!(r"\unset -f {NEEDED} && _="),
         }
@@ -154,14 +157,15 @@ pub(super) fn script(text: &str, redirections: &str, status: i32) -> String {
         ),
     };
     // All on the text's first line, so that its lines keep their numbers.
-    format!(r"\command exec </dev/null {redirections}; {set_status}{text}")
+    format!(r"\exec </dev/null {redirections}; {set_status}{text}")
 }
 
 /// A script that has the shell parse `text` and run none of it. The text stands in two kinds of bracket,
 /// since a stray closing one would fit either alone.
 pub(super) fn unreachable(text: &str) -> String {
     let branches = format!("0) \\return {PARSED} && _=;; 1) {{ :\n{text}\n}}; ( :\n{text}\n)");
-    format!("\\command exec </dev/null {NO_OUTPUT} && case 0 in {branches} esac\n")
+    let exec_is_broken = r"\exec </dev/null 2>|/dev/null >&-; { _=; } 3>&1";
+    format!("{exec_is_broken} || case 0 in {branches} esac\n")
 }
 
 fn starts_a_list(after_brace: &str) -> bool {

@@ -86,6 +86,11 @@ pub(super) async fn complaint(
         stdio: [Some(stdin.as_fd()), None, Some(writers[usize::from(!call.merge_output)].as_fd())],
     })?;
     let ending = output.during(execute::wait(agent, &child, Some(PATIENCE))).await;
-    let is_error = matches!(ending, Ending::Exited(1..));
-    Ok(is_error.then(|| output.into_outcome(Ending::SyntaxError, Duration::ZERO)))
+    let outcome = output.into_outcome(Ending::SyntaxError, Duration::ZERO);
+    // Before 5.2, bash reports a malformed array and still exits with 0.
+    let said =
+        String::from_utf8_lossy(if call.merge_output { &outcome.stdout } else { &outcome.stderr });
+    let is_error =
+        matches!(ending, Ending::Exited(1..)) || said.lines().any(|line| !line.contains("warning"));
+    Ok(is_error.then_some(outcome))
 }
