@@ -42,7 +42,9 @@ def view_ms(gateway: Gateway, paths: list[str]) -> float:
 
 def measure(build: Path, sandboxes: int) -> dict[str, str]:
     with serve(build / "sandgate", "[sandboxes]\noperation_retention_s = 4000000") as gateway:
-        exact = json.loads(subprocess.check_output([build / "examples/fill_month", gateway.database_url, str(sandboxes)]))
+        exact = json.loads(
+            subprocess.check_output([build / "examples/fill_month", gateway.database_url, str(sandboxes)])
+        )
         # As autovacuum would have, in the course of a month.
         psql(gateway.database_url, "VACUUM ANALYZE")
         gateway.api("PUT", "/v1/budgets/everything", {"limit_usd": 100_000, "period": "month"})

@@ -68,7 +68,7 @@ def serve(executable: Path, config: str = "", address: str = "") -> Iterator[Gat
         config_file.write_text(config)
         flags = {"listen": address, "data-dir": data_dir, "database-url": database_url, "config": config_file}
         argv = [str(executable), "serve", *(f"--{flag}={value}" for flag, value in flags.items())]
-        with subprocess.Popen(argv, env={"RUST_LOG": "warn", **os.environ}) as process:
+        with subprocess.Popen(argv, stdout=subprocess.DEVNULL, env={"RUST_LOG": "warn", **os.environ}) as process:
             try:
                 await_url(f"http://{address}/ready", process)
                 gateway = Gateway(f"http://{address}", executable, process, data_dir, database_url)

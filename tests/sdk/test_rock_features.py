@@ -114,6 +114,19 @@ async def test_a_timeout_is_a_failure_with_the_output_so_far_and_is_recorded_as_
     assert timeouts == ["execute", "run_in_session"]
 
 
+@pytest.mark.local
+async def test_running_out_of_memory_is_told_apart_from_failing(sandbox):
+    greedy = "dd if=/dev/zero of=/dev/null count=1 bs=1G"
+    result = await sandbox.execute(Command(command=greedy.split()))
+    assert result.exit_code == -9
+    assert "out of memory" in result.stderr
+
+    with pytest.raises(Exception, match="'message': 'out_of_memory'"):
+        await sandbox.arun(greedy)
+    with pytest.raises(Exception, match="'message': 'command_failed'"):
+        await sandbox.arun("(exit 137)")
+
+
 async def test_failed_file_calls_are_noticed(sandbox):
     assert not (await sandbox.write_file_by_path("text", "/tmp")).success
     assert not (await sandbox.upload_by_path(__file__, "/etc/passwd/below")).success

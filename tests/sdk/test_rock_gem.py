@@ -40,7 +40,7 @@ def solve(picture):
 def gem_sandboxes(gateway):
     return gateway.sql(
         """SELECT id, state, cost_nanos FROM sandboxes JOIN cost_intervals ON sandbox_id = id
-           WHERE image = :'image' ORDER BY created_at""",
+           WHERE sandboxes.image = :'image' ORDER BY created_at""",
         image=GEM_IMAGE,
     )
 

@@ -67,5 +67,6 @@ def test_a_job_runs_and_is_accounted_for(job, gateway, backend, image, experimen
     calls = gateway.calls(seen["id"])
     assert Counter((call["operation"], call["outcome"]) for call in calls) == CALLS
     assert all(call["backend"] == backend and call["duration_us"] > 0 for call in calls)
-    [histogram] = gateway.sql("SELECT sum(calls) AS calls FROM latency WHERE experiment = :'name'", name=experiment)
-    assert histogram["calls"] == len(calls)
+    report = gateway.api("GET", "/v1/usage/latency?group_by=experiment")["rows"]
+    [row] = [row for row in report if row["experiment"] == experiment]
+    assert (row["count"], row["errors"]) == (len(calls), 0)

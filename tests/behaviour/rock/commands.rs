@@ -176,3 +176,32 @@ async fn closing_a_session_ends_its_interactive_program() {
     let gone = sandbox.call("execute", json!({"command": wait, "timeout": 60})).await.result();
     assert_eq!(gone["exit_code"], 0);
 }
+
+#[tokio::test]
+async fn a_command_that_loses_its_sandbox_has_no_exit_code() {
+    let gateway = Gateway::start().await;
+    let sandbox = Rock::start(&gateway).await;
+    let execute = json!({"command": "touch /tmp/one; sleep 300"});
+    let run = json!({"command": "touch /tmp/two; sleep 300", "check": "silent"});
+    let stop = async {
+        sandbox.0.sh("until [ -e /tmp/one -a -e /tmp/two ]; do sleep 0.05; done").await;
+        sandbox.call("stop", json!({})).await.result()
+    };
+
+    let (executed, ran, _) =
+        tokio::join!(sandbox.call("execute", execute), sandbox.call("run_in_session", run), stop);
+
+    executed.failure("sandbox_stopped");
+    ran.failure("sandbox_stopped");
+}
+
+#[tokio::test]
+async fn a_command_resent_with_its_idempotency_key_runs_once() {
+    let gateway = Gateway::start().await;
+    let sandbox = Rock::start(&gateway).await;
+    for route in ["execute", "execute", "run_in_session", "run_in_session"] {
+        let request = sandbox.request(route, json!({"command": format!("echo {route} >> /tmp/n")}));
+        Reply::to(request.header("idempotency-key", route)).await.result();
+    }
+    assert_eq!(sandbox.sh("cat /tmp/n").await, "execute\nrun_in_session");
+}

@@ -153,3 +153,16 @@ async fn a_key_reaches_only_its_own_sandboxes_and_catalogue() {
     assert_eq!(ann.post("/env/get", named()).await.ok()["image"], "shared");
     gateway.post("/env/list", json!({})).await.problem(401, "unauthenticated");
 }
+
+#[tokio::test]
+async fn kept_files_go_after_auto_delete_seconds() {
+    let gateway = Gateway::start().await;
+    let sandbox = Rock::start_with(&gateway, json!({"auto_delete_seconds": 1})).await;
+    sandbox.call("stop", json!({})).await.result();
+
+    let deleted = async || sandbox.get("get_status").await.result()["state"] == "deleted";
+    eventually("it is deleted", deleted).await;
+
+    let restart = format!("{ROCK}/sandboxes/{}/restart", sandbox.0.id);
+    assert_eq!(gateway.post(&restart, json!({})).await.ok()["result"]["code"], 4000);
+}
