@@ -147,7 +147,7 @@ impl Control {
         sandbox.meter.rate = options[0].rate;
         if sandbox.started_at.is_none() {
             self.assign(sandbox, &options[0]);
-            sandbox.machine = MachineState::Removed;
+            (sandbox.machine, sandbox.placement.node) = (MachineState::Removed, None);
         } else {
             sandbox.machine = MachineState::Present;
         }
