@@ -2,6 +2,8 @@
 
 import httpx
 
+from cluster import eventually, run
+
 
 class RefusedError(Exception):
     def __init__(self, problem):
@@ -43,3 +45,13 @@ class Sandbox:
         result = self.post("exec", {"command": command, "timeout_s": 150} | fields)
         assert result["exit_code"] == 0, result
         return result["stdout"].strip()
+
+
+def keys(gateway, *names):
+    """A client for each name. The first is an admin."""
+    create = gateway.executable, "keys", "create", "--database-url", gateway.database_url
+    secrets = [run(*create, name, *(["--admin"] if name == names[0] else [])).strip() for name in names]
+    clients = [Client(gateway.url, secret) for secret in secrets]
+    eventually(lambda: httpx.get(f"{gateway.url}/v1/backends").is_error)
+    eventually(lambda: clients[-1].http.get("/v1/backends").is_success)
+    return clients

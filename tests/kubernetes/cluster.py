@@ -71,6 +71,11 @@ def answers(url):
         return bool(httpx.get(url))
 
 
+def api_server_is_ready():
+    with suppress(httpx.TransportError):
+        return api.get("/readyz").is_success
+
+
 def eventually(probe, within_s=90):
     """The first true value that `probe` gives."""
     deadline = time.monotonic() + within_s

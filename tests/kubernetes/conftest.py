@@ -14,6 +14,7 @@ import pytest
 from client import Client
 from cluster import CHART, LIVE, NODE_IP, REPOSITORY, Namespace, api, eventually, get, run
 from gateway import serve
+from registry import push as push
 
 EXECUTABLE = Path(os.environ.get("SANDGATE_TEST_BIN", REPOSITORY / "target/debug/sandgate"))
 

@@ -1,13 +1,11 @@
 """A fault of the cluster is never taken for a command's result, and an outage never for a loss."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import httpx
 import pytest
 
 from client import RefusedError
-from cluster import api, eventually, tool
+from cluster import api_server_is_ready, eventually, tool
 
 
 def begin(sandbox, command):
@@ -15,11 +13,6 @@ def begin(sandbox, command):
     future = ThreadPoolExecutor().submit(sandbox.sh, f"touch /tmp/begun; {command}")
     sandbox.sh("until [ -e /tmp/begun ]; do sleep 0.1; done")
     return future
-
-
-def api_server_is_ready():
-    with suppress(httpx.TransportError):
-        return api.get("/readyz").is_success
 
 
 def test_a_pod_deleted_during_a_command_is_a_lost_backend(connect, namespace, resource):
