@@ -98,5 +98,7 @@ CREATE TABLE snapshots (
     id TEXT PRIMARY KEY,
     owner TEXT,
     created_at BIGINT NOT NULL,
-    record TEXT NOT NULL
+    record TEXT NOT NULL,
+    -- Its owner has deleted it, and its backend has not yet.
+    deleted BIGINT NOT NULL DEFAULT 0
 );

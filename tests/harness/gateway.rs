@@ -16,7 +16,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use tempfile::TempDir;
 
-use super::{Client, backend, block_on, eventually};
+use super::{Client, Hosted, backend, block_on, eventually};
 
 /// Lets the harness clean up, whichever keys a test has made.
 const CLEANUP_KEY: &str = "the-harness-cleans-up-with-this";
@@ -43,6 +43,8 @@ pub struct Builder {
     pools: String,
     env: Vec<(String, String)>,
     adjust: fn(Command) -> Command,
+    /// Kept for as long as the gateway, which cleans up on it.
+    hosted: Option<Arc<Hosted>>,
 }
 
 impl Builder {
@@ -61,6 +63,12 @@ impl Builder {
         Self { pools: toml.to_owned(), ..self }
     }
 
+    /// Adds an E2B backend after the others.
+    pub fn e2b(self, name: &str, hosted: &Arc<Hosted>) -> Self {
+        let backends = format!("{}\n[backends.{name}]\nkind = 'e2b'\n{}", self.backends, hosted.settings());
+        Self { backends, hosted: Some(hosted.clone()), ..self }.env("E2B_API_KEY", "any")
+    }
+
     /// Every flag has a variable, and the harness itself sets nothing but variables.
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.to_owned(), value.to_owned()));
@@ -72,7 +80,11 @@ impl Builder {
         Self { adjust, ..self }
     }
 
-    pub async fn start(self) -> Gateway {
+    pub async fn start(mut self) -> Gateway {
+        // An E2B backend without URLs would be the hosted one, which only `tools/live-e2b` asks for, by its URLs.
+        if self.backends.contains("kind = \"e2b\"") && !self.backends.contains("api_url") {
+            self = self.backends("").e2b("test", &Hosted::start().await);
+        }
         sqlx::any::install_default_drivers();
         let folder = TempDir::with_prefix("sandgate-").unwrap();
         let database_url = match env::var("SANDGATE_TEST_POSTGRES") {
@@ -134,6 +146,7 @@ impl Gateway {
             pools: String::new(),
             env: Vec::new(),
             adjust: |command| command,
+            hosted: None,
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! | Variable | Chooses | Default |
 //! |---|---|---|
-//! | `SANDGATE_TEST_BACKEND` | the backend's `kind` | `local` |
+//! | `SANDGATE_TEST_BACKEND` | the backend's `kind`; `e2b` is a [`Hosted`] unless the settings give URLs | `local` |
 //! | `SANDGATE_TEST_BACKEND_SETTINGS` | more lines for its table | |
 //! | `SANDGATE_TEST_IMAGE` | the image of `Gateway::sandbox` | `host` |
 //! | `SANDGATE_TEST_POSTGRES` | a server on which each test makes a database | SQLite |
@@ -11,7 +11,9 @@
 mod client;
 mod events;
 mod gateway;
+mod hosted;
 pub mod oci;
+mod registry;
 mod sandbox;
 
 use std::{env, time::Duration};
@@ -19,6 +21,7 @@ use std::{env, time::Duration};
 pub use client::{Client, Reply};
 pub use events::Events;
 pub use gateway::{Builder, Gateway};
+pub use hosted::{Hosted, Seen};
 pub use sandbox::{Output, Sandbox};
 pub use serde_json::{Value, json};
 
@@ -27,7 +30,7 @@ pub fn backend() -> String {
 }
 
 pub fn image() -> String {
-    env::var("SANDGATE_TEST_IMAGE").unwrap_or_else(|_| "host".into())
+    env::var("SANDGATE_TEST_IMAGE").unwrap_or_else(|_| if backend() == "e2b" { "template:host" } else { "host" }.into())
 }
 
 /// Waits until `holds`. The limit is far above any real wait, so that a busy machine fails no test.
@@ -47,4 +50,19 @@ pub fn block_on<T: Send>(work: impl Future<Output = T> + Send) -> T {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
     };
     std::thread::scope(|scope| scope.spawn(run).join().unwrap())
+}
+
+/// Serves on loopback from a runtime of its own, so that it answers while a test blocks or cleans up.
+pub fn serve_in_background(router: axum::Router) -> std::net::SocketAddr {
+    use axum::serve::ListenerExt;
+    static RUNTIME: std::sync::LazyLock<tokio::runtime::Runtime> =
+        std::sync::LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    listener.set_nonblocking(true).unwrap();
+    RUNTIME.spawn(async {
+        let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+        axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router).await
+    });
+    address
 }

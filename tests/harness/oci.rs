@@ -124,6 +124,9 @@ impl TestImage {
 
     /// Puts it where the gateway's backend finds it, and returns its name.
     pub fn load(self, gateway: &Gateway) -> String {
+        if backend() == "e2b" {
+            return self.publish(gateway);
+        }
         let name = format!("localhost/test-{:08x}:1", rand::random::<u32>());
         let archive = gateway.folder().join("image.tar");
         write_archive(&archive, &name, &[self]);
@@ -134,6 +137,13 @@ impl TestImage {
         let imported = import.arg("import").arg(archive).output().unwrap();
         assert!(imported.status.success(), "{imported:?}");
         name
+    }
+
+    /// Offers it from a registry on loopback, and returns its name.
+    pub fn publish(self, gateway: &Gateway) -> String {
+        let (repository, archive) = (format!("test-{:08x}", rand::random::<u32>()), gateway.folder().join("image.tar"));
+        write_archive(&archive, &repository, &[self]);
+        super::registry::publish(&archive, &repository)
     }
 }
 

@@ -2,6 +2,7 @@
 
 SANDGATE_TEST_BIN       the executable (default target/debug/sandgate)
 SANDGATE_TEST_BACKEND   `local` (default), or `kubernetes`, which uses KUBECONFIG
+SANDGATE_TEST_BACKEND_SETTINGS  more lines for the backend's table
 SANDGATE_TEST_IMAGE     an image with bash, python3, tar and useradd (default `host`)
 SANDGATE_TEST_ROCK_TS   the folder of ROCK's TypeScript SDK 1.2.1
 SANDGATE_TEST_E2B_BENCH the path of e2b_bench.py
@@ -26,6 +27,7 @@ images.base = "{IMAGE}"
 [backends.{BACKEND}]
 kind = "{BACKEND}"
 price = {{ vcpu_hour = 36, gib_hour = 7.2 }}
+{os.environ.get("SANDGATE_TEST_BACKEND_SETTINGS", "")}
 
 [rock]
 gem_image = "{GEM_IMAGE}"

@@ -15,10 +15,12 @@ use futures::FutureExt;
 use hyper::{server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use sandgate_link::wire;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::{io::{AsyncRead, AsyncWrite}, net::{UnixListener, UnixStream}};
 
 use crate::{agent::Agent, routes};
 
+/// The sandbox is out of descriptors or memory, for now.
+pub(crate) const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
 const CALLS_PER_LINK: u32 = 4096;
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
@@ -49,8 +51,7 @@ impl Listener {
             match self.socket.accept().await {
                 Ok((stream, _)) if self.admits(&stream) => drop(tokio::spawn(link(agent, stream))),
                 Ok(_) => {}
-                // Out of descriptors or memory, for now.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                Err(_) => tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await,
             }
         }
     }
@@ -61,7 +62,7 @@ impl Listener {
     }
 }
 
-async fn link(agent: &'static Agent, stream: UnixStream) -> hyper::Result<()> {
+pub(crate) async fn link(agent: &'static Agent, stream: impl AsyncRead + AsyncWrite + Unpin) -> hyper::Result<()> {
     let service = service_fn(|request| routes::answer(agent, request).map(Ok::<_, Infallible>));
     http2::Builder::new(TokioExecutor::new())
         .initial_stream_window_size(wire::STREAM_WINDOW)

@@ -27,13 +27,14 @@ mod session;
 mod statistics;
 mod step;
 mod termination;
+mod web;
 
 use std::{error::Error, process::ExitCode};
 
-use crate::{agent::Agent, listener::Listener, options::Options};
+use crate::{agent::Agent, listener::Listener, options::Options, web::WebListener};
 
 const USAGE: &str = "usage: sandgate-agent connect
-       sandgate-agent serve [--listen-fd N] [--user USER[:GROUP]] [--state-dir DIR]
+       sandgate-agent serve [--listen-fd N | --listen-port N] [--user USER[:GROUP]] [--state-dir DIR]
                             [--oom-counter-fd N] [--deadline SECONDS]";
 
 fn main() -> ExitCode {
@@ -53,10 +54,18 @@ fn run() -> Result<(), Box<dyn Error>> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
-    let listener = Listener::open(options.listener.take())?;
-    let agent = Agent::start(options)?;
+    let agent = if let Some(port) = options.port {
+        let Some(listener) = WebListener::open(port, &options.state_dir).await? else { return Ok(()) };
+        let agent = Agent::start(options)?;
+        tokio::spawn(listener.serve(agent));
+        agent
+    } else {
+        let listener = Listener::open(options.listener.take())?;
+        let agent = Agent::start(options)?;
+        tokio::spawn(listener.serve(agent));
+        agent
+    };
     termination::obey_the_runtime();
-    tokio::spawn(listener.serve(agent));
     let status = agent.clock.run_out().await;
     std::process::exit(status)
 }

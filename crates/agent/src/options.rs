@@ -9,6 +9,7 @@ use std::{
 
 pub(crate) struct Options {
     pub listener: Option<OwnedFd>,
+    pub port: Option<u16>,
     pub user: Option<String>,
     pub state_dir: PathBuf,
     pub oom_counter: Option<OwnedFd>,
@@ -20,6 +21,7 @@ impl Options {
     pub(crate) fn parse(mut arguments: impl Iterator<Item = String>) -> Result<Self, String> {
         let mut options = Self {
             listener: None,
+            port: None,
             user: None,
             state_dir: "/.sandgate".into(),
             oom_counter: None,
@@ -35,6 +37,7 @@ impl Options {
     fn set(&mut self, flag: &str, value: &str) -> Result<(), Box<dyn Error>> {
         match flag {
             "--listen-fd" => self.listener = Some(inherited(value.parse()?)?),
+            "--listen-port" => self.port = Some(value.parse()?),
             "--user" => self.user = Some(value.to_owned()).filter(|user| !user.is_empty()),
             "--state-dir" => self.state_dir = std::path::absolute(value)?,
             "--oom-counter-fd" => self.oom_counter = Some(inherited(value.parse()?)?),

@@ -55,8 +55,8 @@ pub trait Backend: Send + Sync {
     /// Removes a machine with all that belongs to it. One that is gone, or half made, is no error.
     async fn destroy(&self, machine: &Machine) -> Result<()>;
 
-    /// Fetches an image ahead of the starts that will want it.
-    async fn prepare(&self, image: &Image, owner: Option<&str>, progress: &Progress) -> Result<()>;
+    /// Fetches an image ahead of the starts that will want it, for every key's use.
+    async fn prepare(&self, image: &Image, size: &Resources, progress: &Progress) -> Result<()>;
 
     /// Stops the machine from running, keeping what [`Capabilities::pause`] says.
     async fn pause(&self, _machine: &Machine) -> Result<()> {
@@ -83,7 +83,7 @@ pub trait Backend: Send + Sync {
         Err(BackendError::unsupported("take a snapshot"))
     }
 
-    /// Machines that were made from the snapshot are unharmed.
+    /// Machines that were made from the snapshot are unharmed. If they are in the way, the error is retryable.
     async fn delete_snapshot(&self, _handle: &str) -> Result<()> {
         Err(BackendError::unsupported("take a snapshot"))
     }
@@ -137,6 +137,8 @@ pub enum Source {
 pub struct Created {
     /// Whatever the backend needs beyond the sandbox's id to find the machine. It is stored.
     pub handle: Option<String>,
+    /// The machine's size, if it turned out not to be what `allocate` said.
+    pub resources: Option<Resources>,
     /// What this sandbox must do without, for its status.
     pub limitations: Vec<String>,
 }

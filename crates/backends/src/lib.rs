@@ -4,7 +4,10 @@
 //! sandbox is the agent's, which is why commands and files behave alike everywhere.
 
 mod backend;
+pub mod e2b;
 mod error;
+mod registry;
+mod turns;
 pub mod kubernetes;
 pub mod local;
 
@@ -12,6 +15,7 @@ pub use backend::{
     Backend, Capabilities, Connection, Context, Created, Health, Launch, Machine, Progress, Source,
     Stream,
 };
+pub use turns::Turns;
 pub use error::{BackendError, ErrorKind};
 
 /// The agent, as one static executable for this architecture.

@@ -63,7 +63,7 @@ impl Handle {
     pub async fn execute(&self, command: Command) -> Result<Outcome> {
         let Command { program, cwd, env, user, stdin, timeout, idempotency_key } = command;
         check_env(&env)?;
-        let (once, output_cap) = (once(idempotency_key.as_deref()), self.output_cap());
+        let (once, output_cap) = (self.once(idempotency_key.as_deref()), self.output_cap());
         let call = Execute { once, program, cwd, env, user, stdin, timeout, output_cap };
         self.run("execute", call, |call| &mut call.once).await
     }
@@ -75,7 +75,7 @@ impl Handle {
 
     pub async fn run_in_session(&self, command: SessionCommand) -> Result<Outcome> {
         let call = RunInSession {
-            once: once(command.idempotency_key.as_deref()),
+            once: self.once(command.idempotency_key.as_deref()),
             name: command.session,
             open_with: command.open_with,
             command: command.command,
@@ -99,7 +99,7 @@ impl Handle {
         idempotency_key: Option<&str>,
     ) -> Result<Vec<std::result::Result<Done, Refusal>>> {
         let call =
-            Step { once: once(idempotency_key), actions, user, output_cap: self.output_cap() };
+            Step { once: self.once(idempotency_key), actions, user, output_cap: self.output_cap() };
         self.call("step", call, Resend::WithId(|call| &mut call.once)).await
     }
 
@@ -125,10 +125,11 @@ impl Handle {
         }
         Ok(outcome)
     }
-}
 
-/// The id under which an agent runs something once.
-pub(crate) fn once(idempotency_key: Option<&str>) -> Once {
-    let id = idempotency_key.as_ref().map_or_else(rand::random, digest);
-    Once { id, chosen_by_caller: idempotency_key.is_some(), first_sent: None }
+    /// The id under which the agent runs something once. It is this sandbox's own, since a fork may
+    /// remember the original's results.
+    pub(crate) fn once(&self, idempotency_key: Option<&str>) -> Once {
+        let id = idempotency_key.map_or_else(rand::random, |key| digest(&(&self.sandbox().id, key)));
+        Once { id, chosen_by_caller: idempotency_key.is_some(), first_sent: None }
+    }
 }

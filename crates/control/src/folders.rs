@@ -14,7 +14,7 @@ use sandgate_link::{
     },
 };
 
-use crate::{Error, Handle, Resend, Result, Upload, commands::once};
+use crate::{Error, Handle, Resend, Result, Upload};
 
 /// Well within the time after which the agent takes a watcher for abandoned.
 const POLL: Duration = Duration::from_secs(60);
@@ -33,7 +33,7 @@ impl Handle {
     }
 
     pub async fn rename(&self, from: String, to: String, user: Option<String>) -> Result<Entry> {
-        let call = Move { once: once(None), from, to, user };
+        let call = Move { once: self.once(None), from, to, user };
         self.call("move", call, Resend::WithId(|call| &mut call.once)).await
     }
 

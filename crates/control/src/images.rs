@@ -6,7 +6,7 @@ use sandgate_backends::Progress;
 use sandgate_model::Image;
 use serde::Deserialize;
 
-use crate::{Control, Result, Site};
+use crate::{Control, Result, Site, StartRequest};
 
 /// The `[images]` table. A key is an exact name, or a prefix followed by `*`.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -63,14 +63,16 @@ pub(crate) fn in_full(name: &str) -> String {
 }
 
 impl Control {
-    /// Fetches an image for every key's use.
+    /// Fetches an image for every key's use, ahead of starts of this `size`.
     pub async fn prepare_image(
         &self,
         site: &Site,
         image: Image,
+        size: &StartRequest,
         progress: &Progress,
     ) -> Result<()> {
-        Ok(site.backend.prepare(&self.images.resolve(image), None, progress).await?)
+        let size = size.spec(None, &self.settings)?.resources;
+        Ok(site.backend.prepare(&self.images.resolve(image), &size, progress).await?)
     }
 }
 

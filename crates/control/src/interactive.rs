@@ -15,7 +15,7 @@ use sandgate_link::{
     },
 };
 
-use crate::{Error, Handle, Resend, Result, SessionCommand, Upload, commands::once};
+use crate::{Error, Handle, Resend, Result, SessionCommand, Upload};
 
 const TERMINAL: TerminalSize = TerminalSize { columns: 80, rows: 24 };
 /// How far back into earlier output a match may begin, which keeps the search linear.
@@ -67,7 +67,7 @@ impl Handle {
     /// Kills the session's program, if it has one.
     pub(crate) async fn hang_up(&self, session: &str) -> Result<()> {
         let process = Selector::Tag(tag(session));
-        self.if_found(SignalProcess { once: once(None), process, signal: SIGKILL }).await.map(drop)
+        self.if_found(SignalProcess { once: self.once(None), process, signal: SIGKILL }).await.map(drop)
     }
 
     /// Returns the program, and where its answer begins.

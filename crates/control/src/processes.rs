@@ -15,7 +15,7 @@ use sandgate_link::{
     records,
 };
 
-use crate::{Error, Handle, Resend, Result, Upload, commands::once, handle::MAX_RESENDS};
+use crate::{Error, Handle, Resend, Result, Upload, handle::MAX_RESENDS};
 
 impl Handle {
     /// See [`StartProcess`] for `await_reader`. A repeat with the same key gives the first process.
@@ -25,7 +25,7 @@ impl Handle {
         await_reader: bool,
         idempotency_key: Option<&str>,
     ) -> Result<Process> {
-        let call = StartProcess { once: once(idempotency_key), spec, await_reader };
+        let call = StartProcess { once: self.once(idempotency_key), spec, await_reader };
         self.call("start_process", call, Resend::WithId(|call| &mut call.once)).await
     }
 
@@ -68,7 +68,7 @@ impl Handle {
         close: bool,
         idempotency_key: Option<&str>,
     ) -> Result<()> {
-        let call = WriteInput { once: once(idempotency_key), process, data, close };
+        let call = WriteInput { once: self.once(idempotency_key), process, data, close };
         self.call("write_input", call, Resend::WithId(|call| &mut call.once)).await
     }
 
@@ -78,7 +78,7 @@ impl Handle {
 
     /// Says whether the process was still running.
     pub async fn signal_process(&self, process: Selector, signal: i32) -> Result<bool> {
-        let call = SignalProcess { once: once(None), process, signal };
+        let call = SignalProcess { once: self.once(None), process, signal };
         self.call("signal_process", call, Resend::WithId(|call| &mut call.once)).await
     }
 }

@@ -59,12 +59,32 @@ impl Control {
     /// Sandboxes that were started from it are unharmed.
     pub async fn delete_snapshot(self: &Arc<Self>, caller: &Caller, id: &SnapshotId) -> Result<()> {
         let snapshot = self.find_snapshot(caller, id).await?;
-        let site = self.holder(&snapshot.backend, snapshot.node.as_deref())?.clone();
+        self.holder(&snapshot.backend, snapshot.node.as_deref())?;
         self.detached(|control| async move {
-            site.backend.delete_snapshot(&snapshot.handle).await?;
-            Ok(control.store.delete_snapshot(&snapshot.id).await?)
+            control.store.mark_snapshot_deleted(&snapshot.id).await?;
+            control.remove_snapshot(&snapshot).await;
+            Ok(())
         })
         .await
+    }
+
+    /// E2B keeps a snapshot for as long as a sandbox that came from it lives, so upkeep tries again.
+    pub(crate) async fn remove_deleted_snapshots(self: Arc<Self>) -> Result<()> {
+        for snapshot in self.store.deleted_snapshots().await? {
+            self.remove_snapshot(&snapshot).await;
+        }
+        Ok(())
+    }
+
+    async fn remove_snapshot(&self, snapshot: &Snapshot) {
+        let removed = async {
+            let site = self.holder(&snapshot.backend, snapshot.node.as_deref())?;
+            site.backend.delete_snapshot(&snapshot.handle).await?;
+            Result::Ok(self.store.forget_snapshot(&snapshot.id).await?)
+        };
+        if let Err(error) = removed.await {
+            tracing::debug!(snapshot = %snapshot.id, ?error, "it cannot be removed yet");
+        }
     }
 
     /// Makes `count` running copies, or none. They have the original's tags, under those of `changes`.

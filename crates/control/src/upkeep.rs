@@ -44,6 +44,7 @@ impl Control {
         self.every(Duration::from_secs(60), "settle budgets", |control| async move {
             Ok(control.store.settle_budgets(now()).await?)
         });
+        self.every(Duration::from_secs(15), "remove snapshots", Self::remove_deleted_snapshots);
         for site in self.sites.clone() {
             let probed = site.clone();
             self.every(2 * TICK, "probe a backend", move |_| probed.clone().probe());

@@ -4,6 +4,7 @@ pub mod calls;
 mod client;
 pub mod records;
 mod refusal;
+pub mod websocket;
 pub mod wire;
 
 pub use client::{Link, LinkError};

@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use sandgate_backends::local::{import_image, remove_imported_image};
-use sandgate_control::{Control, Site};
-use sandgate_model::Image;
+use sandgate_control::{Control, Site, StartRequest};
+use sandgate_model::{ByteSize, Image};
 use tokio::sync::watch;
 
 use crate::{
@@ -39,6 +39,12 @@ pub(crate) enum Images {
         /// How many at once
         #[arg(long, short, default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..))]
         jobs: u16,
+        /// The size of the sandboxes to come, for E2B, which builds an image for each size
+        #[arg(long)]
+        cpus: Option<f64>,
+        /// Such as 8G
+        #[arg(long)]
+        memory: Option<ByteSize>,
         #[command(flatten)]
         options: Options,
     },
@@ -55,14 +61,15 @@ impl Images {
             Self::Remove { name, storage } => {
                 Ok(remove_imported_image(&storage.make_data_dir()?, &name).await?)
             }
-            Self::Prepare { file, jobs, options } => {
-                prepare_all(&file, jobs.into(), &options).await
-            }
+            Self::Prepare { file, jobs, cpus, memory, options } => {
+ let size = StartRequest { cpus, memory, ..StartRequest::default() };
+ prepare_all(&file, jobs.into(), &size, &options).await
+ }
         }
     }
 }
 
-async fn prepare_all(file: &Path, jobs: usize, options: &Options) -> Result<()> {
+async fn prepare_all(file: &Path, jobs: usize, size: &StartRequest, options: &Options) -> Result<()> {
     let list =
         fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
     let images = listed(&list);
@@ -74,7 +81,7 @@ async fn prepare_all(file: &Path, jobs: usize, options: &Options) -> Result<()> 
     let total = images.len() * sites.len();
     let pairs = images.iter().flat_map(|image| sites.iter().map(move |site| (*image, site)));
     let mut outcomes = stream::iter(pairs)
-        .map(async |(image, site)| (image, site, prepare(&control, site, image).await))
+        .map(async |(image, site)| (image, site, prepare(&control, site, image, size).await))
         .buffer_unordered(jobs)
         .zip(stream::iter(1..));
     let mut failures = 0;
@@ -88,10 +95,10 @@ async fn prepare_all(file: &Path, jobs: usize, options: &Options) -> Result<()> 
     Ok(())
 }
 
-async fn prepare(control: &Control, site: &Site, reference: &str) -> sandgate_control::Result<()> {
+async fn prepare(control: &Control, site: &Site, reference: &str, size: &StartRequest) -> sandgate_control::Result<()> {
     let (progress, mut messages) = watch::channel(String::new());
     let image = Image { reference: reference.to_owned(), ..Image::default() };
-    let mut preparing = std::pin::pin!(control.prepare_image(site, image, &progress));
+    let mut preparing = std::pin::pin!(control.prepare_image(site, image, size, &progress));
     loop {
         tokio::select! {
             outcome = &mut preparing => return outcome,

@@ -153,8 +153,8 @@ impl Backend for KubernetesBackend {
         self.remove(&machine.sandbox).await
     }
 
-    async fn prepare(&self, image: &Image, owner: Option<&str>, progress: &Progress) -> Result<()> {
-        self.pull_everywhere(image, owner, progress).await
+    async fn prepare(&self, image: &Image, _: &Resources, progress: &Progress) -> Result<()> {
+        self.pull_everywhere(image, progress).await
     }
 
     async fn pause(&self, machine: &Machine) -> Result<()> {

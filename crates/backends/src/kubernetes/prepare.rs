@@ -28,7 +28,6 @@ impl KubernetesBackend {
     pub(super) async fn pull_everywhere(
         &self,
         image: &Image,
-        owner: Option<&str>,
         progress: &Progress,
     ) -> Result<()> {
         let sets = Api::<DaemonSet>::default_namespaced(self.pods.clone().into());
@@ -37,8 +36,8 @@ impl KubernetesBackend {
         let name = format!("sg-pull-{}", SandboxId::random());
         let labels = Some(self.identity.labels(PULL_LABEL, &name));
         let metadata = ObjectMeta { name: Some(name.clone()), labels, ..Default::default() };
-        let image = self.logins.admit(image, owner, metadata.clone()).await?;
-        let set = self.puller(&image, owner, metadata);
+        let image = self.logins.admit(image, None, metadata.clone()).await?;
+        let set = self.puller(&image, metadata);
         let (pods, logins, progress) = (self.pods.clone(), self.logins.clone(), progress.clone());
         // A task of its own cleans up even if the caller does not wait.
         let pull = tokio::spawn(async move {
@@ -50,9 +49,9 @@ impl KubernetesBackend {
     }
 
     /// Goes where this image's sandboxes would. Its command does not exist, so nothing in the image runs.
-    fn puller(&self, image: &Image, owner: Option<&str>, metadata: ObjectMeta) -> DaemonSet {
+    fn puller(&self, image: &Image, metadata: ObjectMeta) -> DaemonSet {
         let like =
-            template::layered(&self.config, &image.reference, owner).spec.unwrap_or_default();
+            template::layered(&self.config, &image.reference, None).spec.unwrap_or_default();
         let small = json!({"cpu": "10m", "memory": "32Mi"});
         let mut spec = manifest(json!({
             "affinity": like.affinity,

@@ -79,7 +79,7 @@ impl KubernetesBackend {
         let hidden = (self.config.resource == config::Resource::Sandbox).then(|| {
             format!("{} starts empty, whatever the image has there", self.config.workspace.path)
         });
-        Ok(Created { handle: None, limitations: hidden.into_iter().collect() })
+        Ok(Created { limitations: hidden.into_iter().collect(), ..Created::default() })
     }
 
     async fn submit(&self, pod: Pod) -> Result<()> {

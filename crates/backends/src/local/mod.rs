@@ -13,7 +13,6 @@ mod network;
 mod runtime;
 mod sandbox;
 mod storage;
-mod turns;
 
 use std::{io, path::Path, sync::Arc, time::Duration};
 
@@ -135,7 +134,7 @@ impl Backend for LocalBackend {
         let (sandbox, network) = (self.runtime.sandbox(&launch.sandbox), launch.spec.network);
         let mut limitations = self.limitations(network);
         match sandbox.health().map_err(cannot("read the sandbox's folder"))? {
-            Health::Running | Health::Paused => return Ok(Created { handle: None, limitations }),
+            Health::Running | Health::Paused => return Ok(Created { limitations, ..Created::default() }),
             Health::Starting | Health::Ended { .. } => self.runtime.destroy(&sandbox).await?,
             Health::Gone => {}
         }
@@ -145,7 +144,7 @@ impl Backend for LocalBackend {
         let cgroup = self.runtime.cgroups.place(&launch.sandbox);
         let record = Record { root, resources, network, cgroup };
         self.runtime.start(&sandbox, record, launch.startup_timeout).await?;
-        Ok(Created { handle: None, limitations })
+        Ok(Created { limitations, ..Created::default() })
     }
 
     async fn connect(&self, machine: &Machine) -> Result<Connection> {
@@ -170,9 +169,9 @@ impl Backend for LocalBackend {
         self.runtime.destroy(&self.runtime.sandbox(&machine.sandbox)).await
     }
 
-    async fn prepare(&self, image: &Image, owner: Option<&str>, progress: &Progress) -> Result<()> {
+    async fn prepare(&self, image: &Image, _: &Resources, progress: &Progress) -> Result<()> {
         if !host::is_named(image) {
-            self.images.acquire(image, owner, None, progress).await?;
+            self.images.acquire(image, None, None, progress).await?;
         }
         Ok(())
     }

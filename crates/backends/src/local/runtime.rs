@@ -20,9 +20,8 @@ use super::{
     network::Network,
     sandbox::{Init, Mark, Record, Sandbox},
     storage::{Storage, if_present},
-    turns::Turns,
 };
-use crate::{AGENT, BackendError, Context};
+use crate::{AGENT, BackendError, Context, Turns};
 
 /// Killed processes take longer only if they are stuck in the kernel.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -58,7 +57,7 @@ impl Runtime {
             folder,
             agent: sealed("sandgate-agent", AGENT)?,
             max_processes: config.max_processes.get(),
-            turns: Turns::new(),
+            turns: Turns::default(),
         })
     }
 

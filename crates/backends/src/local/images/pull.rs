@@ -19,7 +19,7 @@ use super::{
     record::Digest,
     registry::Repository,
 };
-use crate::{Progress, local::turns::Turns};
+use crate::{Progress, turns::Turns};
 
 const LAYERS_AT_ONCE_PER_IMAGE: usize = 3;
 const LAYERS_AT_ONCE: usize = 16;
@@ -44,7 +44,7 @@ pub(super) struct Request {
 
 impl Puller {
     pub(super) fn new(cache: Cache, config: ImagesConfig) -> Self {
-        Self { cache, config, downloads: Semaphore::new(LAYERS_AT_ONCE), turns: Turns::new() }
+        Self { cache, config, downloads: Semaphore::new(LAYERS_AT_ONCE), turns: Turns::default() }
     }
 
     pub(super) async fn pull(&self, request: &Request, progress: Progress) -> Result<Held> {

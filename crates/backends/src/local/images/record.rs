@@ -9,6 +9,7 @@ use oci_client::config::Architecture;
 use serde::Deserialize;
 use sha2::{Digest as _, Sha256};
 
+pub(super) use crate::registry::Process;
 use super::error::{ImageError, Result};
 
 /// Docker builds no image with more.
@@ -31,13 +32,6 @@ pub(super) struct Record {
     rootfs: Rootfs,
 }
 
-#[derive(Clone, Default, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-pub(super) struct Process {
-    pub env: Option<Vec<String>>,
-    pub working_dir: Option<String>,
-    pub user: Option<String>,
-}
 
 #[derive(Deserialize)]
 struct Rootfs {

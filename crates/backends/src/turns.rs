@@ -8,14 +8,16 @@ use std::{
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-pub(super) struct Turns<K>(parking_lot::Mutex<HashMap<K, Weak<Mutex<()>>>>);
+pub struct Turns<K>(parking_lot::Mutex<HashMap<K, Weak<Mutex<()>>>>);
 
-impl<K: Eq + Hash> Turns<K> {
-    pub(super) fn new() -> Self {
+impl<K> Default for Turns<K> {
+    fn default() -> Self {
         Self(Default::default())
     }
+}
 
-    pub(super) async fn take(&self, key: K) -> OwnedMutexGuard<()> {
+impl<K: Eq + Hash> Turns<K> {
+    pub async fn take(&self, key: K) -> OwnedMutexGuard<()> {
         let lock = {
             let mut all = self.0.lock();
             all.retain(|_, lock| lock.strong_count() > 0);
