@@ -55,6 +55,11 @@ pub trait Backend: Send + Sync {
     /// Removes a machine with all that belongs to it. One that is gone, or half made, is no error.
     async fn destroy(&self, machine: &Machine) -> Result<()>;
 
+    /// Tries its credentials and rights, and says how to get what is missing.
+    async fn check(&self) -> Result<()> {
+        self.list().await.map(drop)
+    }
+
     /// Fetches an image ahead of the starts that will want it, for every key's use.
     async fn prepare(&self, image: &Image, size: &Resources, progress: &Progress) -> Result<()>;
 

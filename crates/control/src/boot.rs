@@ -84,6 +84,10 @@ impl Control {
                 // Whoever stopped it may have removed the machine before all of it existed.
                 (stored.machine, stored.check_at) = (MachineState::Present, Some(now() + LEASE));
             } else if stored.state == State::Starting && linked.is_ok() {
+                if stored.spec.resources != sandbox.spec.resources {
+                    stored.spec.resources.clone_from(&sandbox.spec.resources);
+                    stored.meter.rate = site.price.rate(&stored.spec.resources);
+                }
                 stored.enter(State::Running, now());
                 stored.check_at = Some(next_check(stored, Duration::ZERO));
                 stored.keep_stopped_for.take_if(|_| site.capabilities.halt.is_none());

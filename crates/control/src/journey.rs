@@ -159,10 +159,13 @@ impl<'a> Journey<'a> {
                 let launch =
                     Launch { sandbox: self.sandbox.machine_id().clone(), ..*launch.clone() };
                 let created = site.backend.create(&launch, self.progress).await;
-                let Created { handle, limitations } =
+                let Created { handle, resources, limitations } =
                     created.inspect_err(|error| site.observe_start(Err(error)))?;
                 (self.sandbox.placement.handle, self.sandbox.placement.limitations) =
                     (handle, limitations);
+                if let Some(resources) = resources {
+                    self.sandbox.spec.resources = resources;
+                }
                 let link = self.hand_over(site, None, env.clone()).await?;
                 site.observe_start(Ok(began.elapsed()));
                 Ok(link)

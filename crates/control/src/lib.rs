@@ -65,6 +65,7 @@ pub use request::{Origin, StartRequest};
 pub use room::KeyLimits;
 pub use routing::Routing;
 pub use sandgate_backends::{BackendError, Capabilities, ErrorKind};
+pub use sandgate_link::calls::Program;
 use sandgate_model::SandboxId;
 use sandgate_store::Store;
 pub use sandgate_store::{

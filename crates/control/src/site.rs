@@ -45,6 +45,11 @@ impl Site {
         }
     }
 
+    /// Tries its credentials and rights.
+    pub async fn check(&self) -> Result<()> {
+        Ok(self.backend.check().await?)
+    }
+
     pub(crate) fn unsupported(&self, operation: &'static str) -> Error {
         Error::Unsupported { backend: self.name.clone(), operation }
     }

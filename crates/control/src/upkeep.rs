@@ -24,6 +24,11 @@ pub(crate) fn next_check(sandbox: &Sandbox, idle_for: Duration) -> Timestamp {
 }
 
 impl Control {
+    /// The one part of upkeep that a process needs to start a sandbox beside running gateways.
+    pub fn start_leases(self: &Arc<Self>) {
+        tokio::spawn(self.clone().hold_leases());
+    }
+
     pub fn start_upkeep(self: &Arc<Self>) {
         self.every(TICK, "check sandboxes", Self::check_due);
         self.every(2 * TICK, "write operations", |control| async move {
@@ -36,7 +41,7 @@ impl Control {
             let before = now() - control.settings.operation_retention_s.0;
             Ok(control.store.expire_operations(before).await?)
         });
-        tokio::spawn(self.clone().hold_leases());
+        self.start_leases();
         self.every(TICK / 5, "advance the queue", Self::advance_queue);
         self.every(TICK, "fill pools", Self::fill_pools);
         self.every(Duration::from_secs(30), "trim pools", Self::trim_pools);

@@ -3,6 +3,7 @@
 use anyhow::{Context as _, Result};
 use sandgate_backends::{
     Backend, Context,
+    e2b::{E2bBackend, E2bConfig},
     kubernetes::{KubernetesBackend, KubernetesConfig},
     local::{LocalBackend, LocalConfig},
 };
@@ -12,10 +13,11 @@ use serde::Deserialize;
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Kind {
     Local,
     Kubernetes,
+    E2b,
 }
 
 /// A `[backends.NAME]` table.
@@ -33,6 +35,7 @@ pub(crate) struct BackendConfig {
 enum OwnConfig {
     Local(LocalConfig),
     Kubernetes(Box<KubernetesConfig>),
+    E2b(E2bConfig),
 }
 
 /// Read in two steps, since serde cannot both flatten a table and refuse its unknown keys.
@@ -59,6 +62,7 @@ impl TryFrom<Table> for BackendConfig {
         let own = match kind {
             Kind::Local => OwnConfig::Local(own.try_into()?),
             Kind::Kubernetes => OwnConfig::Kubernetes(own.try_into()?),
+            Kind::E2b => OwnConfig::E2b(own.try_into()?),
         };
         Ok(Self { kind, price, max_sandboxes, own, settings })
     }
@@ -85,6 +89,7 @@ impl BackendConfig {
                 Box::new(KubernetesBackend::new(*config.clone(), context).await?),
                 Price::SELF_HOSTED,
             ),
+            OwnConfig::E2b(config) => (Box::new(E2bBackend::new(config.clone(), &context)?), Price::E2B),
         };
         let price = self.price.unwrap_or(list_price);
         let mut site = Site::new(name, self.kind.name(), price, &self.settings, backend);

@@ -73,6 +73,15 @@ impl Options {
 }
 
 impl Config {
+    /// For each backend, a configuration with that backend alone, and no routing, pools or limits on keys.
+    pub(crate) fn split_by_backend(self) -> impl Iterator<Item = (String, Self)> {
+        let Self { backends, images, sandboxes, .. } = self;
+        backends.into_iter().map(move |(name, backend)| {
+            let (backends, images, sandboxes) = ([(name.clone(), backend)].into(), images.clone(), sandboxes.clone());
+            (name, Self { backends, images, sandboxes, ..Self::default() })
+        })
+    }
+
     pub(crate) async fn control(
         &self,
         storage: &Storage,

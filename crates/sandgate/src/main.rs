@@ -6,6 +6,7 @@ mod agent;
 mod backends;
 mod client;
 mod config;
+mod doctor;
 mod images;
 mod keys;
 mod logging;
@@ -44,6 +45,8 @@ enum Command {
     /// Import or pull images
     #[command(subcommand)]
     Images(images::Images),
+    /// Check the configuration, the database and each backend, and say how to fix what fails
+    Doctor(doctor::Doctor),
     /// Print the script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
     /// Write the agent to a file. A pod's init container runs this.
@@ -65,6 +68,7 @@ async fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Client(command) => return command.run().await,
+        Command::Doctor(doctor) => return Ok(doctor.run().await),
         Command::Serve(serve) => serve.run().await?,
         Command::Keys(keys) => keys.run().await?,
         Command::Images(images) => images.run().await?,

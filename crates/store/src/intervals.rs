@@ -56,6 +56,21 @@ pub(crate) async fn open(connection: &mut AnyConnection, sandbox: &Sandbox) -> R
     Ok(covering > 0)
 }
 
+/// For a machine that turned out to have another size than was planned, from its start.
+pub(crate) async fn resize(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
+    sqlx::query(
+        "UPDATE cost_intervals SET millicpus = $2, memory_bytes = $3, nanos_per_hour = $4
+         WHERE sandbox_id = $1 AND ended_at IS NULL",
+    )
+    .bind(sandbox.id.as_str())
+    .bind(i64::from(sandbox.spec.resources.millicpus))
+    .bind(sandbox.spec.resources.memory.0 as i64)
+    .bind(sandbox.meter.rate.per_hour.nanos())
+    .execute(connection)
+    .await?;
+    Ok(())
+}
+
 /// The open interval gets whatever the meter has gained since `before`.
 pub(crate) async fn close(
     connection: &mut AnyConnection,

@@ -103,6 +103,8 @@ impl Transaction<'_> {
                 intervals::close(&mut self.inner, &before.meter, sandbox).await?;
             }
             self.open_interval(sandbox).await?;
+        } else if sandbox.spec.resources != before.spec.resources {
+            intervals::resize(&mut self.inner, sandbox).await?;
         }
         Ok(())
     }

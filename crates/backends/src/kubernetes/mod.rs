@@ -13,6 +13,7 @@ mod observer;
 mod pod;
 mod prepare;
 mod registry;
+mod rights;
 mod sandbox;
 mod seen;
 mod start;
@@ -151,6 +152,10 @@ impl Backend for KubernetesBackend {
         // The secret goes first, because only the pod or Sandbox is listed for another try.
         self.logins.forget(&self.identity.name(&machine.sandbox)).await?;
         self.remove(&machine.sandbox).await
+    }
+
+    async fn check(&self) -> Result<()> {
+        rights::check(self.pods.clone().into_client(), self.config.resource).await
     }
 
     async fn prepare(&self, image: &Image, _: &Resources, progress: &Progress) -> Result<()> {

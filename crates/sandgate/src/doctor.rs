@@ -1,0 +1,98 @@
+//! `sandgate doctor`: tries what `serve` needs, and says how to fix what fails.
+
+use std::{process::ExitCode, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use sandgate_control::{Command, Control, Origin, Program, Site, StartRequest};
+use sandgate_model::{Image, Tags};
+
+use crate::config::{Access, Options};
+
+#[derive(clap::Args)]
+pub(crate) struct Doctor {
+    /// Also run a command in a sandbox of this image on each backend, which costs money on a paid one
+    #[arg(long)]
+    image: Option<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Default)]
+struct Findings {
+    failed: bool,
+}
+
+impl Findings {
+    fn check<T>(&mut self, subject: &str, outcome: Result<T>, when_well: impl FnOnce(&T) -> String) -> Option<T> {
+        match &outcome {
+            Ok(value) => println!("ok    {subject}: {}", when_well(value)),
+            Err(error) => println!("FAIL  {subject}: {error:#}"),
+        }
+        self.failed |= outcome.is_err();
+        outcome.ok()
+    }
+}
+
+impl Doctor {
+    pub(crate) async fn run(self) -> ExitCode {
+        let mut findings = Findings::default();
+        self.examine(&mut findings).await;
+        if findings.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    }
+
+    async fn examine(&self, findings: &mut Findings) -> Option<()> {
+        let config = findings.check("configuration", self.options.read_config(), |_| "valid".into());
+        let database = self.options.storage.open().await;
+        let (store, _) = findings.check("database", database, |(_, name)| name.clone())?;
+
+        // One at a time, so that a backend that cannot be set up hides nothing about the others.
+        for (name, config) in config?.split_by_backend() {
+            let (subject, key) = (format!("backend {name}"), format!("{:032x}", rand::random::<u128>()));
+            let access = Access { admin_key: Some(key.clone()), ..Access::default() };
+            let reached = async {
+                let control = config.control(&self.options.storage, store.clone(), access).await?;
+                control.site(&name)?.check().await?;
+                Ok(control)
+            };
+            let Some(control) = findings.check(&subject, reached.await, |_| "reached, with the rights it needs".into()) else {
+                continue;
+            };
+            let site = &control.sites()[0];
+            for limitation in &site.capabilities.limitations {
+                println!("warn  {subject}: {limitation}");
+            }
+            if let Some(image) = self.image.as_deref().or((site.kind == "local").then_some("host")) {
+                let trial = try_a_sandbox(&control, &key, site, image).await;
+                findings.check(&subject, trial, |()| format!("ran a command in `{image}`"));
+            }
+        }
+        Some(())
+    }
+}
+
+async fn try_a_sandbox(control: &Arc<Control>, key: &str, site: &Site, image: &str) -> Result<()> {
+    control.start_leases();
+    let caller = control.authenticate([key])?;
+    let request = StartRequest {
+        origin: Origin::Image(Image { reference: image.into(), ..Image::default() }),
+        backend: Some(site.name.clone()),
+        idle_timeout: Some(Duration::from_secs(60)),
+        tags: Tags { experiment: Some("sandgate-doctor".into()), ..Tags::default() },
+        ..StartRequest::default()
+    };
+    let id = control.start(&caller, request).await?.id;
+    let command = Command {
+        program: Program::Script("echo ok".into()),
+        cwd: None,
+        env: Default::default(),
+        user: None,
+        stdin: None,
+        timeout: Some(Duration::from_secs(30)),
+        idempotency_key: None,
+    };
+    let outcome = async { control.handle(&caller, &id).await?.execute(command).await }.await;
+    let stopped = control.stop(&caller, &id).await;
+    let outcome = outcome?;
+    ensure!(outcome.stdout == "ok\n", "`echo ok` failed: {}", String::from_utf8_lossy(&outcome.stderr));
+    stopped.map(drop).context("its sandbox could not be stopped")
+}
