@@ -52,7 +52,8 @@ async fn a_start_waits_for_room_under_the_plans_limit() {
     let (gateway, hosted) = on_e2b("").await;
     hosted.habits.max_sandboxes.store(1, Relaxed);
     let first = sandbox(&gateway).await;
-    let refused = gateway.post("/v1/sandboxes", json!({"image": IMAGE, "startup_timeout_s": 1})).await;
+    let refused =
+        gateway.post("/v1/sandboxes", json!({"image": IMAGE, "startup_timeout_s": 1})).await;
     assert!(refused.problem(424, "start_failed").contains("concurrent"), "{refused:?}");
     let make_room = async {
         tokio::time::sleep(Duration::from_millis(500)).await;
@@ -65,7 +66,10 @@ async fn a_start_waits_for_room_under_the_plans_limit() {
 async fn a_command_runs_once_through_a_snapshot_and_a_session_survives_a_pause() {
     let (gateway, _hosted) = on_e2b("").await;
     let sandbox = sandbox(&gateway).await;
-    let command = sandbox.run_in("main", "A=kept; echo x >>/tmp/n; until [ -e /tmp/go ]; do sleep 0.05; done; cat /tmp/n");
+    let command = sandbox.run_in(
+        "main",
+        "A=kept; echo x >>/tmp/n; until [ -e /tmp/go ]; do sleep 0.05; done; cat /tmp/n",
+    );
     let interfere = async {
         eventually("it began", async || sandbox.read("/tmp/n").await.status == 200).await;
         sandbox.post("/snapshots", json!({})).await.ok();
@@ -89,10 +93,18 @@ async fn a_fork_has_its_own_secret_and_its_snapshot_goes_with_the_last_copy() {
     let copy = gateway.attach(&original.post("/fork", json!({})).await.ok()["sandboxes"][0]["id"]);
     assert_eq!(copy.sh("cat /tmp/state").await, "prepared");
     assert_ne!(copy.sh("cat /.sandgate-e2b/secret").await, secret);
-    assert_eq!(gateway.count(&format!("SELECT COUNT(*) FROM sandboxes WHERE record LIKE '%{secret}%'")).await, 0);
+    assert_eq!(
+        gateway
+            .count(&format!("SELECT COUNT(*) FROM sandboxes WHERE record LIKE '%{secret}%'"))
+            .await,
+        0
+    );
 
     let snapshots = async || hosted.peer.count("SELECT COUNT(*) FROM snapshots").await;
-    assert_eq!((snapshots().await, gateway.get("/v1/snapshots").await.ok()["snapshots"].clone()), (1, json!([])));
+    assert_eq!(
+        (snapshots().await, gateway.get("/v1/snapshots").await.ok()["snapshots"].clone()),
+        (1, json!([]))
+    );
     copy.stop().await;
     eventually("the snapshot went", async || snapshots().await == 0).await;
 }
@@ -103,7 +115,11 @@ async fn the_agent_opens_no_link_without_its_secret() {
     let knock = r#"curl -so /dev/null -w '%{http_code}' --max-time 2 localhost:49970/link -H 'Connection: Upgrade' \
         -H 'Upgrade: websocket' -H 'Sec-WebSocket-Version: 13' -H 'Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA=='"#;
     let sandbox = sandbox(&gateway).await;
-    for (header, status) in [("", "401"), ("-H 'X-Sandgate-Secret: guess'", "401"), (r#"-H "X-Sandgate-Secret: $(cat /.sandgate-e2b/secret)""#, "101")] {
+    for (header, status) in [
+        ("", "401"),
+        ("-H 'X-Sandgate-Secret: guess'", "401"),
+        (r#"-H "X-Sandgate-Secret: $(cat /.sandgate-e2b/secret)""#, "101"),
+    ] {
         assert_eq!(sandbox.run(&format!("{knock} {header}")).await.stdout, status);
     }
 }
@@ -112,7 +128,10 @@ async fn the_agent_opens_no_link_without_its_secret() {
 async fn an_agent_that_is_killed_comes_back_and_repeats_nothing() {
     let (gateway, _hosted) = on_e2b("").await;
     let sandbox = gateway.sandbox_with(json!({"image": IMAGE, "env": {"A": "kept"}})).await;
-    sandbox.post("/exec", json!({"command": "echo x >>/tmp/n; kill -9 $PPID"})).await.problem(502, "outcome_unknown");
+    sandbox
+        .post("/exec", json!({"command": "echo x >>/tmp/n; kill -9 $PPID"}))
+        .await
+        .problem(502, "outcome_unknown");
     assert_eq!(sandbox.sh("cat /tmp/n; echo $A").await, "x\nkept");
 }
 
@@ -127,7 +146,17 @@ async fn four_hundred_commands_at_once_share_one_socket() {
         sandbox.write("/tmp/go", "").await.ok();
     };
     tokio::join!(join_all((0..400).map(|_| sandbox.sh(command))), release);
-    assert_eq!(hosted.habits.seen.lock().unwrap().iter().filter(|request| request.uri.path() == "/link").count(), 1);
+    assert_eq!(
+        hosted
+            .habits
+            .seen
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|request| request.uri.path() == "/link")
+            .count(),
+        1
+    );
 }
 
 #[tokio::test]
@@ -135,9 +164,19 @@ async fn two_deployments_on_one_account_leave_each_other_alone() {
     let (gateway, hosted) = on_e2b("").await;
     let sandbox = sandbox(&gateway).await;
     tokio::time::sleep(Duration::from_secs(2)).await;
-    let lists = || hosted.habits.seen.lock().unwrap().iter().filter(|request| request.uri.query().is_some_and(|query| query.contains("metadata"))).count();
+    let lists = || {
+        hosted
+            .habits
+            .seen
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|request| request.uri.query().is_some_and(|query| query.contains("metadata")))
+            .count()
+    };
     let lists_before = lists();
-    let _other = crate::harness::Gateway::builder().backends("").e2b("cloud", &hosted).start().await;
+    let _other =
+        crate::harness::Gateway::builder().backends("").e2b("cloud", &hosted).start().await;
     eventually("the other swept", async || lists() > lists_before).await;
     assert_eq!(sandbox.sh("sleep 1; echo ok").await, "ok");
 }

@@ -63,9 +63,15 @@ async fn the_doctor_tries_every_backend_and_gives_the_fix() {
 
     let file = gateway.folder().join("two.toml");
     let cloud = "kind = 'e2b'\napi_url = 'http://127.0.0.1:1'\nsandbox_url = 'http://127.0.0.1:1'\napi_key_env = 'UNSET_KEY'";
-    std::fs::write(&file, format!("[backends.cloud]\n{cloud}\n[backends.test]\nkind = 'local'")).unwrap();
+    std::fs::write(&file, format!("[backends.cloud]\n{cloud}\n[backends.test]\nkind = 'local'"))
+        .unwrap();
     let output = run(&gateway, &["doctor", "--config", file.to_str().unwrap()]);
     let findings = String::from_utf8(output.stdout).unwrap();
-    assert!(!output.status.success() && findings.contains("set UNSET_KEY") && findings.contains("ran a command"), "{findings}");
+    assert!(
+        !output.status.success()
+            && findings.contains("set UNSET_KEY")
+            && findings.contains("ran a command"),
+        "{findings}"
+    );
     assert_eq!(gateway.count("SELECT COUNT(*) FROM sandboxes WHERE check_at IS NOT NULL").await, 0);
 }

@@ -65,7 +65,8 @@ impl Builder {
 
     /// Adds an E2B backend after the others.
     pub fn e2b(self, name: &str, hosted: &Arc<Hosted>) -> Self {
-        let backends = format!("{}\n[backends.{name}]\nkind = 'e2b'\n{}", self.backends, hosted.settings());
+        let backends =
+            format!("{}\n[backends.{name}]\nkind = 'e2b'\n{}", self.backends, hosted.settings());
         Self { backends, hosted: Some(hosted.clone()), ..self }.env("E2B_API_KEY", "any")
     }
 

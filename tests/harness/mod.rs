@@ -30,7 +30,8 @@ pub fn backend() -> String {
 }
 
 pub fn image() -> String {
-    env::var("SANDGATE_TEST_IMAGE").unwrap_or_else(|_| if backend() == "e2b" { "template:host" } else { "host" }.into())
+    env::var("SANDGATE_TEST_IMAGE")
+        .unwrap_or_else(|_| if backend() == "e2b" { "template:host" } else { "host" }.into())
 }
 
 /// Waits until `holds`. The limit is far above any real wait, so that a busy machine fails no test.

@@ -141,7 +141,8 @@ impl TestImage {
 
     /// Offers it from a registry on loopback, and returns its name.
     pub fn publish(self, gateway: &Gateway) -> String {
-        let (repository, archive) = (format!("test-{:08x}", rand::random::<u32>()), gateway.folder().join("image.tar"));
+        let (repository, archive) =
+            (format!("test-{:08x}", rand::random::<u32>()), gateway.folder().join("image.tar"));
         write_archive(&archive, &repository, &[self]);
         super::registry::publish(&archive, &repository)
     }

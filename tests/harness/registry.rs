@@ -18,7 +18,8 @@ use super::{Value, serve_in_background};
 
 /// Blobs by digest, and manifests by repository too.
 static CONTENT: LazyLock<Mutex<HashMap<String, Vec<u8>>>> = LazyLock::new(Mutex::default);
-static ADDRESS: LazyLock<SocketAddr> = LazyLock::new(|| serve_in_background(Router::new().fallback(answer)));
+static ADDRESS: LazyLock<SocketAddr> =
+    LazyLock::new(|| serve_in_background(Router::new().fallback(answer)));
 
 /// Offers the image of an OCI archive, and returns its name.
 pub fn publish(archive: &Path, repository: &str) -> String {
@@ -26,7 +27,10 @@ pub fn publish(archive: &Path, repository: &str) -> String {
     for entry in tar::Archive::new(std::fs::File::open(archive).unwrap()).entries().unwrap() {
         let (mut entry, mut bytes) = (entry.unwrap(), Vec::new());
         entry.read_to_end(&mut bytes).unwrap();
-        content.insert(entry.path().unwrap().to_str().unwrap().replace("blobs/sha256/", "sha256:"), bytes);
+        content.insert(
+            entry.path().unwrap().to_str().unwrap().replace("blobs/sha256/", "sha256:"),
+            bytes,
+        );
     }
     let index: Value = serde_json::from_slice(&content["index.json"]).unwrap();
     let manifest = content[index["manifests"][0]["digest"].as_str().unwrap()].clone();

@@ -15,7 +15,10 @@ use futures::FutureExt;
 use hyper::{server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use sandgate_link::wire;
-use tokio::{io::{AsyncRead, AsyncWrite}, net::{UnixListener, UnixStream}};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{UnixListener, UnixStream},
+};
 
 use crate::{agent::Agent, routes};
 
@@ -62,7 +65,10 @@ impl Listener {
     }
 }
 
-pub(crate) async fn link(agent: &'static Agent, stream: impl AsyncRead + AsyncWrite + Unpin) -> hyper::Result<()> {
+pub(crate) async fn link(
+    agent: &'static Agent,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+) -> hyper::Result<()> {
     let service = service_fn(|request| routes::answer(agent, request).map(Ok::<_, Infallible>));
     http2::Builder::new(TokioExecutor::new())
         .initial_stream_window_size(wire::STREAM_WINDOW)

@@ -55,7 +55,9 @@ fn run() -> Result<(), Box<dyn Error>> {
 #[tokio::main(flavor = "current_thread")]
 async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
     let agent = if let Some(port) = options.port {
-        let Some(listener) = WebListener::open(port, &options.state_dir).await? else { return Ok(()) };
+        let Some(listener) = WebListener::open(port, &options.state_dir).await? else {
+            return Ok(());
+        };
         let agent = Agent::start(options)?;
         tokio::spawn(listener.serve(agent));
         agent

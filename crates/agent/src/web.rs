@@ -27,7 +27,9 @@ impl WebListener {
     /// `None` if the port is taken, as it is in a copy of a sandbox whose agent was copied along.
     pub(crate) async fn open(port: u16, state_dir: &Path) -> std::io::Result<Option<Self>> {
         match TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await {
-            Ok(socket) => Ok(Some(Self { socket, secret_file: state_dir.join(websocket::SECRET_FILE) })),
+            Ok(socket) => {
+                Ok(Some(Self { socket, secret_file: state_dir.join(websocket::SECRET_FILE) }))
+            }
             Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(None),
             Err(error) => Err(error),
         }
@@ -38,28 +40,36 @@ impl WebListener {
         let _ = writeln!(std::io::stdout(), "listening");
         loop {
             match self.socket.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(link(agent, stream, self.secret_file.clone()))),
+                Ok((stream, _)) => {
+                    drop(tokio::spawn(link(agent, stream, self.secret_file.clone())))
+                }
                 Err(_) => tokio::time::sleep(listener::PAUSE_AFTER_FAILED_ACCEPT).await,
             }
         }
     }
 }
 
-#[expect(clippy::result_large_err, reason = "the library sets the type of a refusal")]
-async fn link(agent: &'static Agent, stream: TcpStream, secret_file: PathBuf) -> Result<(), Box<dyn Error + Send + Sync>> {
+async fn link(
+    agent: &'static Agent,
+    stream: TcpStream,
+    secret_file: PathBuf,
+) -> Result<(), Box<dyn Error + Send + Sync>> {
     stream.set_nodelay(true)?;
     let check = |request: &Request, accepted| {
         // Read each time, so that a copied agent obeys the copy's secret and not the original's.
         let secret = fs::read(&secret_file).unwrap_or_default();
         let offered = request.headers().get(websocket::SECRET_HEADER).map(|value| value.as_bytes());
-        if !secret.is_empty() && offered.is_some_and(|offered| constant_time_eq::constant_time_eq(offered, &secret)) {
+        if !secret.is_empty()
+            && offered.is_some_and(|offered| constant_time_eq::constant_time_eq(offered, &secret))
+        {
             return Ok(accepted);
         }
         let mut refusal = ErrorResponse::new(None);
         *refusal.status_mut() = StatusCode::UNAUTHORIZED;
         Err(refusal)
     };
-    let handshake = tokio_tungstenite::accept_hdr_async_with_config(stream, check, Some(websocket::config()));
+    let handshake =
+        tokio_tungstenite::accept_hdr_async_with_config(stream, check, Some(websocket::config()));
     let socket = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await??;
     Ok(listener::link(agent, websocket::bytes(socket, ())).await?)
 }

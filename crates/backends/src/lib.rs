@@ -6,17 +6,17 @@
 mod backend;
 pub mod e2b;
 mod error;
-mod registry;
-mod turns;
 pub mod kubernetes;
 pub mod local;
+mod registry;
+mod turns;
 
 pub use backend::{
     Backend, Capabilities, Connection, Context, Created, Health, Launch, Machine, Progress, Source,
     Stream,
 };
-pub use turns::Turns;
 pub use error::{BackendError, ErrorKind};
+pub use turns::Turns;
 
 /// The agent, as one static executable for this architecture.
 pub static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));

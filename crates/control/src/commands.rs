@@ -129,7 +129,8 @@ impl Handle {
     /// The id under which the agent runs something once. It is this sandbox's own, since a fork may
     /// remember the original's results.
     pub(crate) fn once(&self, idempotency_key: Option<&str>) -> Once {
-        let id = idempotency_key.map_or_else(rand::random, |key| digest(&(&self.sandbox().id, key)));
+        let id =
+            idempotency_key.map_or_else(rand::random, |key| digest(&(&self.sandbox().id, key)));
         Once { id, chosen_by_caller: idempotency_key.is_some(), first_sent: None }
     }
 }

@@ -67,7 +67,9 @@ impl Handle {
     /// Kills the session's program, if it has one.
     pub(crate) async fn hang_up(&self, session: &str) -> Result<()> {
         let process = Selector::Tag(tag(session));
-        self.if_found(SignalProcess { once: self.once(None), process, signal: SIGKILL }).await.map(drop)
+        self.if_found(SignalProcess { once: self.once(None), process, signal: SIGKILL })
+            .await
+            .map(drop)
     }
 
     /// Returns the program, and where its answer begins.

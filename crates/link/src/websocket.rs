@@ -18,11 +18,17 @@ pub const SECRET_FILE: &str = "secret";
 
 pub fn config() -> WebSocketConfig {
     let limit = Some(4 * crate::wire::FRAME_SIZE as usize);
-    WebSocketConfig::default().read_buffer_size(32 << 10).max_message_size(limit).max_frame_size(limit)
+    WebSocketConfig::default()
+        .read_buffer_size(32 << 10)
+        .max_message_size(limit)
+        .max_frame_size(limit)
 }
 
 /// The socket's binary messages as one stream of bytes. `companion` is dropped with it.
-pub fn bytes<S, C>(socket: WebSocketStream<S>, companion: C) -> impl AsyncRead + AsyncWrite + Send + Unpin
+pub fn bytes<S, C>(
+    socket: WebSocketStream<S>,
+    companion: C,
+) -> impl AsyncRead + AsyncWrite + Send + Unpin
 where
     S: AsyncRead + AsyncWrite + Send + Unpin,
     C: Send + Unpin,
@@ -32,6 +38,8 @@ where
         let _ = &companion;
         if message.is_binary() { message.into_data() } else { Bytes::new() }
     });
-    let outgoing = sink.sink_map_err(io::Error::other).with(|bytes| ready(io::Result::Ok(Message::Binary(bytes))));
+    let outgoing = sink
+        .sink_map_err(io::Error::other)
+        .with(|bytes| ready(io::Result::Ok(Message::Binary(bytes))));
     tokio::io::join(StreamReader::new(incoming), SinkWriter::new(CopyToBytes::new(outgoing)))
 }

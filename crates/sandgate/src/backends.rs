@@ -89,7 +89,9 @@ impl BackendConfig {
                 Box::new(KubernetesBackend::new(*config.clone(), context).await?),
                 Price::SELF_HOSTED,
             ),
-            OwnConfig::E2b(config) => (Box::new(E2bBackend::new(config.clone(), &context)?), Price::E2B),
+            OwnConfig::E2b(config) => {
+                (Box::new(E2bBackend::new(config.clone(), &context)?), Price::E2B)
+            }
         };
         let price = self.price.unwrap_or(list_price);
         let mut site = Site::new(name, self.kind.name(), price, &self.settings, backend);

@@ -77,7 +77,8 @@ impl Config {
     pub(crate) fn split_by_backend(self) -> impl Iterator<Item = (String, Self)> {
         let Self { backends, images, sandboxes, .. } = self;
         backends.into_iter().map(move |(name, backend)| {
-            let (backends, images, sandboxes) = ([(name.clone(), backend)].into(), images.clone(), sandboxes.clone());
+            let (backends, images, sandboxes) =
+                ([(name.clone(), backend)].into(), images.clone(), sandboxes.clone());
             (name, Self { backends, images, sandboxes, ..Self::default() })
         })
     }

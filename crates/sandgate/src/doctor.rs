@@ -23,7 +23,12 @@ struct Findings {
 }
 
 impl Findings {
-    fn check<T>(&mut self, subject: &str, outcome: Result<T>, when_well: impl FnOnce(&T) -> String) -> Option<T> {
+    fn check<T>(
+        &mut self,
+        subject: &str,
+        outcome: Result<T>,
+        when_well: impl FnOnce(&T) -> String,
+    ) -> Option<T> {
         match &outcome {
             Ok(value) => println!("ok    {subject}: {}", when_well(value)),
             Err(error) => println!("FAIL  {subject}: {error:#}"),
@@ -41,27 +46,32 @@ impl Doctor {
     }
 
     async fn examine(&self, findings: &mut Findings) -> Option<()> {
-        let config = findings.check("configuration", self.options.read_config(), |_| "valid".into());
+        let config =
+            findings.check("configuration", self.options.read_config(), |_| "valid".into());
         let database = self.options.storage.open().await;
         let (store, _) = findings.check("database", database, |(_, name)| name.clone())?;
 
         // One at a time, so that a backend that cannot be set up hides nothing about the others.
         for (name, config) in config?.split_by_backend() {
-            let (subject, key) = (format!("backend {name}"), format!("{:032x}", rand::random::<u128>()));
+            let (subject, key) =
+                (format!("backend {name}"), format!("{:032x}", rand::random::<u128>()));
             let access = Access { admin_key: Some(key.clone()), ..Access::default() };
             let reached = async {
                 let control = config.control(&self.options.storage, store.clone(), access).await?;
                 control.site(&name)?.check().await?;
                 Ok(control)
             };
-            let Some(control) = findings.check(&subject, reached.await, |_| "reached, with the rights it needs".into()) else {
+            let Some(control) = findings
+                .check(&subject, reached.await, |_| "reached, with the rights it needs".into())
+            else {
                 continue;
             };
             let site = &control.sites()[0];
             for limitation in &site.capabilities.limitations {
                 println!("warn  {subject}: {limitation}");
             }
-            if let Some(image) = self.image.as_deref().or((site.kind == "local").then_some("host")) {
+            if let Some(image) = self.image.as_deref().or((site.kind == "local").then_some("host"))
+            {
                 let trial = try_a_sandbox(&control, &key, site, image).await;
                 findings.check(&subject, trial, |()| format!("ran a command in `{image}`"));
             }
@@ -93,6 +103,10 @@ async fn try_a_sandbox(control: &Arc<Control>, key: &str, site: &Site, image: &s
     let outcome = async { control.handle(&caller, &id).await?.execute(command).await }.await;
     let stopped = control.stop(&caller, &id).await;
     let outcome = outcome?;
-    ensure!(outcome.stdout == "ok\n", "`echo ok` failed: {}", String::from_utf8_lossy(&outcome.stderr));
+    ensure!(
+        outcome.stdout == "ok\n",
+        "`echo ok` failed: {}",
+        String::from_utf8_lossy(&outcome.stderr)
+    );
     stopped.map(drop).context("its sandbox could not be stopped")
 }

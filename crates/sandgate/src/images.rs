@@ -62,14 +62,19 @@ impl Images {
                 Ok(remove_imported_image(&storage.make_data_dir()?, &name).await?)
             }
             Self::Prepare { file, jobs, cpus, memory, options } => {
- let size = StartRequest { cpus, memory, ..StartRequest::default() };
- prepare_all(&file, jobs.into(), &size, &options).await
- }
+                let size = StartRequest { cpus, memory, ..StartRequest::default() };
+                prepare_all(&file, jobs.into(), &size, &options).await
+            }
         }
     }
 }
 
-async fn prepare_all(file: &Path, jobs: usize, size: &StartRequest, options: &Options) -> Result<()> {
+async fn prepare_all(
+    file: &Path,
+    jobs: usize,
+    size: &StartRequest,
+    options: &Options,
+) -> Result<()> {
     let list =
         fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
     let images = listed(&list);
@@ -95,7 +100,12 @@ async fn prepare_all(file: &Path, jobs: usize, size: &StartRequest, options: &Op
     Ok(())
 }
 
-async fn prepare(control: &Control, site: &Site, reference: &str, size: &StartRequest) -> sandgate_control::Result<()> {
+async fn prepare(
+    control: &Control,
+    site: &Site,
+    reference: &str,
+    size: &StartRequest,
+) -> sandgate_control::Result<()> {
     let (progress, mut messages) = watch::channel(String::new());
     let image = Image { reference: reference.to_owned(), ..Image::default() };
     let mut preparing = std::pin::pin!(control.prepare_image(site, image, size, &progress));

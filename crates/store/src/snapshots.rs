@@ -6,21 +6,24 @@ use crate::{Result, Store, parse_all};
 
 impl Store {
     pub async fn insert_snapshot(&self, snapshot: &Snapshot) -> Result<()> {
-        sqlx::query("INSERT INTO snapshots (id, owner, created_at, record) VALUES ($1, $2, $3, $4)")
-            .bind(snapshot.id.as_str())
-            .bind(&snapshot.owner)
-            .bind(snapshot.created_at.as_millisecond())
-            .bind(serde_json::to_string(snapshot)?)
-            .execute(&self.writes)
-            .await?;
+        sqlx::query(
+            "INSERT INTO snapshots (id, owner, created_at, record) VALUES ($1, $2, $3, $4)",
+        )
+        .bind(snapshot.id.as_str())
+        .bind(&snapshot.owner)
+        .bind(snapshot.created_at.as_millisecond())
+        .bind(serde_json::to_string(snapshot)?)
+        .execute(&self.writes)
+        .await?;
         Ok(())
     }
 
     pub async fn snapshot(&self, id: &SnapshotId) -> Result<Option<Snapshot>> {
-        let records = sqlx::query_scalar("SELECT record FROM snapshots WHERE id = $1 AND deleted = 0")
-            .bind(id.as_str())
-            .fetch_all(&self.reads)
-            .await?;
+        let records =
+            sqlx::query_scalar("SELECT record FROM snapshots WHERE id = $1 AND deleted = 0")
+                .bind(id.as_str())
+                .fetch_all(&self.reads)
+                .await?;
         Ok(parse_all(&records)?.pop())
     }
 
@@ -37,7 +40,10 @@ impl Store {
 
     /// From then on only [`Store::deleted_snapshots`] finds it.
     pub async fn mark_snapshot_deleted(&self, id: &SnapshotId) -> Result<()> {
-        sqlx::query("UPDATE snapshots SET deleted = 1 WHERE id = $1").bind(id.as_str()).execute(&self.writes).await?;
+        sqlx::query("UPDATE snapshots SET deleted = 1 WHERE id = $1")
+            .bind(id.as_str())
+            .execute(&self.writes)
+            .await?;
         Ok(())
     }
 

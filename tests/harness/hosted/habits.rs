@@ -76,7 +76,9 @@ impl Habits {
     /// Cuts every WebSocket into a sandbox, or into all.
     pub fn drop_links(&self, only: Option<&str>) {
         let mut sandboxes = self.sandboxes.lock().unwrap();
-        for (_, sandbox) in sandboxes.iter_mut().filter(|(id, _)| only.is_none_or(|only| only == *id)) {
+        for (_, sandbox) in
+            sandboxes.iter_mut().filter(|(id, _)| only.is_none_or(|only| only == *id))
+        {
             std::mem::take(&mut sandbox.links).cancel();
         }
     }
@@ -111,8 +113,18 @@ impl Habits {
         }
         let (made, now) = (reply.json::<Value>().await.unwrap(), Instant::now());
         let template = body["templateID"].as_str().unwrap().to_owned();
-        let sandbox = Sandbox { template, created: now, run_began: now, links: Default::default(), written: HashSet::new() };
-        self.sandboxes.lock().unwrap().entry(made["sandboxID"].as_str().unwrap().into()).or_insert(sandbox);
+        let sandbox = Sandbox {
+            template,
+            created: now,
+            run_began: now,
+            links: Default::default(),
+            written: HashSet::new(),
+        };
+        self.sandboxes
+            .lock()
+            .unwrap()
+            .entry(made["sandboxID"].as_str().unwrap().into())
+            .or_insert(sandbox);
         let unlucky = self.flaky.load(Relaxed) && CREATES.fetch_add(1, Relaxed) % 4 == 1;
         match unlucky || self.loses_next_create.swap(false, Relaxed) {
             true => (StatusCode::GATEWAY_TIMEOUT, "upstream request timeout").into_response(),
@@ -122,7 +134,8 @@ impl Habits {
 
     async fn list(&self, request: &Seen) -> Response {
         let reply = self.forward(request).await;
-        let next = reply.headers().get("x-next-token").map(|token| [("x-next-token", token.clone())]);
+        let next =
+            reply.headers().get("x-next-token").map(|token| [("x-next-token", token.clone())]);
         let mut listed: Vec<Value> = reply.json().await.unwrap();
         let shows = |sandbox: &mut Sandbox| sandbox.created.elapsed() > LIST_LAG;
         listed.retain(|item| self.with(item["sandboxID"].as_str().unwrap(), shows) == Some(true));
@@ -132,7 +145,10 @@ impl Habits {
     async fn api(&self, mut request: Seen) -> Response {
         match API_REQUESTS.fetch_add(1, Relaxed) % 23 {
             _ if !self.flaky.load(Relaxed) => {}
-            3 => return ([(header::RETRY_AFTER, "1")], refusal(429, "Rate limit exceeded")).into_response(),
+            3 => {
+                return ([(header::RETRY_AFTER, "1")], refusal(429, "Rate limit exceeded"))
+                    .into_response();
+            }
             9 | 16 => return (StatusCode::TOO_MANY_REQUESTS, "<html>429</html>").into_response(),
             _ => {}
         }
@@ -142,23 +158,34 @@ impl Habits {
             ("POST", ["v2", "sandboxes"]) => return self.create(request, &body).await,
             ("GET", ["v2", "sandboxes"]) => return self.list(&request).await,
             ("POST", ["sandboxes", id, "timeout"]) => {
-                let ran = self.with(id, |sandbox| sandbox.run_began.elapsed().as_secs_f64()).unwrap_or_default();
+                let ran = self
+                    .with(id, |sandbox| sandbox.run_began.elapsed().as_secs_f64())
+                    .unwrap_or_default();
                 let left = (self.max_run_s.load(Relaxed) as f64 - ran).max(0.01);
-                request.body = json!({"timeout": body["timeout"].as_f64().unwrap().min(left)}).to_string().into();
+                request.body = json!({"timeout": body["timeout"].as_f64().unwrap().min(left)})
+                    .to_string()
+                    .into();
             }
             ("POST", ["sandboxes", id, "pause" | "snapshots"]) => {
                 let reply = self.forward(&request).await;
                 self.drop_links(Some(id));
                 return passed_on(reply);
             }
-            ("POST", ["v2", "sandboxes", id, "connect"]) => drop(self.with(id, |sandbox| sandbox.run_began = Instant::now())),
+            ("POST", ["v2", "sandboxes", id, "connect"]) => {
+                self.with(id, |sandbox| sandbox.run_began = Instant::now());
+            }
             ("DELETE", ["sandboxes", id]) => drop(self.sandboxes.lock().unwrap().remove(*id)),
-            ("DELETE", ["templates", name]) if self.sandboxes.lock().unwrap().values().any(|made| made.template == *name) => {
+            ("DELETE", ["templates", name])
+                if self.sandboxes.lock().unwrap().values().any(|made| made.template == *name) =>
+            {
                 return refusal(400, "cannot delete a template that sandboxes use");
             }
             ("GET", ["templates", _, "builds", _, "status"]) if self.fails_builds.load(Relaxed) => {
                 let reason = json!({"message": "unsupported base image: no /etc/os-release"});
-                return Json(json!({"status": "error", "logs": [], "logEntries": [], "reason": reason})).into_response();
+                return Json(
+                    json!({"status": "error", "logs": [], "logEntries": [], "reason": reason}),
+                )
+                .into_response();
             }
             _ => {}
         }
@@ -168,16 +195,27 @@ impl Habits {
     /// The kernel's `protected_regular` stops envd from opening a user's file in a sticky folder.
     fn refuses_upload(&self, id: &str, request: &Seen) -> bool {
         let query = request.uri.query().unwrap_or_default();
-        let is_in_tmp = request.method == Method::POST && request.uri.path() == "/files" && query.contains("path=%2Ftmp%2F");
-        is_in_tmp && self.with(id, |sandbox| !sandbox.written.insert(query.to_owned())) == Some(true)
+        let is_in_tmp = request.method == Method::POST
+            && request.uri.path() == "/files"
+            && query.contains("path=%2Ftmp%2F");
+        is_in_tmp
+            && self.with(id, |sandbox| !sandbox.written.insert(query.to_owned())) == Some(true)
     }
 }
 
 pub(super) async fn answer(State(habits): State<Arc<Habits>>, mut request: Request) -> Response {
     let upgrade = hyper::upgrade::on(&mut request);
     let (head, body) = request.into_parts();
-    let request = Seen { method: head.method, uri: head.uri, headers: head.headers, body: to_bytes(body, usize::MAX).await.unwrap() };
-    habits.seen.lock().unwrap().push(Seen { body: Bytes::copy_from_slice(&request.body[..request.body.len().min(1 << 16)]), ..request.clone() });
+    let request = Seen {
+        method: head.method,
+        uri: head.uri,
+        headers: head.headers,
+        body: to_bytes(body, usize::MAX).await.unwrap(),
+    };
+    habits.seen.lock().unwrap().push(Seen {
+        body: Bytes::copy_from_slice(&request.body[..request.body.len().min(1 << 16)]),
+        ..request.clone()
+    });
 
     let Some(id) = request.headers.get("e2b-sandbox-id").map(|id| id.to_str().unwrap()) else {
         return habits.api(request).await;
@@ -199,9 +237,11 @@ pub(super) async fn answer(State(habits): State<Arc<Habits>>, mut request: Reque
 }
 
 fn passed_on(reply: reqwest::Response) -> Response {
-    (reply.status(), reply.headers().clone(), Body::from_stream(reply.bytes_stream())).into_response()
+    (reply.status(), reply.headers().clone(), Body::from_stream(reply.bytes_stream()))
+        .into_response()
 }
 
 fn refusal(code: u16, message: &str) -> Response {
-    (StatusCode::from_u16(code).unwrap(), Json(json!({"code": code, "message": message}))).into_response()
+    (StatusCode::from_u16(code).unwrap(), Json(json!({"code": code, "message": message})))
+        .into_response()
 }

@@ -23,7 +23,8 @@ impl Hosted {
     pub async fn start() -> Arc<Self> {
         let peer = Box::pin(Gateway::builder().backends(PEER).start()).await;
         let habits = Arc::new(Habits::new(&peer.url));
-        let address = serve_in_background(Router::new().fallback(habits::answer).with_state(habits.clone()));
+        let address =
+            serve_in_background(Router::new().fallback(habits::answer).with_state(habits.clone()));
         Arc::new(Self { url: format!("http://{address}"), habits, peer })
     }
 

@@ -25,7 +25,9 @@ pub(super) fn id_in(handle: &str) -> &str {
 impl Access {
     /// From the answer to a create or a connect.
     pub(super) fn new(remote: &Remote) -> Result<Self> {
-        let missing = || BackendError::permanent("E2B gave no access token, so anybody could use the sandbox");
+        let missing = || {
+            BackendError::permanent("E2B gave no access token, so anybody could use the sandbox")
+        };
         Ok(Self {
             id: remote.id.clone(),
             envd_token: remote.envd_access_token.clone().ok_or_else(missing)?,
@@ -41,13 +43,16 @@ impl Access {
             let (key, nonce) = access.sealing_key()?;
             String::from_utf8(key.open_in_place(nonce, Aad::empty(), &mut sealed).ok()?.into()).ok()
         };
-        let traffic_token = unseal().ok_or_else(|| BackendError::permanent("E2B has changed the sandbox's token"))?;
+        let traffic_token = unseal()
+            .ok_or_else(|| BackendError::permanent("E2B has changed the sandbox's token"))?;
         Ok(Self { traffic_token, ..access })
     }
 
     pub(super) fn handle(&self) -> String {
         let mut sealed = self.traffic_token.clone().into_bytes();
-        let done = self.sealing_key().and_then(|(key, nonce)| key.seal_in_place_append_tag(nonce, Aad::empty(), &mut sealed).ok());
+        let done = self.sealing_key().and_then(|(key, nonce)| {
+            key.seal_in_place_append_tag(nonce, Aad::empty(), &mut sealed).ok()
+        });
         format!("{}/{}", self.id, done.map(|()| hex::encode(sealed)).unwrap_or_default())
     }
 

@@ -45,7 +45,8 @@ impl Proxy {
         match self.open_socket(access).await {
             // E2B's words for a port that nothing listens on, and the agent's refusal of the secret.
             Err(Fault { status, error })
-                if error.message.contains("port is not open") || status == Some(StatusCode::UNAUTHORIZED) =>
+                if error.message.contains("port is not open")
+                    || status == Some(StatusCode::UNAUTHORIZED) =>
             {
                 self.launch(access).await?;
                 Ok(self.open_socket(access).await?)
@@ -58,7 +59,9 @@ impl Proxy {
     pub(super) async fn launch(&self, access: &Access) -> Result<()> {
         // Under a fresh name, since a program that runs cannot be written to.
         let uploaded = format!("{STATE_DIR}/agent-{:08x}", rand::random::<u32>());
-        let packed = tokio::task::spawn_blocking(|| PACKED_AGENT.clone()).await.map_err(BackendError::permanent)?;
+        let packed = tokio::task::spawn_blocking(|| PACKED_AGENT.clone())
+            .await
+            .map_err(BackendError::permanent)?;
         let upload = self
             .envd(access, &["files"])
             .query(&[("path", uploaded.as_str()), ("username", "root")])
@@ -66,7 +69,8 @@ impl Proxy {
             .header(header::CONTENT_ENCODING, "gzip");
         send(upload.body(packed)).await?;
 
-        let args = ["-c", include_str!("launch.sh"), "sh", STATE_DIR, &uploaded, &AGENT_PORT.to_string()];
+        let args =
+            ["-c", include_str!("launch.sh"), "sh", STATE_DIR, &uploaded, &AGENT_PORT.to_string()];
         let process = json!({"cmd": "/bin/sh", "args": args, "envs": {"SANDGATE_SECRET": access.agent_secret()}});
         let message = json!({"process": process, "stdin": false}).to_string();
         // Without `Connect-Timeout-Ms` the process has no deadline, and it outlives this request.
@@ -90,7 +94,8 @@ impl Proxy {
             .header(header::SEC_WEBSOCKET_VERSION, "13")
             .header(header::SEC_WEBSOCKET_KEY, generate_key());
         let upgraded = send(request).await?.upgrade().await.map_err(http::unanswered)?;
-        Ok(WebSocketStream::from_raw_socket(upgraded, Role::Client, Some(websocket::config())).await)
+        Ok(WebSocketStream::from_raw_socket(upgraded, Role::Client, Some(websocket::config()))
+            .await)
     }
 
     fn envd(&self, access: &Access, path: &[&str]) -> RequestBuilder {
@@ -99,7 +104,10 @@ impl Proxy {
     }
 
     fn request(&self, access: &Access, port: u16, method: Method, path: &[&str]) -> RequestBuilder {
-        self.0.request(method, path).header("e2b-sandbox-id", &access.id).header("e2b-sandbox-port", port)
+        self.0
+            .request(method, path)
+            .header("e2b-sandbox-id", &access.id)
+            .header("e2b-sandbox-port", port)
     }
 }
 
@@ -107,7 +115,8 @@ impl Proxy {
 async fn await_listening(response: reqwest::Response) -> Result<()> {
     use base64::prelude::{BASE64_STANDARD, Engine};
 
-    let mut frames = StreamReader::new(response.bytes_stream().map_err(std::io::Error::other)).take(MAX_START_OUTPUT);
+    let mut frames = StreamReader::new(response.bytes_stream().map_err(std::io::Error::other))
+        .take(MAX_START_OUTPUT);
     let mut next_frame = async || -> std::io::Result<Value> {
         let (_flags, length) = (frames.read_u8().await?, frames.read_u32().await?);
         let mut json = Vec::new();
@@ -116,18 +125,27 @@ async fn await_listening(response: reqwest::Response) -> Result<()> {
     };
     let mut complaint = Vec::new();
     loop {
-        let broken = |cause| BackendError::undetermined(format_args!("the agent's start broke off: {cause}"));
+        let broken = |cause| {
+            BackendError::undetermined(format_args!("the agent's start broke off: {cause}"))
+        };
         let frame = next_frame().await.map_err(broken)?;
         let (data, end) = (&frame["event"]["data"], &frame["event"]["end"]);
-        complaint.extend(BASE64_STANDARD.decode(data["stderr"].as_str().unwrap_or_default()).unwrap_or_default());
+        complaint.extend(
+            BASE64_STANDARD.decode(data["stderr"].as_str().unwrap_or_default()).unwrap_or_default(),
+        );
         complaint.extend(frame["error"]["message"].as_str().unwrap_or_default().bytes());
         // An exit status of 0 is left out, and means that an agent had the port already.
-        if data["stdout"].is_string() || (end.is_object() && end["exitCode"].as_i64().unwrap_or(0) == 0) {
+        if data["stdout"].is_string()
+            || (end.is_object() && end["exitCode"].as_i64().unwrap_or(0) == 0)
+        {
             return Ok(());
         }
         if end.is_object() || frame["event"].is_null() {
             let complaint = String::from_utf8_lossy(&complaint);
-            return Err(BackendError::permanent(format_args!("the agent did not start: {:.500}", complaint.trim())));
+            return Err(BackendError::permanent(format_args!(
+                "the agent did not start: {:.500}",
+                complaint.trim()
+            )));
         }
     }
 }

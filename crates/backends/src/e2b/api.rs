@@ -47,19 +47,30 @@ impl Remote {
 
 impl Api {
     pub(super) fn new(endpoint: Endpoint, key: String, creates_per_second: NonZeroU32) -> Self {
-        let mut pace = tokio::time::interval((Duration::from_secs(1) / creates_per_second.get()).max(Duration::from_micros(1)));
+        let mut pace = tokio::time::interval(
+            (Duration::from_secs(1) / creates_per_second.get()).max(Duration::from_micros(1)),
+        );
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self { endpoint, key, create_pace: pace.into() }
     }
 
     pub(super) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
-        self.endpoint.request(method, path).header("x-api-key", &self.key).timeout(http::REQUEST_TIMEOUT)
+        self.endpoint
+            .request(method, path)
+            .header("x-api-key", &self.key)
+            .timeout(http::REQUEST_TIMEOUT)
     }
 
     /// `None` if there is no such template.
-    pub(super) async fn create(&self, body: &Value, idempotency_key: &str) -> Result<Option<Remote>> {
+    pub(super) async fn create(
+        &self,
+        body: &Value,
+        idempotency_key: &str,
+    ) -> Result<Option<Remote>> {
         self.create_pace.lock().await.tick().await;
-        let request = self.request(Method::POST, &["v2", "sandboxes"]).header("idempotency-key", idempotency_key);
+        let request = self
+            .request(Method::POST, &["v2", "sandboxes"])
+            .header("idempotency-key", idempotency_key);
         remote(request.json(body)).await
     }
 
@@ -69,17 +80,30 @@ impl Api {
 
     /// Wakes a paused sandbox, so it is no probe.
     pub(super) async fn connect(&self, id: &str, timeout: u64) -> Result<Option<Remote>> {
-        remote(self.request(Method::POST, &["v2", "sandboxes", id, "connect"]).json(&json!({"timeout": timeout}))).await
+        remote(
+            self.request(Method::POST, &["v2", "sandboxes", id, "connect"])
+                .json(&json!({"timeout": timeout})),
+        )
+        .await
     }
 
     /// The labels must need no escaping, of which E2B would undo three rounds.
     pub(super) async fn list(&self, labels: &[(&str, &str)]) -> Result<Vec<Remote>> {
-        let metadata = Vec::from_iter(labels.iter().map(|(name, value)| format!("{name}={value}"))).join("&");
+        let metadata =
+            Vec::from_iter(labels.iter().map(|(name, value)| format!("{name}={value}"))).join("&");
         let (mut all, mut next) = (Vec::new(), None::<String>);
         loop {
-            let query = [("metadata", Some(&*metadata)), ("state", Some("running,paused")), ("nextToken", next.as_deref())];
+            let query = [
+                ("metadata", Some(&*metadata)),
+                ("state", Some("running,paused")),
+                ("nextToken", next.as_deref()),
+            ];
             let page = send(self.request(Method::GET, &["v2", "sandboxes"]).query(&query)).await?;
-            next = page.headers().get("x-next-token").and_then(|token| token.to_str().ok()).map(String::from);
+            next = page
+                .headers()
+                .get("x-next-token")
+                .and_then(|token| token.to_str().ok())
+                .map(String::from);
             all.extend(http::json::<Vec<Remote>>(page).await?);
             if next.as_ref().is_none_or(String::is_empty) {
                 return Ok(all);
@@ -93,7 +117,11 @@ impl Api {
 
     /// E2B cuts it to the plan's longest run, without saying so.
     pub(super) async fn set_timeout(&self, id: &str, timeout: u64) -> Result<()> {
-        send(self.request(Method::POST, &["sandboxes", id, "timeout"]).json(&json!({"timeout": timeout}))).await?;
+        send(
+            self.request(Method::POST, &["sandboxes", id, "timeout"])
+                .json(&json!({"timeout": timeout})),
+        )
+        .await?;
         Ok(())
     }
 
@@ -113,14 +141,18 @@ impl Api {
             #[serde(rename = "snapshotID")]
             id: String,
         }
-        let request = self.request(Method::POST, &["sandboxes", id, "snapshots"]).header("idempotency-key", idempotency_key);
+        let request = self
+            .request(Method::POST, &["sandboxes", id, "snapshots"])
+            .header("idempotency-key", idempotency_key);
         Ok(http::json::<Taken>(send(request.json(&json!({}))).await?).await?.id)
     }
 
     pub(super) async fn delete_template(&self, name: &str) -> Result<()> {
         match send(self.request(Method::DELETE, &["templates", name])).await {
             // So E2B answers for as long as a sandbox that came from it lives.
-            Err(Fault { status: Some(StatusCode::BAD_REQUEST), error }) => Err(BackendError::retryable(error)),
+            Err(Fault { status: Some(StatusCode::BAD_REQUEST), error }) => {
+                Err(BackendError::retryable(error))
+            }
             other => found(other).map(drop),
         }
     }

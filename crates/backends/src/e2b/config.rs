@@ -53,19 +53,28 @@ impl E2bConfig {
     pub(super) fn urls(&self) -> Result<[Url; 2]> {
         let parse = |setting, text: &str| {
             let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-            url.ok_or_else(|| BackendError::permanent(format_args!("{setting} must begin with https:// or http://")))
+            url.ok_or_else(|| {
+                BackendError::permanent(format_args!(
+                    "{setting} must begin with https:// or http://"
+                ))
+            })
         };
         let (api, sandbox) = match (self.api_url.as_deref(), self.sandbox_url.as_deref()) {
             (None, None) => ("https://api.e2b.app", "https://sandbox.e2b.app"),
             (Some(api), Some(sandbox)) => (api, sandbox),
-            _ => return Err(BackendError::permanent("give both api_url and sandbox_url, or neither")),
+            _ => {
+                return Err(BackendError::permanent(
+                    "give both api_url and sandbox_url, or neither",
+                ));
+            }
         };
         Ok([parse("api_url", api)?, parse("sandbox_url", sandbox)?])
     }
 
     pub(super) fn api_key(&self) -> Result<String> {
         let key = std::env::var(&self.api_key_env).unwrap_or_default().trim().to_owned();
-        let missing = || BackendError::permanent(format_args!("set {} to an E2B API key", self.api_key_env));
+        let missing =
+            || BackendError::permanent(format_args!("set {} to an E2B API key", self.api_key_env));
         Some(key).filter(|key| !key.is_empty()).ok_or_else(missing)
     }
 

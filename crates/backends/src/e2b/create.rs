@@ -4,7 +4,10 @@ use sandgate_model::{ByteSize, PullPolicy, Resources};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::{BACKEND_LABEL, E2bBackend, MACHINE_LABEL, Result, access::Access, api::Remote, templates::Template};
+use super::{
+    BACKEND_LABEL, E2bBackend, MACHINE_LABEL, Result, access::Access, api::Remote,
+    templates::Template,
+};
 use crate::{BackendError, ErrorKind, Launch, Progress, Source};
 
 /// A sandbox's first timeout, in seconds. A second sandbox from a lost answer never gets a link, and so ends then.
@@ -22,7 +25,9 @@ impl E2bBackend {
         if asked.gpus > 0 {
             Err(BackendError::permanent("E2B has no GPUs"))
         } else if cpus > max_cpus || memory > max_memory {
-            Err(BackendError::permanent(format_args!("the E2B plan allows {max_cpus} vCPUs and {max_memory} at most")))
+            Err(BackendError::permanent(format_args!(
+                "the E2B plan allows {max_cpus} vCPUs and {max_memory} at most"
+            )))
         } else {
             Ok(Resources { millicpus: cpus * 1000, memory, ..Resources::default() })
         }
@@ -31,30 +36,49 @@ impl E2bBackend {
     pub(super) fn template_for(&self, launch: &Launch) -> Result<Template> {
         match &launch.source {
             Source::Snapshot(name) => Ok(Template::Existing(name.clone())),
-            Source::Image(image) => Template::of(image, launch.owner.as_deref(), &self.size_for(&launch.spec.resources)?),
+            Source::Image(image) => Template::of(
+                image,
+                launch.owner.as_deref(),
+                &self.size_for(&launch.spec.resources)?,
+            ),
         }
     }
 
     /// Tries the template first, so that one that is there costs no extra request.
-    pub(super) async fn make(&self, launch: &Launch, template: &Template, progress: &Progress) -> Result<Remote> {
-        let absent = || BackendError::permanent(format_args!("E2B has no template `{}`", template.name()));
+    pub(super) async fn make(
+        &self,
+        launch: &Launch,
+        template: &Template,
+        progress: &Progress,
+    ) -> Result<Remote> {
+        let absent =
+            || BackendError::permanent(format_args!("E2B has no template `{}`", template.name()));
         let Template::Built(recipe) = template else {
             return self.make_from(launch, template, 0).await?.ok_or_else(absent);
         };
-        let must_build = recipe.image.pull == PullPolicy::Always || self.templates.is_building(&recipe.name);
+        let must_build =
+            recipe.image.pull == PullPolicy::Always || self.templates.is_building(&recipe.name);
         if !must_build && let Some(remote) = self.make_from(launch, template, 0).await? {
             self.templates.note_ready(&recipe.name);
             return Ok(remote);
         }
         if recipe.image.pull == PullPolicy::Never {
-            return Err(BackendError::permanent(format_args!("`{}` has no template yet, and `pull` is `never`", recipe.image.reference)));
+            return Err(BackendError::permanent(format_args!(
+                "`{}` has no template yet, and `pull` is `never`",
+                recipe.image.reference
+            )));
         }
         self.templates.build(recipe, progress).await?;
         self.make_from(launch, template, 1).await?.ok_or_else(absent)
     }
 
     /// E2B may remember a refusal under its idempotency key, so the try after a build has a `round` of its own.
-    async fn make_from(&self, launch: &Launch, template: &Template, round: u8) -> Result<Option<Remote>> {
+    async fn make_from(
+        &self,
+        launch: &Launch,
+        template: &Template,
+        round: u8,
+    ) -> Result<Option<Remote>> {
         let timeout = self.config.timeout().min(UNTIL_LINKED);
         let body = json!({
             "templateID": template.name(),
@@ -66,10 +90,12 @@ impl E2bBackend {
         let key = hex::encode(Sha256::digest(format!("{} {} {round}", self.label, launch.sandbox)));
         match self.api.create(&body, &key).await {
             // Not every account has idempotency keys switched on, so the label is looked for first.
-            Err(lost) if lost.kind == ErrorKind::Undetermined => match self.labelled(&launch.sandbox).await?.first() {
-                Some(made) => self.api.connect(&made.id, timeout).await,
-                None => Err(lost),
-            },
+            Err(lost) if lost.kind == ErrorKind::Undetermined => {
+                match self.labelled(&launch.sandbox).await?.first() {
+                    Some(made) => self.api.connect(&made.id, timeout).await,
+                    None => Err(lost),
+                }
+            }
             answered => answered,
         }
     }
@@ -77,7 +103,8 @@ impl E2bBackend {
     /// A template that a gateway did not build has a size of its own, whatever was asked for.
     pub(super) async fn size_of(&self, access: &Access) -> Result<Option<Resources>> {
         let size = |remote: Remote| {
-            let (millicpus, memory) = ((remote.cpu_count? * 1000.0) as u32, ByteSize::mib(remote.memory_mb?.into()));
+            let (millicpus, memory) =
+                ((remote.cpu_count? * 1000.0) as u32, ByteSize::mib(remote.memory_mb?.into()));
             Some(Resources { millicpus, memory, ..Resources::default() })
         };
         Ok(self.api.get(&access.id).await?.and_then(size))

@@ -66,7 +66,9 @@ pub(super) async fn send(request: RequestBuilder) -> std::result::Result<Respons
         .with_jitter()
         .build();
     loop {
-        let attempt = request.try_clone().ok_or_else(|| BackendError::permanent("the request to E2B is malformed"))?;
+        let attempt = request
+            .try_clone()
+            .ok_or_else(|| BackendError::permanent("the request to E2B is malformed"))?;
         let response = attempt.send().await.map_err(unanswered)?;
         let (status, headers) = (response.status(), response.headers().clone());
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
@@ -74,9 +76,13 @@ pub(super) async fn send(request: RequestBuilder) -> std::result::Result<Respons
         }
         let body: ErrorBody = json(response).await.unwrap_or_default();
         let kind = classify(status, &headers, &body);
-        let asked = header(&headers, "retry-after").and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
+        let asked = header(&headers, "retry-after")
+            .and_then(|seconds| seconds.parse().ok())
+            .map(Duration::from_secs);
         match delays.next().filter(|_| kind == ErrorKind::Retryable) {
-            Some(delay) => tokio::time::sleep(asked.unwrap_or_default().min(LONGEST_WAIT) + delay).await,
+            Some(delay) => {
+                tokio::time::sleep(asked.unwrap_or_default().min(LONGEST_WAIT) + delay).await
+            }
             None => {
                 let message = format!("E2B answered {status}: {:.500}", body.message);
                 return Err(Fault { status: Some(status), error: BackendError { kind, message } });
@@ -106,9 +112,14 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 pub(super) fn unanswered(error: reqwest::Error) -> BackendError {
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let causes =
+        std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
     let message = format!("no answer from E2B: {}", causes.last().unwrap_or(&error));
-    if error.is_connect() { BackendError::retryable(message) } else { BackendError::undetermined(message) }
+    if error.is_connect() {
+        BackendError::retryable(message)
+    } else {
+        BackendError::undetermined(message)
+    }
 }
 
 pub(super) async fn json<T: DeserializeOwned>(mut response: Response) -> Result<T> {
@@ -119,7 +130,9 @@ pub(super) async fn json<T: DeserializeOwned>(mut response: Response) -> Result<
             return Err(BackendError::undetermined("E2B's answer is too large"));
         }
     }
-    serde_json::from_slice(&body).map_err(|cause| BackendError::undetermined(format_args!("E2B's answer makes no sense: {cause}")))
+    serde_json::from_slice(&body).map_err(|cause| {
+        BackendError::undetermined(format_args!("E2B's answer makes no sense: {cause}"))
+    })
 }
 
 /// `None` for a definite "not found".

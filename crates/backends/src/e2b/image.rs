@@ -21,7 +21,8 @@ pub(super) fn parse(image: &Image) -> Result<Reference> {
     if name == "host" {
         return Err(BackendError::permanent("the image `host` exists on the local backend only"));
     }
-    name.parse().map_err(|cause| BackendError::permanent(format_args!("`{name}` is not an image: {cause}")))
+    name.parse()
+        .map_err(|cause| BackendError::permanent(format_args!("`{name}` is not an image: {cause}")))
 }
 
 /// A build step that leaves the settings in the template, for `launch.sh`. Starts then need no registry.
@@ -29,7 +30,8 @@ pub(super) async fn note_settings(image: &Image, plain_http: &[String]) -> Resul
     let name = parse(image)?;
     let script = async {
         let process = read(&name, image, plain_http).await?;
-        let variables = process.env.iter().flatten().map(String::as_str).filter(|pair| pair.contains('='));
+        let variables =
+            process.env.iter().flatten().map(String::as_str).filter(|pair| pair.contains('='));
         let workdir = process.working_dir.as_deref().filter(|dir| !dir.is_empty()).unwrap_or("/");
         let settings = format!(
             "set -- -i -- {}; workdir={}; user={}",
@@ -40,17 +42,26 @@ pub(super) async fn note_settings(image: &Image, plain_http: &[String]) -> Resul
         Ok(format!("printf %s {} >/.sandgate-image", shlex::try_quote(&settings)?))
     };
     script.await.map_err(|cause: Box<dyn Error + Send + Sync>| {
-        BackendError::permanent(format_args!("cannot read the image `{}`: {cause}", image.reference))
+        BackendError::permanent(format_args!(
+            "cannot read the image `{}`: {cause}",
+            image.reference
+        ))
     })
 }
 
-async fn read(name: &Reference, image: &Image, plain_http: &[String]) -> std::result::Result<Process, Box<dyn Error + Send + Sync>> {
+async fn read(
+    name: &Reference,
+    image: &Image,
+    plain_http: &[String],
+) -> std::result::Result<Process, Box<dyn Error + Send + Sync>> {
     #[derive(Deserialize)]
     struct Configuration {
         config: Option<Process>,
     }
 
-    let (client, auth) = registry::sign_in(name, image.credentials.as_ref(), RegistryOperation::Pull, plain_http).await?;
+    let (client, auth) =
+        registry::sign_in(name, image.credentials.as_ref(), RegistryOperation::Pull, plain_http)
+            .await?;
     let (manifest, _) = client.pull_image_manifest(name, &auth).await?;
     // By digest alone: the descriptor's `urls` could send the gateway anywhere.
     let blob = client.pull_blob_stream(name, manifest.config.digest.as_str()).await?;

@@ -28,7 +28,10 @@ use self::{
     http::Endpoint,
     templates::{Template, Templates},
 };
-use crate::{Backend, BackendError, Capabilities, Connection, Context, Created, Health, Launch, Machine, Progress};
+use crate::{
+    Backend, BackendError, Capabilities, Connection, Context, Created, Health, Launch, Machine,
+    Progress,
+};
 
 type Result<T> = std::result::Result<T, BackendError>;
 
@@ -58,7 +61,10 @@ impl E2bBackend {
     pub fn new(config: E2bConfig, context: &Context) -> Result<Self> {
         let [api, proxy] = Endpoint::pair(config.urls()?)?;
         let api = Arc::new(Api::new(api, config.api_key()?, config.creates_per_second));
-        let (label, templates) = (format!("{}.{}", context.deployment, context.name), Templates::new(api.clone(), &config));
+        let (label, templates) = (
+            format!("{}.{}", context.deployment, context.name),
+            Templates::new(api.clone(), &config),
+        );
         Ok(Self { config, label, api, proxy: Proxy(proxy), templates, known: Mutex::default() })
     }
 
@@ -84,7 +90,8 @@ impl E2bBackend {
             let id = &known.access.id;
             loop {
                 // Read back, since E2B may have granted less.
-                let renewed = async { api.set_timeout(id, timeout).await.map(|()| api.get(id))?.await };
+                let renewed =
+                    async { api.set_timeout(id, timeout).await.map(|()| api.get(id))?.await };
                 let share = match renewed.await {
                     Ok(Some(Remote { end_at: Some(end), .. })) => {
                         *known.ends_at.lock() = end;
@@ -101,7 +108,11 @@ impl E2bBackend {
 #[async_trait]
 impl Backend for E2bBackend {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { pause: Some(Keeps::Processes), snapshot: Some(Keeps::Processes), ..Capabilities::default() }
+        Capabilities {
+            pause: Some(Keeps::Processes),
+            snapshot: Some(Keeps::Processes),
+            ..Capabilities::default()
+        }
     }
 
     fn allocate(&self, launch: &Launch) -> Result<Resources> {
@@ -111,7 +122,9 @@ impl Backend for E2bBackend {
 
     async fn must_build(&self, launch: &Launch) -> bool {
         match self.template_for(launch) {
-            Ok(Template::Built(recipe)) => !self.templates.exists(&recipe.name).await.unwrap_or(true),
+            Ok(Template::Built(recipe)) => {
+                !self.templates.exists(&recipe.name).await.unwrap_or(true)
+            }
             _ => false,
         }
     }
@@ -120,7 +133,10 @@ impl Backend for E2bBackend {
         let template = self.template_for(launch)?;
         let known = match self.recall(&launch.sandbox) {
             Some(made_before) => made_before,
-            None => self.remember(&launch.sandbox, Access::new(&self.make(launch, &template, progress).await?)?),
+            None => self.remember(
+                &launch.sandbox,
+                Access::new(&self.make(launch, &template, progress).await?)?,
+            ),
         };
         progress.send_replace("starting the agent on E2B".into());
         let size = async {
@@ -133,7 +149,11 @@ impl Backend for E2bBackend {
         let longest = self.config.max_run_s.0;
         let cut_short = (launch.spec.max_lifetime > longest)
             .then(|| format!("the E2B plan ends it after {} s without a pause", longest.as_secs()));
-        Ok(Created { handle: Some(known.access.handle()), resources, limitations: Vec::from_iter(cut_short) })
+        Ok(Created {
+            handle: Some(known.access.handle()),
+            resources,
+            limitations: Vec::from_iter(cut_short),
+        })
     }
 
     async fn connect(&self, machine: &Machine) -> Result<Connection> {
@@ -141,7 +161,10 @@ impl Backend for E2bBackend {
             Some(known) => known,
             None => {
                 let remote = self.api.get(id_of(machine)?).await?.ok_or_else(gone)?;
-                self.remember(&machine.sandbox, Access::recover(&remote, machine.handle.as_deref().unwrap_or_default())?)
+                self.remember(
+                    &machine.sandbox,
+                    Access::recover(&remote, machine.handle.as_deref().unwrap_or_default())?,
+                )
             }
         };
         let socket = self.proxy.dial(&known.access).await?;
@@ -154,24 +177,35 @@ impl Backend for E2bBackend {
             None => self.labelled(&machine.sandbox).await?.pop(),
         };
         let ends_at = self.recall(&machine.sandbox).map(|known| *known.ends_at.lock());
-        Ok(match (remote, ends_at.filter(|end| *end <= Timestamp::now() + Duration::from_secs(1))) {
-            (Some(remote), _) if remote.is_paused() => Health::Paused,
-            (Some(_), _) => Health::Running,
-            (None, None) => Health::Gone,
-            (None, at) => {
-                let detail = "E2B's own timeout ended it: the plan allows no longer run, or no gateway renewed it".into();
-                Health::Ended { reason: EndReason::BackendLost, detail, at }
-            }
-        })
+        Ok(
+            match (remote, ends_at.filter(|end| *end <= Timestamp::now() + Duration::from_secs(1)))
+            {
+                (Some(remote), _) if remote.is_paused() => Health::Paused,
+                (Some(_), _) => Health::Running,
+                (None, None) => Health::Gone,
+                (None, at) => {
+                    let detail = "E2B's own timeout ended it: the plan allows no longer run, or no gateway renewed it".into();
+                    Health::Ended { reason: EndReason::BackendLost, detail, at }
+                }
+            },
+        )
     }
 
     async fn list(&self) -> Result<Vec<Machine>> {
-        self.known.lock().retain(|_, known| *known.ends_at.lock() + REMEMBERED_FOR > Timestamp::now());
+        self.known
+            .lock()
+            .retain(|_, known| *known.ends_at.lock() + REMEMBERED_FOR > Timestamp::now());
         let machine = |remote: Remote| {
             let sandbox = remote.metadata?.get(MACHINE_LABEL)?.parse().ok()?;
             Some(Machine { sandbox, handle: Some(remote.id) })
         };
-        Ok(self.api.list(&[(BACKEND_LABEL, &self.label)]).await?.into_iter().filter_map(machine).collect())
+        Ok(self
+            .api
+            .list(&[(BACKEND_LABEL, &self.label)])
+            .await?
+            .into_iter()
+            .filter_map(machine)
+            .collect())
     }
 
     async fn destroy(&self, machine: &Machine) -> Result<()> {
@@ -179,7 +213,9 @@ impl Backend for E2bBackend {
             (Some(handle), _) => vec![access::id_in(handle).to_owned()],
             (None, Some(known)) => vec![known.access.id.clone()],
             // The list may lag. What it misses is left to the sweep, and to E2B's timeout.
-            (None, None) => self.labelled(&machine.sandbox).await?.into_iter().map(|remote| remote.id).collect(),
+            (None, None) => {
+                self.labelled(&machine.sandbox).await?.into_iter().map(|remote| remote.id).collect()
+            }
         };
         for id in ids {
             self.api.kill(&id).await?;
@@ -193,7 +229,9 @@ impl Backend for E2bBackend {
         match (self.templates.exists(template.name()).await?, &template) {
             (true, _) => Ok(()),
             (false, Template::Built(recipe)) => self.templates.build(recipe, progress).await,
-            (false, Template::Existing(name)) => Err(BackendError::permanent(format_args!("E2B has no template `{name}`"))),
+            (false, Template::Existing(name)) => {
+                Err(BackendError::permanent(format_args!("E2B has no template `{name}`")))
+            }
         }
     }
 
@@ -202,8 +240,12 @@ impl Backend for E2bBackend {
     }
 
     async fn resume(&self, machine: &Machine, _: Duration, _: &Progress) -> Result<()> {
-        let remote = self.api.connect(id_of(machine)?, self.config.timeout()).await?.ok_or_else(gone)?;
-        self.remember(&machine.sandbox, Access::recover(&remote, machine.handle.as_deref().unwrap_or_default())?);
+        let remote =
+            self.api.connect(id_of(machine)?, self.config.timeout()).await?.ok_or_else(gone)?;
+        self.remember(
+            &machine.sandbox,
+            Access::recover(&remote, machine.handle.as_deref().unwrap_or_default())?,
+        );
         Ok(())
     }
 

@@ -63,13 +63,19 @@ impl Template {
     /// A login is part of it, so only who has the login can name a private image's template.
     pub(super) fn of(image: &Image, owner: Option<&str>, size: &Resources) -> Result<Self> {
         match image.reference.strip_prefix(NAMED) {
-            Some(name) if name.starts_with(BUILT) => Err(BackendError::permanent("name the image, not the template that was built from it")),
+            Some(name) if name.starts_with(BUILT) => Err(BackendError::permanent(
+                "name the image, not the template that was built from it",
+            )),
             Some(name) => Ok(Self::Existing(name.to_owned())),
             None => {
                 let (cpus, memory_mb) = (size.millicpus / 1000, size.memory.0 >> 20);
-                let login = image.credentials.as_ref().map(|login| (owner, &login.username, &login.password));
+                let login = image
+                    .credentials
+                    .as_ref()
+                    .map(|login| (owner, &login.username, &login.password));
                 let recipe = json!([image::parse(image)?.whole(), cpus, memory_mb, login]);
-                let name = format!("{BUILT}{}", hex::encode(&Sha256::digest(recipe.to_string())[..16]));
+                let name =
+                    format!("{BUILT}{}", hex::encode(&Sha256::digest(recipe.to_string())[..16]));
                 Ok(Self::Built(Recipe { name, image: image.clone(), cpus, memory_mb }))
             }
         }
@@ -105,8 +111,15 @@ struct Note {
 
 impl Templates {
     pub(super) fn new(api: Arc<Api>, config: &E2bConfig) -> Arc<Self> {
-        let (plain_http, slots) = (config.plain_http.clone(), Semaphore::new(config.builds_at_once.get() as usize));
-        Arc::new(Self { api, plain_http, slots, running: Mutex::default(), ready: Mutex::default() })
+        let (plain_http, slots) =
+            (config.plain_http.clone(), Semaphore::new(config.builds_at_once.get() as usize));
+        Arc::new(Self {
+            api,
+            plain_http,
+            slots,
+            running: Mutex::default(),
+            ready: Mutex::default(),
+        })
     }
 
     /// A first build that fails is deleted, so a name that exists is ready, or being built by another gateway.
@@ -129,7 +142,11 @@ impl Templates {
     }
 
     /// Joins the build that is running, or begins one. It goes on if this is cancelled.
-    pub(super) async fn build(self: &Arc<Self>, recipe: &Recipe, progress: &Progress) -> Result<()> {
+    pub(super) async fn build(
+        self: &Arc<Self>,
+        recipe: &Recipe,
+        progress: &Progress,
+    ) -> Result<()> {
         let begin = || {
             let (stage, watching) = watch::channel(Stage::Building("waiting for its turn".into()));
             let (templates, recipe) = (self.clone(), recipe.clone());
@@ -140,18 +157,22 @@ impl Templates {
             });
             watching
         };
-        let mut stage = self.running.lock().entry(recipe.name.clone()).or_insert_with(begin).clone();
+        let mut stage =
+            self.running.lock().entry(recipe.name.clone()).or_insert_with(begin).clone();
         loop {
             match stage.borrow_and_update().clone() {
                 Stage::Done(outcome) => return outcome,
-                Stage::Building(line) => progress.send_replace(format!("building an E2B template: {line}")),
+                Stage::Building(line) => {
+                    progress.send_replace(format!("building an E2B template: {line}"))
+                }
             };
             stage.changed().await.map_err(BackendError::retryable)?;
         }
     }
 
     async fn is_known_to_e2b(&self, name: &str) -> Result<bool> {
-        Ok(found(send(self.api.request(Method::GET, &["templates", "aliases", name])).await)?.is_some())
+        Ok(found(send(self.api.request(Method::GET, &["templates", "aliases", name])).await)?
+            .is_some())
     }
 
     async fn run(&self, recipe: &Recipe, stage: &watch::Sender<Stage>) -> Result<()> {
@@ -160,7 +181,10 @@ impl Templates {
         let step = image::note_settings(image, &self.plain_http).await?;
         let is_first = !self.is_known_to_e2b(name).await?;
         let add = json!({"name": name, "cpuCount": cpus, "memoryMB": memory_mb});
-        let added: Added = http::json(send(self.api.request(Method::POST, &["v3", "templates"]).json(&add)).await?).await?;
+        let added: Added = http::json(
+            send(self.api.request(Method::POST, &["v3", "templates"]).json(&add)).await?,
+        )
+        .await?;
 
         let mut build = json!({
             "fromImage": image.reference,
@@ -168,7 +192,8 @@ impl Templates {
             "steps": [{"type": "RUN", "args": [step, "root"], "force": false}],
         });
         if let Some(login) = &image.credentials {
-            build["fromImageRegistry"] = json!({"type": "registry", "username": login.username, "password": login.password});
+            build["fromImageRegistry"] =
+                json!({"type": "registry", "username": login.username, "password": login.password});
         }
         let built = async {
             let path = ["v2", "templates", &added.template, "builds", &added.build];
@@ -183,7 +208,10 @@ impl Templates {
         if is_first && let Err(error) = self.api.delete_template(&added.template).await {
             tracing::warn!(template = name, %error, "a failed template is left over");
         }
-        Err(BackendError { message: format!("E2B could not build `{}`: {error}", image.reference), ..error })
+        Err(BackendError {
+            message: format!("E2B could not build `{}`: {error}", image.reference),
+            ..error
+        })
     }
 
     async fn follow(&self, added: &Added, stage: &watch::Sender<Stage>) -> Result<()> {
@@ -191,7 +219,10 @@ impl Templates {
         let mut lines_read = 0;
         loop {
             tokio::time::sleep(POLL).await;
-            let poll = self.api.request(Method::GET, &path).query(&[("logsOffset", lines_read), ("limit", 100)]);
+            let poll = self
+                .api
+                .request(Method::GET, &path)
+                .query(&[("logsOffset", lines_read), ("limit", 100)]);
             let mut status: Status = match async { http::json(send(poll).await?).await }.await {
                 Ok(status) => status,
                 Err(error) if error.kind == ErrorKind::Permanent => return Err(error),
@@ -204,7 +235,11 @@ impl Templates {
             }
             match status.status.as_str() {
                 "ready" => return Ok(()),
-                "error" => return Err(BackendError::permanent(status.reason.map_or("no reason was given".into(), |reason| reason.message))),
+                "error" => {
+                    return Err(BackendError::permanent(
+                        status.reason.map_or("no reason was given".into(), |reason| reason.message),
+                    ));
+                }
                 _ => {}
             }
         }

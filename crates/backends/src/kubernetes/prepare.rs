@@ -25,11 +25,7 @@ const LONGEST_PULL: Duration = Duration::from_secs(3600);
 const POLL: Duration = Duration::from_millis(500);
 
 impl KubernetesBackend {
-    pub(super) async fn pull_everywhere(
-        &self,
-        image: &Image,
-        progress: &Progress,
-    ) -> Result<()> {
+    pub(super) async fn pull_everywhere(&self, image: &Image, progress: &Progress) -> Result<()> {
         let sets = Api::<DaemonSet>::default_namespaced(self.pods.clone().into());
         self.clear_abandoned_pulls(&sets).await?;
 
@@ -50,8 +46,7 @@ impl KubernetesBackend {
 
     /// Goes where this image's sandboxes would. Its command does not exist, so nothing in the image runs.
     fn puller(&self, image: &Image, metadata: ObjectMeta) -> DaemonSet {
-        let like =
-            template::layered(&self.config, &image.reference, None).spec.unwrap_or_default();
+        let like = template::layered(&self.config, &image.reference, None).spec.unwrap_or_default();
         let small = json!({"cpu": "10m", "memory": "32Mi"});
         let mut spec = manifest(json!({
             "affinity": like.affinity,

@@ -19,16 +19,20 @@ const FOR_SANDBOXES: [Rule; 3] = [
 ];
 
 pub(super) async fn check(client: Client, mode: Resource) -> Result<()> {
-    let (namespace, reviews) = (client.default_namespace().to_owned(), Api::<SelfSubjectAccessReview>::all(client));
+    let (namespace, reviews) =
+        (client.default_namespace().to_owned(), Api::<SelfSubjectAccessReview>::all(client));
     let rules = if mode == Resource::Pod { &FOR_PODS[..] } else { &FOR_SANDBOXES };
     let mut missing = Vec::new();
     for (group, resource, subresource, verbs) in rules {
         for verb in *verbs {
             let wanted = json!({"namespace": namespace, "group": group, "resource": resource, "subresource": subresource, "verb": verb});
             let review = manifest(json!({"metadata": {}, "spec": {"resourceAttributes": wanted}}));
-            let review = reviews.create(&PostParams::default(), &review).await.map_err(client::refusal)?;
+            let review =
+                reviews.create(&PostParams::default(), &review).await.map_err(client::refusal)?;
             if !review.status.is_some_and(|status| status.allowed) {
-                missing.push(format!("{verb} {resource}/{subresource}").trim_end_matches('/').to_owned());
+                missing.push(
+                    format!("{verb} {resource}/{subresource}").trim_end_matches('/').to_owned(),
+                );
             }
         }
     }

@@ -134,7 +134,9 @@ impl Backend for LocalBackend {
         let (sandbox, network) = (self.runtime.sandbox(&launch.sandbox), launch.spec.network);
         let mut limitations = self.limitations(network);
         match sandbox.health().map_err(cannot("read the sandbox's folder"))? {
-            Health::Running | Health::Paused => return Ok(Created { limitations, ..Created::default() }),
+            Health::Running | Health::Paused => {
+                return Ok(Created { limitations, ..Created::default() });
+            }
             Health::Starting | Health::Ended { .. } => self.runtime.destroy(&sandbox).await?,
             Health::Gone => {}
         }

@@ -9,8 +9,8 @@ use oci_client::config::Architecture;
 use serde::Deserialize;
 use sha2::{Digest as _, Sha256};
 
-pub(super) use crate::registry::Process;
 use super::error::{ImageError, Result};
+pub(super) use crate::registry::Process;
 
 /// Docker builds no image with more.
 const MAX_LAYERS: usize = 128;
@@ -31,7 +31,6 @@ pub(super) struct Record {
     config: Option<Process>,
     rootfs: Rootfs,
 }
-
 
 #[derive(Deserialize)]
 struct Rootfs {

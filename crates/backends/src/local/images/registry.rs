@@ -20,7 +20,6 @@ use super::{
     record::{Digest, MAX_JSON_BYTES},
 };
 
-
 pub(super) struct Repository {
     client: Client,
     name: Reference,
@@ -34,7 +33,8 @@ impl Repository {
         operation: RegistryOperation,
         config: &ImagesConfig,
     ) -> Result<Self> {
-        let (client, auth) = crate::registry::sign_in(name, credentials, operation, &config.plain_http).await?;
+        let (client, auth) =
+            crate::registry::sign_in(name, credentials, operation, &config.plain_http).await?;
         Ok(Self { client, name: name.clone(), auth })
     }
 
@@ -98,4 +98,3 @@ impl Repository {
         Ok(())
     }
 }
-
