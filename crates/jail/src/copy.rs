@@ -6,7 +6,7 @@ use std::{
     fs::{self, File, Metadata},
     io,
     num::NonZero,
-    os::unix::fs::{MetadataExt, lchown, symlink},
+    os::unix::fs::{FileExt, MetadataExt, lchown, symlink},
     path::{Path, PathBuf},
     sync::atomic::{AtomicUsize, Ordering},
     thread,
@@ -15,13 +15,15 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::{
     fs::{
-        AtFlags, CWD, FileType, Mode, SeekFrom, Timespec, Timestamps, XattrFlags, copy_file_range,
-        lgetxattr, llistxattr, llistxattr_query, lsetxattr, mknodat, seek, utimensat,
+        AtFlags, CWD, FallocateFlags, FileType, Mode, SeekFrom, Timespec, Timestamps, XattrFlags,
+        fallocate, ioctl_ficlone, lgetxattr, llistxattr, llistxattr_query, lsetxattr, mknodat,
+        seek, utimensat,
     },
     io::Errno,
 };
 
 const MAX_THREADS: usize = 8;
+const CHUNK_BYTES: u64 = 1 << 20;
 /// The kernel's limit on an attribute's value, and on the list of their names.
 const ATTRIBUTE_BYTES: usize = 1 << 16;
 
@@ -132,8 +134,12 @@ impl Copier<'_> {
     }
 }
 
-/// On XFS and Btrfs the kernel shares the blocks and copies nothing.
 fn content(from: &File, to: &File, length: u64) -> io::Result<()> {
+    // XFS and Btrfs share the blocks and copy nothing.
+    if length == 0 || ioctl_ficlone(to, from).is_ok() {
+        return Ok(());
+    }
+    let mut buffer = vec![0; length.min(CHUNK_BYTES) as usize];
     let mut offset = 0;
     while offset < length {
         offset = match seek(from, SeekFrom::Data(offset)) {
@@ -141,11 +147,15 @@ fn content(from: &File, to: &File, length: u64) -> io::Result<()> {
             data => data?,
         };
         let hole = seek(from, SeekFrom::Hole(offset))?;
+        if hole - offset > CHUNK_BYTES {
+            // Only for speed: with large writes, it saves a third of what `copy_file_range` takes.
+            fallocate(to, FallocateFlags::empty(), offset, hole - offset).ok();
+        }
         while offset < hole {
-            let (mut read_at, count) = (offset, (hole - offset) as usize);
-            if copy_file_range(from, Some(&mut read_at), to, Some(&mut offset), count)? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
+            let chunk = &mut buffer[..(hole - offset).min(CHUNK_BYTES) as usize];
+            from.read_exact_at(chunk, offset)?;
+            to.write_all_at(chunk, offset)?;
+            offset += chunk.len() as u64;
         }
     }
     Ok(())

@@ -11,7 +11,7 @@ async fn fork<const N: usize>(original: &Sandbox) -> [Sandbox; N] {
 pub(crate) async fn a_fork_has_the_files_exactly(gateway: Gateway) {
     let original = gateway.sandbox_with(json!({"env": {"TASK": "7"}})).await;
     let prepare = r#"set -e; mkdir -p /w/shut /w/empty; cd /w
-        seq 100000 > data; ln data twin; ln -s nowhere dangling; mkfifo pipe; touch "$(printf 'odd\377\n.')"
+        seq 500000 > data; ln data twin; ln -s nowhere dangling; mkfifo pipe; touch "$(printf 'odd\377\n.')"
         echo secret > shut/file; chmod 0 shut/file shut
         echo tool > tool; chown 1234:5678 tool; chown -h 42 dangling; chmod 6751 tool
         truncate -s 100G holes; echo middle | dd of=holes bs=1M seek=50000 conv=notrunc

@@ -30,8 +30,9 @@ const SETTINGS: &str = "adduser.conf alternatives apt/keyrings apt/preferences.d
     pki/tls/certs/ca-* pki/tls/openssl.cnf protocols python* services shells ssl/cert.pem ssl/certs \
     ssl/openssl.cnf terminfo timezone";
 
-const EMPTY_FOLDERS: &str = "/etc/apt/apt.conf.d /etc/profile.d /etc/skel /home /mnt /opt /srv \
-    /var/cache/apt/archives/partial /var/cache/debconf /var/lib/apt/lists/partial /var/log/apt /var/mail";
+const EMPTY_FOLDERS: &str = "/dev /etc/apt/apt.conf.d /etc/profile.d /etc/skel /home /mnt /opt \
+    /proc /srv /sys /var/cache/apt/archives/partial /var/cache/debconf \
+    /var/lib/apt/lists/partial /var/log/apt /var/mail";
 
 const FIXED_FILES: [(&str, &str); 4] = [
     ("/etc/environment", ""),
