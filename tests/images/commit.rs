@@ -1,5 +1,7 @@
 //! Pushing a sandbox as an image, through the route that ROCK's `commit` calls.
 
+use std::process::Command;
+
 use crate::{
     harness::{
         Gateway, Sandbox, Value, json,
@@ -7,6 +9,7 @@ use crate::{
     },
     layers::{DESCRIBE, DESCRIPTION, varied},
     registry::{PASSWORD, Registry, USER, login},
+    run,
 };
 
 async fn commit(gateway: &Gateway, sandbox: &Sandbox, name: &str, password: &str) -> Value {
@@ -17,8 +20,7 @@ async fn commit(gateway: &Gateway, sandbox: &Sandbox, name: &str, password: &str
 #[tokio::test]
 async fn a_committed_sandbox_runs_elsewhere_with_its_files_and_without_its_variables() {
     let (gateway, registry) = (Gateway::start().await, Registry::private().await);
-    let system =
-        Layer::system().programs(&["grep", "mkdir"]).file("d/gone", "").file("d/e/old", "");
+    let system = Layer::system().programs(&["mkdir"]).file("d/gone", "").file("d/e/old", "");
     let config = json!({"Env": ["PATH=/bin", "A=1"], "WorkingDir": "/d"});
     let image = TestImage::of([system, varied()]).with(config).load(&gateway);
     let sandbox = gateway.sandbox_with(json!({"image": image, "env": {"TOKEN": "s3cret"}})).await;
@@ -32,7 +34,8 @@ async fn a_committed_sandbox_runs_elsewhere_with_its_files_and_without_its_varia
     let copy = elsewhere.sandbox_with(json!({"image": name, "registry_login": login()})).await;
     assert_eq!(copy.sh("echo $A $TOKEN $(ls) $(ls e) $(cat e/new)").await, "1 e new made");
     assert_eq!(copy.sh(DESCRIBE).await, DESCRIPTION);
-    assert_eq!(copy.run("grep -rs s3cret /.sandgate /etc").await.stdout, "");
+    let changes = run(Command::new("zcat").arg(registry.layer_file(&name, 2)));
+    assert!(changes.contains("made") && !changes.contains("s3cret"));
 }
 
 #[tokio::test]

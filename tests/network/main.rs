@@ -12,7 +12,9 @@ use std::{fs, io::Read, net::TcpStream};
 
 use harness::{Gateway, Sandbox, eventually, json};
 use rustix::process::{Pid, Signal, kill_process};
-use world::{ECHO, GREETER, INTERNET, INTERNET_V6, LINK_LOCAL, MACHINE, MACHINE_PRIVATE, PRIVATE};
+use world::{
+    ECHO, FLOOD, GREETER, INTERNET, INTERNET_V6, LINK_LOCAL, MACHINE, MACHINE_PRIVATE, PRIVATE,
+};
 
 async fn gateway_with(settings: &str) -> Gateway {
     world::enter(PRIVATE);
@@ -77,6 +79,21 @@ async fn a_large_transfer_arrives_intact_both_ways() {
          cat /tmp/sent >&3 & head -c 50M <&3 | cmp - /tmp/sent && echo same"
     );
     assert_eq!(gateway.sandbox().await.run_in("main", &script).await.success(), "same");
+}
+
+#[tokio::test]
+async fn a_fast_download_does_not_overrun_the_relay() {
+    let gateway = gateway_with("").await;
+    let script = format!(
+        "cat </dev/tcp/{INTERNET}/{FLOOD} >/dev/null
+         awk '/eth0/ {{ print $2 }}' /proc/net/dev"
+    );
+    let output = gateway.sandbox().await.run_in("main", &script).await;
+    // Lost frames are sent again with all that followed them, which adds a third or more.
+    assert!(
+        (100_000_000..120_000_000).contains(&output.success().parse::<u64>().unwrap()),
+        "{output:?}"
+    );
 }
 
 #[tokio::test]

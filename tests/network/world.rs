@@ -23,6 +23,8 @@ pub(crate) const LINK_LOCAL: &str = "169.254.7.7";
 pub(crate) const GREETER: u16 = 7000;
 /// And one at this port sends back what it gets.
 pub(crate) const ECHO: u16 = 7001;
+/// And one at this port sends 100 MB as fast as it can.
+pub(crate) const FLOOD: u16 = 7002;
 
 /// The machine's `/etc/resolv.conf` names `name_server`, which finds every name at [`INTERNET`].
 pub(crate) fn enter(name_server: &'static str) {
@@ -81,6 +83,12 @@ fn serve(name_server: &str) {
             thread::spawn(move || {
                 io::copy(&mut &client, &mut &client).and(client.shutdown(Shutdown::Write))
             });
+        }
+    });
+    let flood = TcpListener::bind(("::", FLOOD)).unwrap();
+    thread::spawn(move || {
+        for mut client in flood.incoming().flatten() {
+            client.write_all(&vec![0; 100_000_000]).unwrap();
         }
     });
     // Both namespaces try, and the one that has the address succeeds.

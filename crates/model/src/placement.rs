@@ -71,7 +71,9 @@ impl Placement {
 
     /// Whether an earlier try may have left something there.
     pub fn may_have_tried(&self, backend: &str) -> bool {
-        let tried = |step: &Step| step.backend == backend && matches!(step.verdict, Verdict::Chosen | Verdict::Pooled);
+        let tried = |step: &Step| {
+            step.backend == backend && matches!(step.verdict, Verdict::Chosen | Verdict::Pooled)
+        };
         self.route.len() == MAX_STEPS || self.route.iter().any(tried)
     }
 

@@ -61,7 +61,7 @@ pub(crate) fn attach(plan: &NetworkPlan, pid: i32) -> io::Result<()> {
             let namespaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::NETWORK;
             rustix::thread::move_into_thread_name_spaces(sandbox.as_fd(), namespaces)?;
             let device = create_device()?;
-            Netlink::open()?.route_all_through(DEVICE, ADDRESS, MTU)?;
+            Netlink::open()?.route_all_through(DEVICE, ADDRESS, MTU, passt::window()?)?;
             send_device(&inside, &device)
         }
     }
@@ -84,6 +84,7 @@ pub(crate) fn probe(plan: &NetworkPlan) -> io::Result<()> {
 
 fn serve(plan: &NetworkPlan, sandbox: OwnedFd, handover: UnixStream) -> io::Result<()> {
     rustix::process::setsid()?;
+    rustix::thread::set_name(c"sandgate-relay")?;
     std::env::set_current_dir("/")?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;

@@ -7,6 +7,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 const HEADER_BYTES: usize = 16;
 /// Where `struct rtmsg` has the route's type.
 const ROUTE_TYPE: usize = 7;
+const RTAX_WINDOW: u16 = 3;
 const INET: u8 = libc::AF_INET as u8;
 const CHANGE: i32 = libc::NLM_F_ACK;
 const CREATE: i32 = libc::NLM_F_ACK | libc::NLM_F_CREATE;
@@ -23,47 +24,44 @@ impl Netlink {
     /// Whether packets for `address` leave this machine, for one other.
     pub(super) fn is_remote(&self, address: Ipv4Addr) -> bool {
         let route = [INET, 32, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-        self.request(libc::RTM_GETROUTE, 0, &route, (libc::RTA_DST, address.octets()))
+        self.request(libc::RTM_GETROUTE, 0, &[&route, &attribute(libc::RTA_DST, &address.octets())])
             .is_ok_and(|route| route.get(ROUTE_TYPE) == Some(&libc::RTN_UNICAST))
     }
 
-    /// Brings a point-to-point device up, as the way to everywhere.
+    /// Brings a point-to-point device up, as the way to everywhere. `window` caps TCP's receive window.
     pub(super) fn route_all_through(
         &self,
         device: &str,
         address: Ipv4Addr,
         mtu: u32,
+        window: u32,
     ) -> io::Result<()> {
         let index = rustix::net::netdevice::name_to_index(&self.0, device)?.to_ne_bytes();
         let up = (libc::IFF_UP as u32).to_ne_bytes();
-        let link = [[0; 4], index, up, up].concat();
-        self.request(libc::RTM_NEWLINK, CHANGE, &link, (libc::IFLA_MTU, mtu.to_ne_bytes()))?;
+        let mtu = attribute(libc::IFLA_MTU, &mtu.to_ne_bytes());
+        self.request(libc::RTM_NEWLINK, CHANGE, &[&[0; 4], &index, &up, &up, &mtu])?;
 
-        let alone = [[INET, 32, 0, libc::RT_SCOPE_UNIVERSE], index].concat();
-        self.request(libc::RTM_NEWADDR, CREATE, &alone, (libc::IFA_LOCAL, address.octets()))?;
+        let alone = [INET, 32, 0, libc::RT_SCOPE_UNIVERSE];
+        let address = attribute(libc::IFA_LOCAL, &address.octets());
+        self.request(libc::RTM_NEWADDR, CREATE, &[&alone, &index, &address])?;
 
+        let everywhere = [INET, 0, 0, 0];
         let how = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_LINK, libc::RTN_UNICAST];
-        let default = [[INET, 0, 0, 0], how, [0; 4]].concat();
-        self.request(libc::RTM_NEWROUTE, CREATE, &default, (libc::RTA_OIF, index)).map(drop)
+        let device = attribute(libc::RTA_OIF, &index);
+        let metrics = attribute(libc::RTA_METRICS, &attribute(RTAX_WINDOW, &window.to_ne_bytes()));
+        self.request(libc::RTM_NEWROUTE, CREATE, &[&everywhere, &how, &[0; 4], &device, &metrics])
+            .map(drop)
     }
 
-    /// Sends a message with one attribute, and returns the body of the answer.
-    fn request(
-        &self,
-        kind: u16,
-        flags: i32,
-        body: &[u8],
-        (attribute, value): (u16, [u8; 4]),
-    ) -> io::Result<Vec<u8>> {
+    /// Returns the body of the answer.
+    fn request(&self, kind: u16, flags: i32, fields: &[&[u8]]) -> io::Result<Vec<u8>> {
+        let body = fields.concat();
         let message = [
-            &((HEADER_BYTES + body.len() + 8) as u32).to_ne_bytes()[..],
+            &((HEADER_BYTES + body.len()) as u32).to_ne_bytes()[..],
             &kind.to_ne_bytes(),
             &((libc::NLM_F_REQUEST | flags) as u16).to_ne_bytes(),
             &[0; 8],
-            body,
-            &8u16.to_ne_bytes(),
-            &attribute.to_ne_bytes(),
-            &value,
+            &body,
         ];
         rustix::net::send(&self.0, &message.concat(), SendFlags::empty())?;
 
@@ -75,4 +73,9 @@ impl Netlink {
             _ => Ok(answer.get(HEADER_BYTES..length).unwrap_or_default().to_vec()),
         }
     }
+}
+
+/// `value` is a multiple of four bytes long, so it needs no padding.
+fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat()
 }

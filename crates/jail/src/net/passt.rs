@@ -15,7 +15,7 @@ use std::{
 
 use rustix::{
     io::FdFlags,
-    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags},
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sockopt},
 };
 use sandgate_jail::{NetworkPlan, RESOLVER};
 
@@ -29,8 +29,25 @@ const ETHERNET_HEADER: [u8; 14] = [2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2, 8, 0];
 /// buffer of several MiB can end there, and none goes past a message that carries a descriptor.
 const BYTES_BETWEEN_DESCRIPTORS: usize = 1 << 20;
 
-pub(super) fn spawn(plan: &NetworkPlan, errors: Stdio) -> io::Result<(Child, UnixStream)> {
+/// The kernel grants at most `net.core.wmem_max`.
+const WANTED_BUFFER_BYTES: usize = 4 << 20;
+
+/// Our end, and the stack's.
+fn socket_pair() -> io::Result<(UnixStream, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
+    sockopt::set_socket_send_buffer_size(&theirs, WANTED_BUFFER_BYTES)?;
+    Ok((ours, theirs))
+}
+
+/// How much a connection may have on its way to the sandbox. The stack drops what its socket cannot
+/// take and may then stall for seconds, which makes a download ten times slower.
+pub(super) fn window() -> io::Result<u32> {
+    // The kernel reports twice the room, for its own bookkeeping.
+    Ok((sockopt::socket_send_buffer_size(socket_pair()?.1)? / 2) as u32)
+}
+
+pub(super) fn spawn(plan: &NetworkPlan, errors: Stdio) -> io::Result<(Child, UnixStream)> {
+    let (ours, theirs) = socket_pair()?;
     rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
     // With this, all replies of the machine's first name server seem to come from the stand-in.
     let stand_in = ["--dns-forward".to_owned(), RESOLVER.ip().to_string()];

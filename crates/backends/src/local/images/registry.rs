@@ -1,6 +1,9 @@
 //! Talking to one repository of a registry, with one caller's credentials.
 
-use std::io::{self, Read};
+use std::{
+    io::{self, Read},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
@@ -20,6 +23,9 @@ use super::{
     record::{Digest, MAX_JSON_BYTES},
 };
 
+/// For a token, a manifest, or the head of a blob. The client holds such answers in memory, whole.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
 pub(super) struct Repository {
     client: Client,
     name: Reference,
@@ -34,13 +40,14 @@ impl Repository {
         config: &ImagesConfig,
     ) -> Result<Self> {
         let (client, auth) =
-            crate::registry::sign_in(name, credentials, operation, &config.plain_http).await?;
+            in_time(crate::registry::sign_in(name, credentials, operation, &config.plain_http))
+                .await?;
         Ok(Self { client, name: name.clone(), auth })
     }
 
     /// From an index, the one for this machine.
     pub(super) async fn manifest(&self) -> Result<OciImageManifest> {
-        Ok(self.client.pull_image_manifest(&self.name, &self.auth).await?.0)
+        Ok(in_time(self.client.pull_image_manifest(&self.name, &self.auth)).await?.0)
     }
 
     pub(super) async fn config(&self, blob: &OciDescriptor) -> Result<Vec<u8>> {
@@ -71,7 +78,7 @@ impl Repository {
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + Unpin + use<F>> {
         // By digest alone: the descriptor's `urls` could send the gateway anywhere.
         let digest = Digest::try_from(blob.digest.clone())?.to_string();
-        let stream = self.client.pull_blob_stream(&self.name, digest.as_str()).await?;
+        let stream = in_time(self.client.pull_blob_stream(&self.name, digest.as_str())).await?;
         Ok(stream.inspect_ok(move |piece| arrived(piece.len())).map_err(move |error| {
             io::Error::other(match error.downcast::<DigestError>() {
                 Ok(_) => ImageError::Corrupt(digest.clone()),
@@ -97,4 +104,9 @@ impl Repository {
         self.client.push_manifest(&self.name, &manifest.into()).await?;
         Ok(())
     }
+}
+
+async fn in_time<T>(request: impl Future<Output = oci_client::errors::Result<T>>) -> Result<T> {
+    let late = |_| ImageError::Unreachable(format!("no whole answer within {ANSWER_TIMEOUT:?}"));
+    Ok(tokio::time::timeout(ANSWER_TIMEOUT, request).await.map_err(late)??)
 }
