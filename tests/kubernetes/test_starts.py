@@ -32,7 +32,7 @@ def test_a_pod_is_safe_by_default_and_follows_the_template(connect, namespace):
 
 
 def test_an_image_without_a_shell_needs_the_agent_image(connect):
-    with pytest.raises(RefusedError, match=r"no /bin/sh.*`agent_image`.*StartError"):
+    with pytest.raises(RefusedError, match=r"no shell.*`agent_image`.*StartError"):
         connect().start(GATEWAY_IMAGE)
 
     sandbox = connect(f'agent_image = "{GATEWAY_IMAGE}"').start(GATEWAY_IMAGE)

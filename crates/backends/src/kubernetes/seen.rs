@@ -40,6 +40,15 @@ impl Seen {
         self.sandbox.is_none() && self.pod.is_none()
     }
 
+    /// A pod that is deleted before anything in it ran holds nothing, but stays until its pull ends.
+    pub(super) fn is_as_good_as_gone(&self) -> bool {
+        let waits = |it: &ContainerStatus| it.state.as_ref().is_some_and(|it| it.waiting.is_some());
+        let abandoned = |pod: &Pod| {
+            pod.metadata.deletion_timestamp.is_some() && containers(pod).all(waits)
+        };
+        self.is_gone() || self.pod.as_deref().is_some_and(abandoned)
+    }
+
     /// Not before the pod is gone is the volume free for the next one.
     pub(super) fn is_suspended(&self) -> bool {
         self.pod.is_none() && self.sandbox.as_ref().is_some_and(|sandbox| sandbox.is("Suspended"))

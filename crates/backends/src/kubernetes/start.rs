@@ -42,7 +42,7 @@ impl From<StartFailure> for BackendError {
         match failure {
             StartFailure::Other(error) => error,
             StartFailure::NoShell(said) => Self::permanent(format_args!(
-                "the image has no /bin/sh with the basic tools, so this backend needs \
+                "the image has no shell at /bin/sh, or lacks the basic tools, so this backend needs \
                  `agent_image` to run it: {said}"
             )),
         }

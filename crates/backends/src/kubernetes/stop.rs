@@ -64,7 +64,7 @@ impl KubernetesBackend {
             _ => return Ok(()),
         };
         client::tolerate("NotFound", deleted)?;
-        self.await_pod_end(id, Seen::is_gone).await
+        self.await_pod_end(id, Seen::is_as_good_as_gone).await
     }
 
     pub(super) async fn patch(&self, id: &SandboxId, change: Value) -> Result<()> {
