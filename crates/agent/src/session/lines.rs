@@ -36,7 +36,8 @@ impl Dialect {
             Self::Bash => {
                 "[ -r /etc/bash.bashrc ] && . /etc/bash.bashrc\n[ -r ~/.bashrc ] && . ~/.bashrc\n"
             }
-            Self::Posix => "",
+            // ROCK's SDKs end each nohup command with it.
+            Self::Posix => "command -v disown || disown() { :; }\n",
         });
         for path in sources {
             let (home, path) = path.strip_prefix("~/").map_or(("", &**path), |rest| ("~/", rest));

@@ -152,9 +152,8 @@ impl<'a> Blueprint<'a> {
             return;
         }
         // A volume hides what the image has at its path, which is often the task itself.
-        let seed = r#"PATH=$PATH:/usr/bin:/bin; cd /.volume && [ ! -d files ] || exit 0
-            rm -rf seed && if [ -d "$0" ]; then cp -a "$0/." seed; else mkdir -m 755 seed; fi &&
-            mv seed files"#;
+        let seed = r#"[ -d "$0" ] && [ ! -d /.volume/files ] || exit 0
+            PATH=$PATH:/usr/bin:/bin; cd /.volume && rm -rf seed && cp -a "$0/." seed && mv seed files"#;
         self.run_first(
             spec,
             json!({

@@ -43,9 +43,8 @@ impl Seen {
     /// A pod that is deleted before anything in it ran holds nothing, but stays until its pull ends.
     pub(super) fn is_as_good_as_gone(&self) -> bool {
         let waits = |it: &ContainerStatus| it.state.as_ref().is_some_and(|it| it.waiting.is_some());
-        let abandoned = |pod: &Pod| {
-            pod.metadata.deletion_timestamp.is_some() && containers(pod).all(waits)
-        };
+        let abandoned =
+            |pod: &Pod| pod.metadata.deletion_timestamp.is_some() && containers(pod).all(waits);
         self.is_gone() || self.pod.as_deref().is_some_and(abandoned)
     }
 
@@ -155,7 +154,7 @@ fn pod_stage(pod: &Arc<Pod>) -> Stage {
             Some(ContainerState { terminated: Some(exit), .. }) if exit.exit_code != 0 => {
                 let said = exit_words(exit);
                 let ours = [CONTAINER, SEEDER].contains(&container.name.as_str());
-                let no_shell = ours && said.contains("\"/bin/sh\"");
+                let no_shell = ours && (exit.exit_code == 127 || said.contains("\"/bin/sh\""));
                 return if no_shell { Stage::NoShell(said) } else { Stage::Failed(said) };
             }
             Some(ContainerState { waiting: Some(wait), .. }) => {
