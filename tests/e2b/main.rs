@@ -5,6 +5,7 @@
 mod harness;
 
 mod faults;
+mod placement;
 mod templates;
 mod wire;
 

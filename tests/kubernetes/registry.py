@@ -18,7 +18,7 @@ def push(tmp_path):
     host = f"localhost:{free_port()}"
     (tmp_path / "htpasswd").write_text(HTPASSWD)
 
-    def start(private):
+    def start(private, source="busybox:1"):
         config = {"version": "0.1", "storage": {"inmemory": {}}, "http": {"addr": host}}
         if private:
             config["auth"] = {"htpasswd": {"realm": "test", "path": str(tmp_path / "htpasswd")}}
@@ -37,7 +37,7 @@ def push(tmp_path):
             "--user",
             ":".join(LOGIN.values()),
             image,
-            "docker.io/library/busybox:1",
+            f"docker.io/library/{source}",
         )
         return image
 

@@ -30,7 +30,8 @@ def e2b(monkeypatch):
 
 @pytest.mark.alone
 def test_starts_overflow_to_e2b_and_all_go_there_while_the_cluster_is_down(e2b, connect, namespace, push):
-    image = push(private=False)
+    # A template's build steps need bash.
+    image = push(private=False, source="python:3.11")
     client = connect(f"""
         max_sandboxes = 5
         [backends.e2b]

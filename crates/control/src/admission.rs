@@ -128,7 +128,7 @@ impl Control {
         let (at, mut ended) = (now(), pooled.clone());
         ended.end(EndReason::Requested, Some("a start took its machine".into()), at);
         (ended.machine, ended.check_at) = (MachineState::Removed, None);
-        sandbox.admit(option.rate, at);
+        sandbox.admit(option.site.price.rate(&pooled.spec.resources), at);
         sandbox.check_at = Some(at + LEASE);
         self.assign(sandbox, option);
         sandbox.spec.resources = pooled.spec.resources.clone();

@@ -34,9 +34,11 @@ impl Control {
     ) -> Result<Sandbox> {
         let settle = async {
             loop {
-                let sandbox = self.get(caller, id).await?;
-                if !sandbox.state.is_pending() {
-                    return Ok(sandbox);
+                match self.get(caller, id).await {
+                    Ok(sandbox) if sandbox.state.is_pending() => {}
+                    // The start goes on, so its caller must not hear that it had no effect.
+                    Err(Error::Store(_)) if self.starts.lock().contains_key(id) => {}
+                    settled => return settled,
                 }
                 let pending = self.starts.lock().get(id).cloned();
                 match pending {

@@ -3,7 +3,6 @@
 
 use std::{
     fs,
-    net::TcpListener,
     sync::{
         Arc,
         atomic::{AtomicU16, AtomicUsize, Ordering::SeqCst},
@@ -17,7 +16,7 @@ use axum::{
 };
 use tempfile::NamedTempFile;
 
-use crate::harness::{Value, json};
+use crate::harness::{Value, json, serve_in_background};
 
 /// Pods are refused for a quota.
 pub(super) const FULL: u16 = 403;
@@ -38,9 +37,10 @@ struct Shared {
 
 impl Cluster {
     pub(super) fn start(status: u16) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let server = format!("http://{}", listener.local_addr().unwrap());
+        let shared = Arc::new(Shared { status: status.into(), creates: 0.into() });
+        let address =
+            serve_in_background(Router::new().fallback(answer).with_state(shared.clone()));
+        let server = format!("http://{address}");
         let config = json!({
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "test"}}],
@@ -48,14 +48,6 @@ impl Cluster {
         });
         let kubeconfig = NamedTempFile::new().unwrap();
         fs::write(&kubeconfig, config.to_string()).unwrap();
-        let shared = Arc::new(Shared { status: status.into(), creates: 0.into() });
-        let router = Router::new().fallback(answer).with_state(shared.clone());
-        // On a thread of its own, since the harness blocks the test's while a gateway starts or stops.
-        std::thread::spawn(move || {
-            crate::harness::block_on(async {
-                axum::serve(tokio::net::TcpListener::from_std(listener).unwrap(), router).await
-            })
-        });
         Self { shared, kubeconfig }
     }
 
