@@ -20,7 +20,7 @@ struct Rig {
     sandbox: Sandbox,
     /// Of a relay that stands in for a local sandbox's socket.
     scissors: Option<Arc<Notify>>,
-    _gateway: Gateway,
+    gateway: Gateway,
 }
 
 impl Rig {
@@ -33,16 +33,17 @@ impl Rig {
             scissors = Some(interpose(&find_socket(&gateway.data_dir()).unwrap()));
             gateway.restart();
         }
-        Self { sandbox: Client::new(&gateway.url).attach(&id), scissors, _gateway: gateway }
+        Self { sandbox: Client::new(&gateway.url).attach(&id), scissors, gateway }
     }
 
     async fn cut(&self) {
         let kill_bridge = r#"for p in /proc/[0-9]*; do
             [ "$(tr '\0' ' ' < $p/cmdline)" = "/proc/1/exe connect " ] && kill -9 ${p#/proc/} && echo cut
         done; true"#;
-        match &self.scissors {
-            Some(scissors) => scissors.notify_waiters(),
-            None => assert_eq!(self.sandbox.sh(kill_bridge).await, "cut"),
+        match (&self.scissors, self.gateway.hosted()) {
+            (Some(scissors), _) => scissors.notify_waiters(),
+            (_, Some(hosted)) => hosted.habits.drop_links(None),
+            _ => assert_eq!(self.sandbox.sh(kill_bridge).await, "cut"),
         }
     }
 }

@@ -30,11 +30,11 @@ async fn sandbox(gateway: &Gateway) -> Sandbox {
 async fn rocks_sdks_run_their_job() {
     let hosted = Hosted::start().await;
     let suite = std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../.ci/sdk"))
-        .args(["-q", "-k", "rock and job"])
+        .args(["-q", "tests/sdk/test_rock_job.py"])
         .env("SANDGATE_TEST_BIN", env!("CARGO_BIN_EXE_sandgate"))
         .env("SANDGATE_TEST_BACKEND", "e2b")
         .env("SANDGATE_TEST_BACKEND_SETTINGS", hosted.settings())
-        .env("SANDGATE_TEST_IMAGE", IMAGE)
+        .env("SANDGATE_TEST_IMAGE", &*harness::SYSTEM_IMAGE)
         .env("E2B_API_KEY", "any")
         .status();
     assert!(suite.unwrap().success());

@@ -12,8 +12,7 @@ use crate::{
 };
 
 pub(crate) fn image(gateway: &Gateway) -> String {
-    let layer =
-        Layer::system().programs(&["bash", "id", "env", "chmod", "mv", "mkdir"]).folder("w");
+    let layer = Layer::system();
     let settings =
         json!({"Env": ["PATH=/bin:/usr/bin", "A=it's $1"], "WorkingDir": "/w", "User": "1234"});
     TestImage::of([layer]).with(settings).publish(gateway)

@@ -185,6 +185,11 @@ impl Gateway {
             .unwrap()
     }
 
+    /// The stand-in behind its E2B backend, if it has one.
+    pub fn hosted(&self) -> Option<&Hosted> {
+        self.builder.hosted.as_deref()
+    }
+
     pub fn pid(&self) -> u32 {
         self.process.id()
     }

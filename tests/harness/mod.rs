@@ -22,6 +22,7 @@ pub use client::{Client, Reply};
 pub use events::Events;
 pub use gateway::{Builder, Gateway};
 pub use hosted::{Hosted, Seen};
+pub use registry::SYSTEM_IMAGE;
 pub use sandbox::{Output, Sandbox};
 pub use serde_json::{Value, json};
 
@@ -31,7 +32,7 @@ pub fn backend() -> String {
 
 pub fn image() -> String {
     env::var("SANDGATE_TEST_IMAGE")
-        .unwrap_or_else(|_| if backend() == "e2b" { "template:host" } else { "host" }.into())
+        .unwrap_or_else(|_| if backend() == "e2b" { SYSTEM_IMAGE.as_str() } else { "host" }.into())
 }
 
 /// Waits until `holds`. The limit is far above any real wait, so that a busy machine fails no test.

@@ -139,8 +139,9 @@ impl TestImage {
         name
     }
 
-    /// Offers it from a registry on loopback, and returns its name.
-    pub fn publish(self, gateway: &Gateway) -> String {
+    /// Offers it from a registry on loopback, with the programs that E2B's build would add, and returns its name.
+    pub fn publish(mut self, gateway: &Gateway) -> String {
+        self.layers.push(Layer::new().programs(&["bash", "env", "mkdir"]).into_tar());
         let (repository, archive) =
             (format!("test-{:08x}", rand::random::<u32>()), gateway.folder().join("image.tar"));
         write_archive(&archive, &repository, &[self]);

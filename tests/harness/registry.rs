@@ -14,12 +14,26 @@ use axum::{
     response::IntoResponse,
 };
 
-use super::{Value, serve_in_background};
+use super::{Value, json, oci, serve_in_background};
 
 /// Blobs by digest, and manifests by repository too.
 static CONTENT: LazyLock<Mutex<HashMap<String, Vec<u8>>>> = LazyLock::new(Mutex::default);
 static ADDRESS: LazyLock<SocketAddr> =
     LazyLock::new(|| serve_in_background(Router::new().fallback(answer)));
+
+/// An image with settings and no files. The stand-in for E2B builds it from `host`, so that tests get
+/// a full system, at the size that they ask for.
+pub static SYSTEM_IMAGE: LazyLock<String> = LazyLock::new(|| {
+    let archive = tempfile::NamedTempFile::new().unwrap();
+    let settings =
+        json!({"Env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]});
+    oci::write_archive(
+        archive.path(),
+        "system",
+        &[oci::TestImage::of([oci::Layer::new()]).with(settings)],
+    );
+    publish(archive.path(), "system")
+});
 
 /// Offers the image of an OCI archive, and returns its name.
 pub fn publish(archive: &Path, repository: &str) -> String {

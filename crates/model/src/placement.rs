@@ -29,6 +29,7 @@ pub struct Placement {
 
 /// What became of one backend in the search for a place.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = RouteStep)]
 pub struct Step {
     pub backend: String,
     pub verdict: Verdict,

@@ -8,9 +8,7 @@ use std::sync::Arc;
 use axum::Router;
 pub use habits::{Habits, Seen};
 
-use super::{Gateway, serve_in_background};
-
-const PEER: &str = "[backends.peer]\nkind = 'local'";
+use super::{Gateway, SYSTEM_IMAGE, serve_in_background};
 
 /// When it is dropped, it fails the test if a sandbox is left on it.
 pub struct Hosted {
@@ -21,7 +19,9 @@ pub struct Hosted {
 
 impl Hosted {
     pub async fn start() -> Arc<Self> {
-        let peer = Box::pin(Gateway::builder().backends(PEER).start()).await;
+        let config =
+            format!("[backends.peer]\nkind = 'local'\n[images]\n'{}' = 'host'", *SYSTEM_IMAGE);
+        let peer = Box::pin(Gateway::builder().backends(&config).start()).await;
         let habits = Arc::new(Habits::new(&peer.url));
         let address =
             serve_in_background(Router::new().fallback(habits::answer).with_state(habits.clone()));

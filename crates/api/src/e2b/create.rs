@@ -63,6 +63,7 @@ struct AutoResume {
 
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
+#[schema(as = e2b::NewNetwork)]
 struct Network {
     /// Whether its ports are open without the traffic token. By default they are only while keys are off.
     allow_public_traffic: Option<bool>,

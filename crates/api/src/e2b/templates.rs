@@ -90,6 +90,7 @@ struct Registry {
 }
 
 #[derive(Deserialize, ToSchema)]
+#[schema(as = e2b::BuildStep)]
 struct Step {
     /// `RUN`, `ENV`, `WORKDIR` or `USER`.
     r#type: String,

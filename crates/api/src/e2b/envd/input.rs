@@ -84,6 +84,7 @@ pub(super) struct Update {
 }
 
 #[derive(Deserialize, ToSchema)]
+#[schema(as = e2b::Terminal)]
 pub(super) struct Terminal {
     #[serde(default)]
     #[schema(inline)]

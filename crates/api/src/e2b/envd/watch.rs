@@ -39,6 +39,7 @@ pub(super) struct Events {
 }
 
 #[derive(Serialize, ToSchema)]
+#[schema(as = e2b::WatchEvent)]
 struct Event {
     /// Relative to the watched folder.
     name: String,
