@@ -4,12 +4,13 @@
 mod budgets;
 mod cost;
 mod operations;
+mod upgrades;
 
 use std::{env, time::Duration};
 
 use jiff::Timestamp;
 use sandgate_model::{ByteSize, Placement, Price, Resources, Sandbox, SandboxId, Spec};
-use sandgate_store::{Dimension, Report, Store, StoreError};
+use sandgate_store::{Dimension, Report, Store};
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use tempfile::TempDir;
 
@@ -22,6 +23,11 @@ struct Database {
 }
 
 async fn database() -> Database {
+    let (url, folder) = empty_database().await;
+    Database { store: Store::open(&url).await.unwrap(), url, _folder: folder }
+}
+
+async fn empty_database() -> (String, TempDir) {
     sqlx::any::install_default_drivers();
     // A name that a URL would misread.
     let folder = TempDir::with_prefix("a b%41?#").unwrap();
@@ -33,7 +39,7 @@ async fn database() -> Database {
             format!("{}/{name}", server.rsplit_once('/').unwrap().0)
         }
     };
-    Database { store: Store::open(&url).await.unwrap(), url, _folder: folder }
+    (url, folder)
 }
 
 async fn run(url: &str, statement: &str) {
@@ -69,12 +75,4 @@ fn report(group_by: &str) -> Report {
     let group_by =
         group_by.split_terminator(',').map(|name| name.parse::<Dimension>().unwrap()).collect();
     Report { owner: None, group_by, from: Timestamp::UNIX_EPOCH, to: Timestamp::MAX }
-}
-
-#[tokio::test]
-async fn a_newer_database_is_refused() {
-    let database = database().await;
-    let bump = "UPDATE _sqlx_migrations SET version = 9999 WHERE version = 1";
-    run(&database.url, bump).await;
-    assert!(matches!(Store::open(&database.url).await, Err(StoreError::Newer(9999))));
 }
