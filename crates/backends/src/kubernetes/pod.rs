@@ -61,7 +61,8 @@ impl<'a> Blueprint<'a> {
         let Self { config, launch, image, .. } = self;
         let mut metadata = self.template.metadata.clone().unwrap_or_default();
         metadata.merge_from(identity.metadata(&launch.sandbox));
-        let asked = json!([image.reference, launch.owner, launch.spec]).to_string();
+        let pull = registry::policy_name(image.pull);
+        let asked = json!([image.reference, pull, launch.owner, launch.spec]).to_string();
         metadata.merge_from(manifest(json!({
             "labels": {"sandgate/network": launch.spec.network.to_string()},
             "annotations": {FINGERPRINT: digest(&asked)},
@@ -77,7 +78,7 @@ impl<'a> Blueprint<'a> {
             "containers": [{
                 "name": CONTAINER,
                 "image": image.reference,
-                "imagePullPolicy": registry::policy_name(image.pull),
+                "imagePullPolicy": pull,
                 "command": delivery.command(launch.startup_timeout),
                 "resources": self.container_resources(),
                 "terminationMessagePolicy": "FallbackToLogsOnError",

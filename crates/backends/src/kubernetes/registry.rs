@@ -37,9 +37,7 @@ impl Logins {
         owner: Option<&str>,
         metadata: ObjectMeta,
     ) -> Result<Image> {
-        let reference: Reference = image.reference.parse().map_err(|error| {
-            BackendError::permanent(format_args!("`{}` is not an image: {error}", image.reference))
-        })?;
+        let reference = parse(image)?;
         let private = owner.is_some() && self.is_private(&reference, image).await?;
         if let Some(login) = &image.credentials {
             let auth = STANDARD.encode(format!("{}:{}", login.username, login.password));
@@ -53,6 +51,12 @@ impl Logins {
             client::tolerate("AlreadyExists", stored)?;
         }
         Ok(Image { pull: if private { PullPolicy::Always } else { image.pull }, ..image.clone() })
+    }
+
+    /// Whether an admitted image may have come from a pull that another key began after the admission.
+    pub(super) async fn became_private(&self, image: &Image, owner: Option<&str>) -> Result<bool> {
+        let unchecked = owner.is_some() && image.pull != PullPolicy::Always;
+        Ok(unchecked && self.is_private(&parse(image)?, image).await?)
     }
 
     async fn is_private(&self, reference: &Reference, image: &Image) -> Result<bool> {
@@ -74,6 +78,12 @@ impl Logins {
             outcome => client::tolerate("NotFound", outcome),
         }
     }
+}
+
+fn parse(image: &Image) -> Result<Reference> {
+    image.reference.parse().map_err(|error| {
+        BackendError::permanent(format_args!("`{}` is not an image: {error}", image.reference))
+    })
 }
 
 pub(super) fn use_secret(spec: &mut PodSpec, name: String) {

@@ -59,7 +59,17 @@ impl KubernetesBackend {
         let id = &launch.sandbox;
         let metadata = self.identity.metadata(id);
         let image = self.logins.admit(image, launch.owner.as_deref(), metadata).await?;
-        let blueprint = Blueprint::new(&self.config, launch, &image)?;
+        let created = self.run(launch, &image, progress).await?;
+        if self.logins.became_private(&image, launch.owner.as_deref()).await? {
+            self.remove(id).await?;
+            return Err(BackendError::retryable("the image must be checked with its registry"));
+        }
+        Ok(created)
+    }
+
+    async fn run(&self, launch: &Launch, image: &Image, progress: &Progress) -> Result<Created> {
+        let id = &launch.sandbox;
+        let blueprint = Blueprint::new(&self.config, launch, image)?;
         let attempt = async |delivery| {
             self.submit(blueprint.pod(&self.identity, delivery)).await?;
             self.bring_up(id, progress).await
