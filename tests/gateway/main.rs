@@ -6,9 +6,14 @@ mod harness;
 
 mod access;
 mod command_line;
+mod examples;
 mod input;
+mod limits;
 mod openapi;
 mod placement;
 mod process;
 mod reports;
+mod routes;
+mod secrets;
+mod tenants;
 mod tokens;

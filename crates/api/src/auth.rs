@@ -15,13 +15,18 @@ use crate::{
     App,
     error::{ApiError, Result},
     extract::Path,
+    limits::Pass,
 };
 
 /// Every header that may hold a gateway key.
 pub(crate) const KEY_HEADERS: [&str; 4] =
     ["authorization", "xrl-authorization", "x-key", "x-api-key"];
 
+/// A caller whose request has a seat.
 pub(crate) struct Authorized(pub(crate) Caller);
+
+/// A caller whose request has yet to wait for a seat.
+pub(crate) struct Unseated(pub(crate) Caller, pub(crate) Pass);
 
 /// The running sandbox that the path's `{id}` names, if it is the caller's.
 pub(crate) struct Target(pub(crate) Handle);
@@ -34,7 +39,7 @@ pub(crate) struct SandboxPath {
     pub(crate) id: SandboxId,
 }
 
-impl FromRequestParts<App> for Authorized {
+impl FromRequestParts<App> for Unseated {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
@@ -42,6 +47,18 @@ impl FromRequestParts<App> for Authorized {
         if caller.key().is_none() {
             refuse_web_pages(parts)?;
         }
+        let pass = Pass::of(&parts.extensions);
+        pass.belongs_to(caller.key());
+        Ok(Self(caller, pass))
+    }
+}
+
+impl FromRequestParts<App> for Authorized {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let Unseated(caller, pass) = Unseated::from_request_parts(parts, app).await?;
+        pass.enter(caller.key())?;
         Ok(Self(caller))
     }
 }

@@ -3,19 +3,21 @@
 use std::io;
 
 use axum::{
-    body::{Body, HttpBody},
+    body::HttpBody,
     extract::{FromRequest, FromRequestParts, Request},
     http::{HeaderMap, StatusCode, request::Parts},
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use futures::StreamExt;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use futures::{StreamExt, TryStreamExt};
 use sandgate_control::{Error, Upload};
 use sandgate_model::{ByteSize, Tags};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::error::{ApiError, Result};
+use crate::{
+    error::{ApiError, Result},
+    limits::{Pass, SMALL_BODY, too_large},
+};
 
 /// ROCK's `write_file` carries a whole file in its JSON.
 const MAX_JSON: ByteSize = ByteSize::mib(64);
@@ -34,7 +36,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        parse_json(&whole(request.into_body(), MAX_JSON).await?).map(Self)
+        parse_json(&whole(request, MAX_JSON).await?).map(Self)
     }
 }
 
@@ -56,22 +58,26 @@ pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     }
 }
 
-pub(crate) async fn whole(body: Body, limit: ByteSize) -> Result<Bytes> {
-    let too_large = || {
-        ApiError::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            "too_large",
-            format!("the body is larger than {limit}"),
-        )
-    };
-    if body.size_hint().lower() > limit.0 {
-        return Err(too_large());
+async fn whole(request: Request, limit: ByteSize) -> Result<Bytes> {
+    if request.body().size_hint().lower() > limit.0 {
+        return Err(too_large(limit));
     }
-    match Limited::new(body, limit.0 as usize).collect().await {
-        Ok(collected) => Ok(collected.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(error) => Err(Error::Upload(io::Error::other(error)).into()),
+    let pass = Pass::of(request.extensions());
+    let (mut chunks, mut bytes) = (chunks(request), Vec::new());
+    while let Some(chunk) = chunks.try_next().await.map_err(Error::Upload)? {
+        match (bytes.len() + chunk.len()) as u64 {
+            length if length > limit.0 => return Err(too_large(limit)),
+            length if length > SMALL_BODY => pass.hold(limit.0).await?,
+            _ => {}
+        }
+        bytes.extend_from_slice(&chunk);
     }
+    pass.hold_only(bytes.len());
+    Ok(bytes.into())
+}
+
+fn chunks(request: Request) -> sandgate_link::Payload {
+    request.into_body().into_data_stream().map_err(io::Error::other).boxed()
 }
 
 impl<T: Serialize> IntoResponse for Json<T> {
@@ -108,14 +114,11 @@ impl<S: Sync> FromRequest<S> for Content {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let body = request.into_body();
-        Ok(Self(match body.size_hint().exact() {
+        Ok(Self(match request.body().size_hint().exact() {
             Some(size) if size <= MAX_HELD_UPLOAD.0 => {
-                Upload::Whole(whole(body, MAX_HELD_UPLOAD).await?)
+                Upload::Whole(whole(request, MAX_HELD_UPLOAD).await?)
             }
-            _ => {
-                Upload::Stream(StreamExt::boxed(body.map_err(io::Error::other).into_data_stream()))
-            }
+            _ => Upload::Stream(chunks(request)),
         }))
     }
 }

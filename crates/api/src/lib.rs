@@ -10,10 +10,12 @@ mod e2b;
 mod error;
 mod extract;
 mod form;
+mod limits;
 mod openapi;
 mod probes;
 mod proxy;
 mod rock;
+mod server;
 mod stray_slashes;
 mod text;
 mod trace;
@@ -23,8 +25,10 @@ use std::sync::Arc;
 
 use axum::{Router, extract::FromRef};
 pub use e2b::Config as E2bConfig;
+pub use limits::Limits;
 pub use rock::RockConfig;
 use sandgate_control::Control;
+pub use server::Server;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_swagger_ui::SwaggerUi;
 

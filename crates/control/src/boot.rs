@@ -117,7 +117,9 @@ impl Control {
             let starts = self.starts.lock().clone();
             let ids = Vec::from_iter(starts.keys());
             if !ids.is_empty()
-                && let Ok(renewed) = self.store.renew_starts(&ids, now() + LEASE).await
+                && let Ok(Ok(renewed)) =
+                    tokio::time::timeout(LEASE / 2, self.store.renew_starts(&ids, now() + LEASE))
+                        .await
             {
                 let ended = starts.iter().filter(|(id, _)| !renewed.contains(id.as_str()));
                 ended.for_each(|(_, pending)| pending.cancel.cancel());

@@ -28,6 +28,7 @@ pub struct Command {
     pub idempotency_key: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct SessionCommand {
     pub session: String,
     /// Opens the session with these options if it is missing.

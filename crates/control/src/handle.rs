@@ -146,15 +146,21 @@ impl Handle {
         let mut first: Option<(Instant, String)> = None;
         let mut cause = String::new();
         for _ in 0..MAX_RESENDS {
-            if live.retired.is_cancelled() {
-                live = self.control.live(self.control.load(&live.sandbox.id).await?)?;
-            }
-            let link = match live.retired.run_until_cancelled(self.control.link(&live)).await {
-                None => continue,
-                Some(Err(Error::Unreachable(cause))) if first.is_some() => {
+            let relink = async {
+                if live.retired.is_cancelled() {
+                    live = self.control.live(self.control.load(&live.sandbox.id).await?)?;
+                }
+                live.retired.run_until_cancelled(self.control.link(&live)).await.transpose()
+            };
+            let link = match relink.await {
+                Ok(Some(link)) => link,
+                Ok(None) => continue,
+                // These would tell the caller that the call had no effect.
+                Err(Error::Unreachable(cause)) if first.is_some() => {
                     return Err(Error::OutcomeUnknown(cause));
                 }
-                Some(link) => link?,
+                Err(Error::Store(_)) if first.is_some() => break,
+                Err(error) => return Err(error),
             };
             // Only now, so that a sandbox that has ended is reported as that.
             match (&first, &resend) {

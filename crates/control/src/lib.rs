@@ -28,6 +28,7 @@ mod links;
 mod lookup;
 mod metering;
 mod metrics;
+mod outage;
 mod pause;
 mod pools;
 mod ports;
@@ -112,6 +113,7 @@ pub struct Control {
     keys: access::Keys,
     tokens: tokens::Tokens,
     links: links::Links,
+    pulse: outage::Pulse,
     /// The starts that this replica is carrying out.
     starts: Mutex<HashMap<SandboxId, boot::Pending>>,
     machine_locks: pause::MachineLocks,
@@ -143,6 +145,7 @@ impl Control {
             keys,
             tokens: tokens::Tokens::new(&setup.token_secret),
             links: Default::default(),
+            pulse: outage::Pulse::new(),
             starts: Default::default(),
             machine_locks: Default::default(),
             deadline_locks: Default::default(),

@@ -17,8 +17,6 @@ use tokio_util::sync::CancellationToken;
 use crate::{Control, Error, Result, Site, now, site::machine_of};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
-/// A database that hangs must not hold up the repair of a link for long.
-const STORE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A sandbox that was running when this replica last looked.
 pub(crate) struct Live {
@@ -154,8 +152,8 @@ impl Control {
 
     /// Fails if another replica has paused or ended the sandbox.
     async fn check_row(&self, live: &Live) -> Result<()> {
-        match timeout(STORE_TIMEOUT, self.load(&live.sandbox.id)).await {
-            Ok(Ok(sandbox)) if sandbox.state != State::Running => {
+        match self.load_promptly(&live.sandbox.id).await {
+            Some(sandbox) if sandbox.state != State::Running => {
                 self.links.retire(&sandbox.id);
                 Err(Error::wrong_state(&sandbox))
             }
@@ -164,10 +162,10 @@ impl Control {
     }
 
     /// Fails, and records why, if the backend says for certain that the machine does not run.
-    async fn check_machine(self: &Arc<Self>, live: &Live) -> Result<()> {
+    pub(crate) async fn check_machine(self: &Arc<Self>, live: &Live) -> Result<()> {
         let id = &live.sandbox.id;
         let exclusive = self.machine_locks.lock(id).await;
-        let seen = self.load(id).await.unwrap_or_else(|_| live.sandbox.clone());
+        let seen = self.load_promptly(id).await.unwrap_or_else(|| live.sandbox.clone());
         if seen.state != State::Running {
             self.links.retire(id);
             return Err(Error::wrong_state(&seen));
@@ -176,7 +174,10 @@ impl Control {
             Ok(Health::Ended { reason, detail, at }) => (reason, detail, at),
             Ok(Health::Gone) => (EndReason::BackendLost, "its machine is gone".to_owned(), None),
             Ok(Health::Paused) => {
-                return Err(Error::wrong_state(&self.record_pause(&seen, None).await?));
+                // It may have been resumed since.
+                let stored = self.record_pause(&seen, None).await?;
+                let runs = (stored.state == State::Running).then_some(());
+                return runs.ok_or_else(|| Error::wrong_state(&stored));
             }
             Ok(Health::Starting | Health::Running) | Err(_) => return Ok(()),
         };

@@ -12,10 +12,17 @@ const POLL: Duration = Duration::from_millis(100);
 
 impl Control {
     pub async fn get(&self, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
-        let mut sandbox = match self.load(id).await {
-            // Running sandboxes are served while the database is away.
-            Err(away @ Error::Store(_)) => self.links.get(id).ok_or(away)?.sandbox.clone(),
-            loaded => loaded?,
+        // Running sandboxes are served while the database is away.
+        let linked = match self.links.get(id) {
+            Some(live) => {
+                let remembered = || (!live.retired.is_cancelled()).then(|| live.sandbox.clone());
+                self.load_promptly(id).await.or_else(remembered)
+            }
+            None => None,
+        };
+        let mut sandbox = match linked {
+            Some(sandbox) => sandbox,
+            None => self.load(id).await?,
         };
         check_owner(caller, &sandbox)?;
         if sandbox.state == State::Starting {

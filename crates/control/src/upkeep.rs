@@ -10,12 +10,14 @@ use sandgate_link::calls::Status;
 use sandgate_model::{EndReason, Sandbox, State};
 use tokio::time::{MissedTickBehavior, timeout};
 
-use crate::{Control, Handle, Resend, Result, Site, Upload, journey::Failure, now};
+use crate::{Control, Error, Handle, Resend, Result, Site, Upload, journey::Failure, now};
 
 /// How long a replica may take over a sandbox's next step before another steps in.
 pub(crate) const LEASE: Duration = Duration::from_secs(20);
 /// The longest that a loss goes unnoticed while no replica has a link to the sandbox.
 const LONGEST_WITHOUT_CHECK: Duration = Duration::from_secs(60);
+/// A query on a connection that died unnoticed never returns, so a round of upkeep has an end.
+const LONGEST_ROUND: Duration = Duration::from_secs(30);
 const CHECKS_AT_ONCE: u32 = 256;
 const TICK: Duration = Duration::from_millis(250);
 
@@ -35,8 +37,9 @@ impl Control {
             control.recorder.flush(&control.store).await
         });
         self.every(Duration::from_secs(1), "read keys", |control| async move {
-            control.keys.reload(&control.store).await
+            control.keys.reload(&control.store).await.map(|()| control.pulse.beat())
         });
+        self.every(Duration::from_secs(60), "forget ended sandboxes", Self::forget_ended);
         self.every(Duration::from_secs(60), "expire operations", |control| async move {
             let before = now() - control.settings.operation_retention_s.0;
             Ok(control.store.expire_operations(before).await?)
@@ -84,13 +87,14 @@ impl Control {
             let mut failing = false;
             loop {
                 ticks.tick().await;
-                let result = work(control.clone()).await;
-                match &result {
-                    Err(error) if !failing => tracing::warn!(job, ?error, "upkeep is failing"),
-                    Ok(()) if failing => tracing::info!(job, "upkeep works again"),
+                let round = timeout(LONGEST_ROUND.max(10 * period), work(control.clone())).await;
+                let failed = !matches!(round, Ok(Ok(())));
+                match (failing, failed) {
+                    (false, true) => tracing::warn!(job, ?round, "upkeep is failing"),
+                    (true, false) => tracing::info!(job, "upkeep works again"),
                     _ => {}
                 }
-                failing = result.is_err();
+                failing = failed;
             }
         }));
     }
@@ -99,7 +103,11 @@ impl Control {
         for live in self.links.take_broken() {
             let control = self.clone();
             // Dialling again is what finds out whether the sandbox is lost.
-            tokio::spawn(async move { control.link(&live).await.is_ok() });
+            tokio::spawn(async move {
+                while let Err(Error::Store(_)) = control.link(&live).await {
+                    tokio::time::sleep(TICK).await;
+                }
+            });
         }
         let backends = Vec::from_iter(self.sites.iter().map(|site| site.name.as_str()));
         let due = self.store.claim_due(&self.node, &backends, now(), now() + LEASE, CHECKS_AT_ONCE);
@@ -144,8 +152,12 @@ impl Control {
         let status = handle.send(Status { touch }, Resend::Freely, Upload::None);
         let idle_for = match timeout(LEASE / 4, status).await {
             Ok(Ok((activity, _))) => activity.idle_for,
-            // An agent that does not answer may be busy. Only the lifetime bounds it.
-            _ => Duration::ZERO,
+            // It may be frozen by a pause whose gateway died. If it is only busy, its lifetime bounds it.
+            _ => {
+                let machine = timeout(LEASE / 4, self.check_machine(&handle.live)).await;
+                machine.unwrap_or(Ok(()))?;
+                Duration::ZERO
+            }
         };
         self.collect_busy_time(&sandbox.id).await;
         let idle = idle_for >= sandbox.spec.idle_timeout;
@@ -170,6 +182,16 @@ impl Control {
             }
         };
         self.update(&seen.id, postpone).await.map(drop)
+    }
+
+    /// For those that another replica ended while this one had no link whose end would have told it.
+    async fn forget_ended(self: Arc<Self>) -> Result<()> {
+        let remembered = self.links.ids();
+        let known = self.store.sandboxes_with_machines().await?;
+        for id in remembered.iter().filter(|id| !known.contains(id.as_str())) {
+            self.links.retire(id);
+        }
+        Ok(())
     }
 
     /// Removes machines that the store does not know. Rows come before machines, so the list is read first.

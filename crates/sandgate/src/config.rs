@@ -34,6 +34,7 @@ pub(crate) struct Config {
     pools: Vec<PoolConfig>,
     images: ImageAliases,
     sandboxes: Settings,
+    pub(crate) limits: sandgate_api::Limits,
     pub(crate) rock: Arc<sandgate_api::RockConfig>,
     pub(crate) e2b: sandgate_api::E2bConfig,
 }

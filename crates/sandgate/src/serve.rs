@@ -1,9 +1,8 @@
 //! `sandgate serve`.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use axum::serve::ListenerExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sandgate_control::Control;
 use tokio::{
@@ -81,10 +80,13 @@ impl Serve {
             rock: config.rock.clone(),
             e2b: config.e2b,
         });
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let server = axum::serve(listener, router)
-            .with_graceful_shutdown(draining.clone().cancelled_owned());
-        let server = tokio::spawn(server.into_future());
+        let mut limits = config.limits;
+        // Clients must leave descriptors for links and the database.
+        if let Some(half) = maximum.and_then(|all| NonZeroU32::new((all / 2).try_into().ok()?)) {
+            limits.max_connections = limits.max_connections.min(half);
+        }
+        let server = sandgate_api::Server::new(listener, router, limits)?;
+        let server = tokio::spawn(server.run(draining.clone()));
         announce(&format!("http://{address}"), &database, &control);
 
         signalled().await;

@@ -79,8 +79,11 @@ impl Store {
 }
 
 async fn prepare(engine: Engine, connection: &mut AnyConnection) -> sqlx::Result<()> {
-    if engine == Engine::Sqlite {
-        sqlx::query("PRAGMA journal_mode = WAL").execute(connection).await?;
-    }
+    let setting = match engine {
+        Engine::Sqlite => "PRAGMA journal_mode = WAL",
+        // A replica that vanishes in a transaction would otherwise keep its locks from the others for hours.
+        Engine::Postgres => "SET idle_in_transaction_session_timeout = '15s'",
+    };
+    sqlx::query(setting).execute(connection).await?;
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! The ROCK dialect, over plain HTTP. `tests/sdk` drives it with the SDKs.
 
 mod commands;
-mod examples;
 mod files;
 mod lifecycle;
 mod ports;

@@ -16,6 +16,7 @@ use crate::{
     App,
     error::{ApiError, Result},
     extract::header_text,
+    limits::Pass,
     proxy,
 };
 
@@ -56,7 +57,8 @@ async fn forward(
     for name in OUR_HEADERS {
         request.headers_mut().remove(name);
     }
-    let forwarded = proxy::forward(&app.control.redeem(&ticket).await?, port, "", request).await;
+    let sandbox = envd::redeem(app, &Pass::of(request.extensions()), &ticket).await?;
+    let forwarded = proxy::forward(&sandbox, port, "", request).await;
     forwarded.map_err(|error| match error.code {
         // The SDKs look for these words.
         proxy::PORT_CLOSED => ApiError {

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     App,
-    auth::Authorized,
+    auth::Unseated,
     error::{ApiError, Result},
     extract::{Json, idempotency_key},
     text::escaped,
@@ -85,7 +85,7 @@ pub(super) struct Observation {
 )]
 pub(super) async fn run_in_session(
     State(app): State<App>,
-    Authorized(caller): Authorized,
+    Unseated(caller, pass): Unseated,
     headers: HeaderMap,
     Json(run): Json<Run>,
 ) -> Response {
@@ -94,7 +94,9 @@ pub(super) async fn run_in_session(
         || run.is_interactive_quit == Some(true)
         || run.expect.as_ref().is_some_and(|patterns| !patterns.is_empty());
     let call = async move {
-        let sandbox = app.control.handle(&caller, &run.sandbox_id).await?;
+        // The SDKs read any error on their `kill -0` poll as "the job has finished".
+        pass.wait_for_seat().await;
+        let sandbox = app.control.handle_patiently(&caller, &run.sandbox_id).await?;
         let observation = if interactive {
             run.on_terminal(&sandbox).await?
         } else {
@@ -108,6 +110,7 @@ pub(super) async fn run_in_session(
 impl Run {
     async fn in_shell(self, sandbox: &Handle, key: Option<String>) -> Result<Observation> {
         let (session, timeout) = (or_default(self.session), self.timeout.map(Duration::from));
+        let is_poll = self.command.starts_with("kill -0 ");
         let command = SessionCommand {
             open_with: opened_on_use(&session),
             session,
@@ -116,8 +119,10 @@ impl Run {
             timeout,
             idempotency_key: key,
         };
-        let Outcome { ending, stdout, shell_replaced, .. } =
-            sandbox.run_in_session(command).await?;
+        let Outcome { ending, stdout, shell_replaced, .. } = match is_poll {
+            true => sandbox.run_in_session_patiently(command).await?,
+            false => sandbox.run_in_session(command).await?,
+        };
         let mut observation = Observation::new(&stdout, ending, timeout, shell_replaced)?;
         match (self.check.unwrap_or_default(), observation.exit_code) {
             (Check::Raise, Some(code)) if code != 0 => {

@@ -26,6 +26,7 @@ use crate::{
     error::{ApiError, Result},
     extract::header_text,
     form,
+    limits::Pass,
 };
 
 /// How much of a form is held in memory until it is known where the file goes.
@@ -63,10 +64,12 @@ pub(super) struct Uploaded {
 pub(super) async fn upload(
     State(app): State<App>,
     Authorized(caller): Authorized,
+    pass: Pass,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Envelope<Uploaded>> {
-    let Form { sandbox_id, target_path, file, file_name } = Form::read(&headers, body).await?;
+    let Form { sandbox_id, target_path, file, file_name } =
+        Form::read(&pass, &headers, body).await?;
     let sandbox = app.control.handle(&caller, &sandbox_id).await?;
     sandbox.write_file(WriteFile { path: target_path, user: None }, file).await?;
     Ok(Envelope::of(Uploaded { written: WRITTEN, file_name }))
@@ -85,7 +88,7 @@ pub(super) async fn get_token(_: Authorized) -> Envelope<()> {
 
 impl Form {
     /// Stops at the start of the file, if the other parts have come by then.
-    async fn read(headers: &HeaderMap, body: Body) -> Result<Self> {
+    async fn read(pass: &Pass, headers: &HeaderMap, body: Body) -> Result<Self> {
         let streaming = Arc::new(AtomicBool::new(false));
         let content_type = header_text(headers, "content-type").unwrap_or_default();
         let body = bounded_until(streaming.clone(), body);
@@ -103,6 +106,7 @@ impl Form {
                         file = Some((name, Upload::Stream(part.map_err(io::Error::other).boxed())));
                         break;
                     }
+                    pass.hold(MAX_HELD.0).await?;
                     file = Some((name, Upload::Whole(part.bytes().await.map_err(malformed)?)));
                 }
                 _ => {}

@@ -20,6 +20,7 @@ use crate::{
     App,
     error::{ApiError, Result},
     extract::header_text,
+    limits::Pass,
 };
 
 /// A port of a sandbox, as a request's headers or its host name give it.
@@ -83,7 +84,8 @@ impl FromRequestParts<App> for Envd {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let sandbox = app.control.redeem(&check_token(app, &parts.headers)?).await?;
+        let sandbox =
+            redeem(app, &Pass::of(&parts.extensions), &check_token(app, &parts.headers)?).await?;
         Ok(Self { sandbox, user: basic_user(&parts.headers) })
     }
 }
@@ -92,6 +94,7 @@ impl Envd {
     /// For `/files`, where a signature for this `operation` may stand in for the token.
     pub(super) async fn for_file(
         app: &App,
+        pass: &Pass,
         headers: &HeaderMap,
         query: &FileQuery,
         operation: &str,
@@ -101,7 +104,7 @@ impl Envd {
             None => check_token(app, headers)?,
         };
         let user = query.username.clone().filter(|name| !name.is_empty());
-        Ok(Self { sandbox: app.control.redeem(&ticket).await?, user })
+        Ok(Self { sandbox: redeem(app, pass, &ticket).await?, user })
     }
 
     pub(super) async fn actor(&self) -> Result<Actor> {
@@ -135,6 +138,13 @@ impl Actor {
             .display()
             .to_string()
     }
+}
+
+/// A request with a sandbox's token counts against the key that owns the sandbox.
+pub(in crate::e2b) async fn redeem(app: &App, pass: &Pass, ticket: &Ticket) -> Result<Handle> {
+    let sandbox = app.control.redeem(ticket).await?;
+    pass.enter(sandbox.sandbox().owner.as_deref())?;
+    Ok(sandbox)
 }
 
 pub(in crate::e2b) async fn health(app: &App, headers: &HeaderMap) -> Result<StatusCode> {

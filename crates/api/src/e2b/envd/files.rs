@@ -10,7 +10,7 @@ use std::{
 
 use axum::{
     body::Body,
-    extract::State,
+    extract::{FromRequest, Request, State},
     http::{HeaderMap, HeaderValue, StatusCode, header},
     response::Response,
 };
@@ -31,6 +31,7 @@ use crate::{
     error::{ApiError, Result},
     extract::{Content, Json, Query, header_text},
     form,
+    limits::Pass,
 };
 
 /// The form's parser holds all that lies between two files' contents.
@@ -66,10 +67,11 @@ pub(super) struct Written {
 )]
 pub(super) async fn read(
     State(app): State<App>,
+    pass: Pass,
     Query(query): Query<FileQuery>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let envd = Envd::for_file(&app, &headers, &query, "read").await?;
+    let envd = Envd::for_file(&app, &pass, &headers, &query, "read").await?;
     let path = envd.actor().await?.resolve(query.path.as_deref().unwrap_or_default());
     let mut response = download::respond(&envd.sandbox, path, &headers).await?;
     if response.status() != StatusCode::OK
@@ -95,11 +97,13 @@ pub(super) async fn read(
 )]
 pub(super) async fn write(
     State(app): State<App>,
+    pass: Pass,
     Query(query): Query<FileQuery>,
     headers: HeaderMap,
-    Content(content): Content,
+    request: Request,
 ) -> Result<Json<Vec<Written>>> {
-    let envd = Envd::for_file(&app, &headers, &query, "write").await?;
+    let envd = Envd::for_file(&app, &pass, &headers, &query, "write").await?;
+    let Content(content) = Content::from_request(request, &app).await?;
     if headers.keys().any(|name| name.as_str().starts_with("x-metadata-")) {
         return Err(unsupported("metadata on files"));
     }

@@ -9,7 +9,7 @@ mod processes;
 mod rpc;
 mod watch;
 
-pub(super) use access::{Address, health};
+pub(super) use access::{Address, health, redeem};
 use axum::middleware::{from_fn, map_response};
 use utoipa_axum::{router::OpenApiRouter, routes};
 

@@ -6,7 +6,7 @@
 use std::{convert::Infallible, io, time::Duration};
 
 use axum::{
-    body::Body,
+    body::{Body, HttpBody},
     extract::{FromRequest, Request},
     http::{HeaderMap, StatusCode, header},
     middleware::Next,
@@ -25,6 +25,7 @@ use crate::{
     e2b::errors::{self, not_running},
     error::{ApiError, Result},
     extract::{Json, header_text, parse_json},
+    limits::Pass,
 };
 
 const STREAM_TYPE: &str = "application/connect+json";
@@ -110,9 +111,11 @@ pub(super) fn time_limit(headers: &HeaderMap) -> Result<Option<Duration>> {
 }
 
 impl<S: Sync> FromRequest<S> for Frames {
-    type Rejection = Infallible;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> std::result::Result<Self, Infallible> {
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let declared = request.body().size_hint().lower();
+        Pass::of(request.extensions()).hold(declared.min(MAX_MESSAGE_BYTES as u64)).await?;
         let body =
             StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
         let mut framing = LengthDelimitedCodec::builder();

@@ -1,0 +1,128 @@
+//! Accepts connections, and lets go of clients that say or take nothing.
+
+mod body;
+
+use std::{io, pin::pin, sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    body::{Body, HttpBody},
+    http::Request,
+};
+use futures::{FutureExt, TryFutureExt};
+use http_body_util::BodyExt;
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::net::sockopt;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    time::sleep,
+};
+use tokio_util::{io::InspectReader, sync::CancellationToken, task::TaskTracker};
+use tower::ServiceExt;
+
+use self::body::Watched;
+use crate::limits::{Capacity, Limits};
+
+const MAX_HEAD_BYTES: usize = 64 << 10;
+/// Longer than SDKs and load balancers keep an idle connection (300 and 600 s at most), so that none
+/// sends a request on one that is just being closed.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
+/// A training step's rollouts all connect at once.
+const BACKLOG: i32 = 4096;
+/// How long a shutdown waits for the first request of a client that has only just connected.
+const LAST_CALL: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
+
+pub struct Server {
+    listener: TcpListener,
+    router: Router,
+    capacity: Arc<Capacity>,
+}
+
+impl Server {
+    pub fn new(listener: TcpListener, router: Router, limits: Limits) -> io::Result<Self> {
+        rustix::net::listen(&listener, BACKLOG)?;
+        // Connections inherit these. The kernel ends one whose peer has gone, or takes no more bytes.
+        let stall = limits.stall_timeout_s.0.as_millis().min(i32::MAX as u128);
+        sockopt::set_tcp_user_timeout(&listener, stall as u32)?;
+        sockopt::set_socket_keepalive(&listener, true)?;
+        sockopt::set_tcp_keepidle(&listener, Duration::from_secs(60))?;
+        sockopt::set_tcp_nodelay(&listener, true)?;
+        Ok(Self { listener, router, capacity: Capacity::new(limits) })
+    }
+
+    /// Once `draining` fires, it takes no new connection, and returns when all requests are answered.
+    pub async fn run(self, draining: CancellationToken) {
+        let Self { listener, router, capacity } = self;
+        let places = Arc::new(Semaphore::new(capacity.limits.max_connections.get() as usize));
+        let connections = TaskTracker::new();
+        let accept = async || {
+            let place = places.clone().acquire_owned().await.map_err(io::Error::other)?;
+            let (stream, _) = listener.accept().await?;
+            let (router, capacity) = (router.clone(), capacity.clone());
+            connections.spawn(serve(stream, place, router, capacity, draining.clone()));
+            io::Result::Ok(())
+        };
+        while let Some(accepted) = draining.run_until_cancelled(accept()).await {
+            if let Err(error) = accepted {
+                tracing::warn!(%error, "a connection could not be accepted");
+                sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+            }
+        }
+        // Those in the backlog have connected, and so will not try another replica.
+        while let Some(Ok(())) = tokio::task::unconstrained(accept()).now_or_never() {}
+        drop(listener);
+        connections.close();
+        connections.wait().await;
+    }
+}
+
+async fn serve(
+    stream: TcpStream,
+    place: OwnedSemaphorePermit,
+    router: Router,
+    capacity: Arc<Capacity>,
+    draining: CancellationToken,
+) {
+    let (limits, asked) = (capacity.limits, Notify::new());
+    let service = service_fn(|mut request: Request<Incoming>| {
+        asked.notify_one();
+        let pass = capacity.pass(request.body().size_hint().lower());
+        request.extensions_mut().insert(pass.clone());
+        let request = request.map(|body| Body::new(Watched::new(body, &limits)));
+        router.clone().oneshot(request).map_ok(|response| {
+            response.map(|body| {
+                body.map_err(move |error| {
+                    let _kept_until_the_reply_ends = &pass;
+                    error
+                })
+            })
+        })
+    });
+    let stream = InspectReader::new(stream, move |_: &[u8]| {
+        let _kept_through_an_upgrade = &place;
+    });
+    let mut connection = pin!(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT)
+            .max_header_size(MAX_HEAD_BYTES)
+            .serve_connection(TokioIo::new(stream), service)
+            .with_upgrades()
+    );
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        () = asked.notified() => {}
+        () = sleep(limits.header_timeout_s.0) => return,
+        () = draining.cancelled().then(|()| sleep(LAST_CALL)) => return,
+    }
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        () = draining.cancelled() => connection.as_mut().graceful_shutdown(),
+    }
+    connection.await.ok();
+}
