@@ -35,7 +35,7 @@ fn lacks(route: &str) -> Option<&'static str> {
         "call_port" | "rock_proxy" | "rock_vnc" => "port_closed",
         "connect_port" | "rock_portforward" => "WebSocket",
         "rock_gem_make" => "gem_image",
-        "rock_gem_reset" | "rock_gem_step" | "rock_gem_list" => "make",
+        "rock_gem_reset" | "rock_gem_step" | "rock_gem_list" => "nothing listens",
         "rock_archive" => "Failed",
         _ => return None,
     })

@@ -105,7 +105,7 @@ async fn a_key_at_its_limit_is_refused_but_its_polls_wait_and_other_keys_are_ser
     assert!(sandbox.get("").await.problem(429, "overloaded").contains("max_requests_per_key"));
     assert_eq!(seconds.sh("echo served").await, "served");
 
-    let _last_seat = occupy(&gateway, &seconds, &keys[1]).await;
+    let last_seat = occupy(&gateway, &seconds, &keys[1]).await;
     eventually("all seats are taken", async || is_refused(&third).await).await;
     gateway.get("/health").await.ok();
 
@@ -115,6 +115,12 @@ async fn a_key_at_its_limit_is_refused_but_its_polls_wait_and_other_keys_are_ser
     assert_eq!(waiting.chunk().await.unwrap().unwrap(), " ");
     drop(seat);
     assert_eq!(waiting.json::<serde_json::Value>().await.unwrap()["result"]["exit_code"], 0);
+
+    drop(last_seat);
+    for sandbox in [sandbox, seconds] {
+        let stop = async || sandbox.client.delete(&sandbox.path("")).await.status == 200;
+        eventually("it has a seat to stop with", stop).await;
+    }
 }
 
 #[tokio::test]

@@ -60,11 +60,14 @@ struct Window {
 struct Books {
     least: f64,
     most: f64,
+    /// From asking for it to run until asking for it to stop, since starting is billed too.
+    counted: f64,
 }
 
 impl Books {
     fn add(&mut self, on: Window, off: Window) {
         self.least += (off.sent - on.answered).as_secs_f64();
+        self.counted += (off.sent - on.sent).as_secs_f64();
         self.most += (off.answered - on.sent).as_secs_f64();
     }
 }
@@ -152,7 +155,7 @@ impl Tenant {
         demand(fair, "a bill", &(&books, &stopped))?;
         self.count("sandboxes");
         let mut tally = self.world.tally.lock().unwrap();
-        tally.counted_usd += (books.least + books.most) / 2.0 / 3600.0 * figure("usd_per_hour");
+        tally.counted_usd += books.counted / 3600.0 * figure("usd_per_hour");
         tally.billed_usd += figure("cost_usd");
         Ok(())
     }
