@@ -5,6 +5,7 @@
 mod harness;
 
 mod access;
+mod bench;
 mod command_line;
 mod examples;
 mod input;

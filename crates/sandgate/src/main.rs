@@ -4,6 +4,7 @@
 
 mod agent;
 mod backends;
+mod bench;
 mod client;
 mod config;
 mod doctor;
@@ -39,6 +40,8 @@ enum Command {
     Serve(serve::Serve),
     #[command(flatten)]
     Client(client::Command),
+    /// Time starts, commands, files and more on each backend of a running gateway
+    Bench(bench::Bench),
     /// Manage API keys
     #[command(subcommand)]
     Keys(keys::Keys),
@@ -68,6 +71,7 @@ async fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Client(command) => return command.run().await,
+        Command::Bench(bench) => return bench.run().await,
         Command::Doctor(doctor) => return Ok(doctor.run().await),
         Command::Serve(serve) => serve.run().await?,
         Command::Keys(keys) => keys.run().await?,

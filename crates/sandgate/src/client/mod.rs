@@ -9,6 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 use reqwest::{Method, RequestBuilder, Response, Url};
+use serde::Serialize;
 use serde_json::Value;
 
 #[derive(clap::Subcommand)]
@@ -104,6 +105,21 @@ impl Gateway {
             Some(detail) => anyhow!("{detail}"),
             None => anyhow!("{address} answered {status}"),
         })
+    }
+
+    /// Every page of the listing.
+    pub(crate) async fn sandboxes(&self, filter: &impl Serialize) -> Result<Vec<Value>> {
+        let (mut sandboxes, mut cursor) = (Vec::new(), None::<String>);
+        loop {
+            let paging = [("limit", Some("1000")), ("cursor", cursor.as_deref())];
+            let request = self.request(Method::GET, &["sandboxes"]).query(filter).query(&paging);
+            let mut page = self.call(request).await?;
+            sandboxes.append(page["sandboxes"].as_array_mut().context("that is no sandgate")?);
+            cursor = page["next_cursor"].as_str().map(String::from);
+            if cursor.is_none() {
+                return Ok(sandboxes);
+            }
+        }
     }
 
     /// Null for an empty reply.

@@ -5,7 +5,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::Method;
 use serde::Serialize;
@@ -97,21 +97,10 @@ impl Start {
 impl Ls {
     pub(super) async fn run(self) -> Result<()> {
         let state = (!self.all).then_some("queued,starting,running,paused");
-        let (mut sandboxes, mut cursor) = (Vec::new(), None::<String>);
-        loop {
-            let paging = [("state", state), ("limit", Some("1000")), ("cursor", cursor.as_deref())];
-            let request = self
-                .gateway
-                .request(Method::GET, &["sandboxes"])
-                .query(&self.selection)
-                .query(&paging);
-            let mut page = self.gateway.call(request).await?;
-            sandboxes.append(page["sandboxes"].as_array_mut().context("that is no sandgate")?);
-            cursor = page["next_cursor"].as_str().map(String::from);
-            if cursor.is_none() {
-                return table::print(&sandboxes.into(), &COLUMNS, self.gateway.json);
-            }
-        }
+        let Selection { experiment, label } = &self.selection;
+        let filter =
+            [("state", state), ("experiment", experiment.as_deref()), ("label", label.as_deref())];
+        table::print(&self.gateway.sandboxes(&filter).await?.into(), &COLUMNS, self.gateway.json)
     }
 }
 
