@@ -4,20 +4,23 @@ import http.client
 import itertools
 import json
 import os
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from gateway import Gateway
+from gateway import Gateway, serve
 from measure import elapsed_ms
 
 ROCK_PREFIX = "/apis/envs/sandbox/v1"
 MIB = 1 << 20
 RANDOM_MIB = os.urandom(MIB)
+TEXT = "0123456789abcde\n" * 256
 
 
 @dataclass
@@ -32,6 +35,10 @@ class Client:
     def __post_init__(self) -> None:
         self.connection = http.client.HTTPConnection(urlsplit(self.url).netloc)
         self.used_at = 0.0
+
+    @classmethod
+    def of(cls, gateway: Gateway) -> Self:
+        return cls(gateway.url, headers={"X-Key": gateway.key})
 
     def another(self) -> Self:
         """The same sandbox on a connection of its own."""
@@ -80,10 +87,10 @@ class Client:
             raise RuntimeError(f"{self.url} stored {size!r} bytes of a {mib} MiB upload")
 
     @contextmanager
-    def sandbox(self) -> Iterator[Self]:
+    def sandbox(self, image: str = "host") -> Iterator[Self]:
         """A client of a new sandbox, started as the SDK does it but polled every 10 ms in place of every 3 s."""
         started = replace(self, sandbox_id="")
-        started.sandbox_id = started.call("/start_async", image="host")["sandbox_id"]
+        started.sandbox_id = started.call("/start_async", image=image)["sandbox_id"]
         try:
             while not started.send("GET", f"/get_status?sandbox_id={started.sandbox_id}", None, {})["is_alive"]:
                 time.sleep(0.01)
@@ -92,12 +99,23 @@ class Client:
             started.call("/stop")
 
 
+@contextmanager
+def keyed_gateway(executable: Path, config: str = "") -> Iterator[Gateway]:
+    """A gateway that demands a key, with an ordinary one."""
+    with serve(executable, config) as gateway:
+        storage = [f"--data-dir={gateway.data_dir}", f"--database-url={gateway.database_url}"]
+        gateway.key = subprocess.check_output([executable, "keys", "create", "bench", *storage], text=True).strip()
+        # It reads its keys once a second.
+        time.sleep(1.5)
+        yield gateway
+
+
 class Field:
     """The servers in the race."""
 
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
-        self.sandgate = Client(gateway.url)
+        self.sandgate = Client.of(gateway)
         self.rock = Client(os.environ["ROCK_PEER_URL"])
         self.swerex = Client(os.environ["SWEREX_PEER_URL"], prefix="", headers={"X-API-Key": "peer"})
 

@@ -7,8 +7,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-from contenders import Field
-from gateway import serve
+from contenders import Field, keyed_gateway
 from measure import HEADER
 
 SUITES = sorted(path.stem for path in Path(__file__).with_name("suites").glob("*.py"))
@@ -22,7 +21,7 @@ def main() -> None:
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}; there are: {', '.join(SUITES)}")
 
-    with serve(arguments.executable.resolve()) as gateway:
+    with keyed_gateway(arguments.executable.resolve()) as gateway:
         field = Field(gateway)
         print(HEADER)
         for suite in arguments.suites:

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 HEADER = "| Measure | sandgate | Beside it | How many times better |\n|---|---|---|---|"
 ROUNDS = 5
@@ -54,3 +55,7 @@ def medians(samplers: Mapping[str, Callable[[], float]], seconds: float = 2) -> 
 def status_mib(status: str, field: str) -> float:
     """A memory figure from the text of /proc/PID/status."""
     return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+
+
+def resident_mib(pid: int, figure: str = "VmRSS") -> float:
+    return status_mib(Path(f"/proc/{pid}/status").read_text(), figure)

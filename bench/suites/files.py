@@ -4,10 +4,8 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 
-from contenders import Client, Field, timers
+from contenders import TEXT, Client, Field, timers
 from measure import Row, elapsed_ms, medians
-
-TEXT = "0123456789abcde\n" * 256
 
 
 def upload_ms(client: Client, path: str) -> float:

@@ -4,18 +4,13 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from contenders import Client, Field
-from gateway import serve
-from measure import Row, status_mib
-
-
-def resident_mib(pid: int, figure: str = "VmRSS") -> float:
-    return status_mib(Path(f"/proc/{pid}/status").read_text(), figure)
+from contenders import Client, Field, keyed_gateway
+from measure import Row, resident_mib, status_mib
 
 
 def upload_rise_mib(executable: Path) -> float:
     """On a gateway of its own: one that has served uploads before could reuse the memory that they freed."""
-    with serve(executable) as gateway, Client(gateway.url).sandbox() as sandbox:
+    with keyed_gateway(executable) as gateway, Client.of(gateway).sandbox() as sandbox:
         # This resets the peak that VmHWM reports.
         Path(f"/proc/{gateway.process.pid}/clear_refs").write_text("5")
         before = resident_mib(gateway.process.pid, "VmHWM")
