@@ -128,10 +128,12 @@ async fn the_agent_opens_no_link_without_its_secret() {
 async fn an_agent_that_is_killed_comes_back_and_repeats_nothing() {
     let (gateway, _hosted) = on_e2b("").await;
     let sandbox = gateway.sandbox_with(json!({"image": IMAGE, "env": {"A": "kept"}})).await;
-    sandbox
-        .post("/exec", json!({"command": "echo x >>/tmp/n; kill -9 $PPID"}))
-        .await
-        .problem(502, "outcome_unknown");
+    for _ in 0..2 {
+        let request =
+            sandbox.request(reqwest::Method::POST, "/exec").header("Idempotency-Key", "k");
+        let request = request.json(&json!({"command": "echo x >>/tmp/n; kill -9 $PPID"}));
+        crate::harness::Reply::to(request).await.problem(502, "outcome_unknown");
+    }
     assert_eq!(sandbox.sh("cat /tmp/n; echo $A").await, "x\nkept");
 }
 

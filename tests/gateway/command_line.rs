@@ -75,3 +75,19 @@ async fn the_doctor_tries_every_backend_and_gives_the_fix() {
     );
     assert_eq!(gateway.count("SELECT COUNT(*) FROM sandboxes WHERE check_at IS NOT NULL").await, 0);
 }
+
+#[tokio::test]
+async fn a_new_limit_leaves_a_budget_on_its_experiment() {
+    let gateway = Gateway::start().await;
+    printed(
+        &gateway,
+        &["budgets", "set", "sweep", "--limit", "200", "--experiment", "a", "--period", "day"],
+    );
+    let listed = printed(&gateway, &["budgets", "set", "sweep", "--limit", "1", "--json"]);
+    let budget = &serde_json::from_str::<Value>(&listed).unwrap()[0];
+    assert!(
+        budget["limit_usd"] == 1.0 && budget["experiment"] == "a" && budget["period"] == "day",
+        "{budget}"
+    );
+    assert!(!printed(&gateway, &["budgets", "delete", "sweep"]).contains("sweep"));
+}

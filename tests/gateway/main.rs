@@ -13,6 +13,7 @@ mod limits;
 mod openapi;
 mod placement;
 mod process;
+mod repeats;
 mod reports;
 mod routes;
 mod secrets;

@@ -78,6 +78,11 @@ async fn a_formula_stays_text_in_csv() {
     for experiment in ["=1+1", "a,\"b\""] {
         gateway.sandbox_with(json!({"experiment": experiment})).await;
     }
+    let one = gateway.get("/v1/usage/cost?experiment=%3D1%2B1").await.ok();
+    assert_eq!(
+        (one["rows"].as_array().unwrap().len(), &one["rows"][0]["experiment"]),
+        (1, &json!("=1+1"))
+    );
     let csv = gateway.get("/v1/usage/cost?group_by=experiment&format=csv").await.text();
     let lines = Vec::from_iter(csv.lines());
     assert_eq!(lines[0], "experiment,sandboxes,vcpu_seconds,gib_seconds,cost_usd,idle_share");

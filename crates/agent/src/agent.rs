@@ -46,7 +46,7 @@ impl Agent {
             children: Children::new()?,
             clock: Clock::new(options.deadline),
             environment: Environment::load(&options.state_dir, &user),
-            ledger: Ledger::default(),
+            ledger: Ledger::open(&options.state_dir),
             oom: OomCounter::open(options.oom_counter),
             processes: background::Table::default(),
             scratch: Scratch::new(&options.state_dir),

@@ -2,8 +2,11 @@
 
 use std::{
     any::{Any, TypeId},
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
+    fs,
     hash::{DefaultHasher, Hash, Hasher},
+    io::Write,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -80,11 +83,18 @@ where
 {
     let fingerprint = self::fingerprint((fingerprint, TypeId::of::<T>()));
     let (waiter, verdict) = oneshot::channel();
-    if agent.ledger.0.lock().admit(once, fingerprint, waiter)? {
+    if agent.ledger.from_earlier_agents.contains(&once.id) {
+        let message = "the command may have run, but the sandbox's agent has restarted since";
+        return Err(Refusal::new(RefusalKind::OutcomeUnknown, message));
+    }
+    if agent.ledger.book.lock().admit(once, fingerprint, waiter)? {
+        if once.chosen_by_caller {
+            agent.ledger.list(&once.id);
+        }
         let (command, busy) = (begin(), agent.clock.busy());
         tokio::spawn(async move {
             let verdict = async { command?.await }.await;
-            agent.ledger.0.lock().settle(once, verdict.map(|result| Arc::new(result) as _));
+            agent.ledger.book.lock().settle(once, verdict.map(|result| Arc::new(result) as _));
             drop(busy);
         });
     }
@@ -92,8 +102,28 @@ where
     Ok(result.downcast_ref::<T>().expect("the fingerprint covers the type").clone())
 }
 
-#[derive(Default)]
-pub(crate) struct Ledger(Mutex<Book>);
+pub(crate) struct Ledger {
+    book: Mutex<Book>,
+    /// Lists the ids that callers chose, for the agent after this one.
+    file: PathBuf,
+    from_earlier_agents: HashSet<Id>,
+}
+
+impl Ledger {
+    pub(crate) fn open(state_dir: &Path) -> Self {
+        let file = state_dir.join("commands");
+        let listed = fs::read(&file).unwrap_or_default();
+        let latest = listed.as_chunks().0.iter().rev().take(IDS_KEPT);
+        Self { book: Mutex::default(), file, from_earlier_agents: latest.copied().collect() }
+    }
+
+    /// A full or read-only disk must not stop commands, so the list is kept only where it can be.
+    fn list(&self, id: &Id) {
+        let _ = self.file.parent().map(fs::create_dir_all);
+        let file = fs::File::options().append(true).create(true).open(&self.file);
+        let _ = file.and_then(|mut file| file.write_all(id));
+    }
+}
 
 #[derive(Default)]
 struct Book {

@@ -25,7 +25,7 @@ impl Control {
         }
         self.detached(|control| async move {
             let timer = control.recorder.timer(&sandbox, "commit");
-            let _exclusive = control.machine_locks.lock(&sandbox.id).await;
+            let _exclusive = control.machine_locks.take(sandbox.id.clone()).await;
             let mut commit = Commit {
                 sandbox: sandbox.id.clone(),
                 image: target.reference.clone(),

@@ -6,7 +6,6 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use sandgate_link::calls::{Configure, Env};
 use sandgate_model::{EndReason, Keeps, Sandbox, SandboxId, State};
 
 use crate::{Caller, Control, Error, Handle, Resend, Result, Upload, now, upkeep::next_check};
@@ -96,7 +95,7 @@ impl Control {
     /// Pauses or ends a sandbox whose deadline has passed.
     pub(crate) async fn enforce_deadline(self: &Arc<Self>, seen: &Sandbox) -> Result<Sandbox> {
         if seen.terms.pause_at_deadline {
-            let _exclusive = self.machine_locks.lock(&seen.id).await;
+            let _exclusive = self.machine_locks.take(seen.id.clone()).await;
             let sandbox = self.load(&seen.id).await?;
             // It may have been paused and resumed since.
             if sandbox.state_since != seen.state_since {
@@ -145,12 +144,7 @@ impl Control {
         };
         let mut sandbox = self.update(&seen.id, change).await?;
         if moved {
-            let configure = Configure {
-                env: Env::new(),
-                idle_timeout: sandbox.spec.idle_timeout,
-                lifetime_left: sandbox.lifetime_left(now()),
-                grace: self.settings.grace_s.0,
-            };
+            let configure = self.configuration(&sandbox, Default::default());
             let handle = Handle { control: self.clone(), live: self.live(sandbox.clone())? };
             handle.send(configure, Resend::Freely, Upload::None).await.map(drop)?;
         } else if too_late {

@@ -155,11 +155,11 @@ impl Handle {
             let link = match relink.await {
                 Ok(Some(link)) => link,
                 Ok(None) => continue,
-                // These would tell the caller that the call had no effect.
-                Err(Error::Unreachable(cause)) if first.is_some() => {
-                    return Err(Error::OutcomeUnknown(cause));
+                Err(ended @ Error::WrongState { reason: Some(_), .. }) => return Err(ended),
+                // Any other error would say that nothing was done, but the call may go on, as after a resume.
+                Err(error) if first.is_some() => {
+                    return Err(Error::OutcomeUnknown(error.to_string()));
                 }
-                Err(Error::Store(_)) if first.is_some() => break,
                 Err(error) => return Err(error),
             };
             // Only now, so that a sandbox that has ended is reported as that.

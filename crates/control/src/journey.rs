@@ -180,12 +180,7 @@ impl<'a> Journey<'a> {
         link: Option<Link>,
         env: Env,
     ) -> Result<Link, BackendError> {
-        let configure = Configure {
-            env,
-            idle_timeout: self.sandbox.spec.idle_timeout,
-            lifetime_left: self.sandbox.lifetime_left(now()),
-            grace: self.control.settings.grace_s.0,
-        };
+        let configure = self.control.configuration(&self.sandbox, env);
         let machine = machine_of(&self.sandbox);
         let (configure, machine) = (&configure, &machine);
         let over = |link: Option<Link>| async move {
@@ -284,6 +279,15 @@ impl<'a> Journey<'a> {
 
     fn select(&self, wanted: impl Fn(&Site) -> bool) -> Vec<Candidate> {
         self.candidates.iter().filter(|candidate| wanted(&candidate.site)).cloned().collect()
+    }
+}
+
+impl Control {
+    /// What the agent is told of its sandbox's limits, with variables to add.
+    pub(crate) fn configuration(&self, sandbox: &Sandbox, env: Env) -> Configure {
+        let (idle_timeout, lifetime_left) =
+            (sandbox.spec.idle_timeout, sandbox.lifetime_left(now()));
+        Configure { env, idle_timeout, lifetime_left, grace: self.settings.grace_s.0 }
     }
 }
 

@@ -116,7 +116,8 @@ pub struct Control {
     pulse: outage::Pulse,
     /// The starts that this replica is carrying out.
     starts: Mutex<HashMap<SandboxId, boot::Pending>>,
-    machine_locks: pause::MachineLocks,
+    /// One thing is done to a machine at a time, so that a snapshot's brief freeze is not taken for a pause.
+    machine_locks: sandgate_backends::Turns<SandboxId>,
     deadline_locks: pause::MachineLocks,
     failed_outputs: builds::FailedOutputs,
     recorder: Arc<metering::Recorder>,

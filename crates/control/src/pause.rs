@@ -1,34 +1,13 @@
 //! Pausing, resuming and restarting.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-};
+use std::sync::Arc;
 
-use sandgate_model::{MachineState, Sandbox, SandboxId, State};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use sandgate_backends::Health;
+use sandgate_model::{EndReason, MachineState, Sandbox, SandboxId, State};
 
 use crate::{
     Caller, Control, Error, Result, journey::Work, now, routing::Candidate, site::machine_of,
 };
-
-/// Lets this replica do one thing to a machine at a time, so that a snapshot's brief freeze, say, is
-/// not taken for a pause.
-#[derive(Default)]
-pub(crate) struct MachineLocks(parking_lot::Mutex<HashMap<SandboxId, Weak<Mutex<()>>>>);
-
-impl MachineLocks {
-    pub(crate) async fn lock(&self, id: &SandboxId) -> OwnedMutexGuard<()> {
-        let lock = {
-            let mut locks = self.0.lock();
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
-            locks.insert(id.clone(), Arc::downgrade(&lock));
-            lock
-        };
-        lock.lock_owned().await
-    }
-}
 
 impl Control {
     /// Pausing one that is paused changes nothing.
@@ -37,7 +16,7 @@ impl Control {
         let site = self.site_of(&sandbox)?;
         site.capabilities.pause.ok_or_else(|| site.unsupported("pause a sandbox"))?;
         self.detached(|control| async move {
-            let _exclusive = control.machine_locks.lock(&sandbox.id).await;
+            let _exclusive = control.machine_locks.take(sandbox.id.clone()).await;
             control.pause_machine(control.load(&sandbox.id).await?).await
         })
         .await
@@ -90,7 +69,7 @@ impl Control {
             vec![Candidate::new(self.site_of(&seen)?, seen.spec.resources, "its files are there")];
         let id = id.clone();
         self.detached(|control| async move {
-            let _exclusive = control.machine_locks.lock(&id).await;
+            let _exclusive = control.machine_locks.take(id.clone()).await;
             let (admitted, woken) =
                 control.admit_stored(&id, &own, |sandbox| asleep(sandbox)).await?;
             let sandbox = admitted.sandbox.clone();
@@ -103,8 +82,19 @@ impl Control {
     }
 
     /// After a resume that failed, and may have got half way.
-    pub(crate) async fn pause_again(&self, sandbox: &Sandbox, cause: String) -> Result<()> {
-        if let Err(error) = self.site_of(sandbox)?.backend.pause(&machine_of(sandbox)).await {
+    pub(crate) async fn pause_again(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        cause: String,
+    ) -> Result<()> {
+        let (backend, machine) = (&self.site_of(sandbox)?.backend, machine_of(sandbox));
+        if let Ok(Health::Gone) = backend.inspect(&machine).await {
+            return self
+                .end(&sandbox.id, EndReason::BackendLost, Some(cause), now())
+                .await
+                .map(drop);
+        }
+        if let Err(error) = backend.pause(&machine).await {
             tracing::warn!(sandbox = %sandbox.id, %error, "could not be paused again");
         }
         self.record_pause(sandbox, Some(format!("it could not be resumed: {cause}")))

@@ -19,6 +19,8 @@ const MAX_GPUS: u32 = 64;
 #[derive(Clone, Default, Serialize)]
 pub struct StartRequest {
     pub origin: Origin,
+    /// The sandbox that this is a fork of.
+    pub copy_of: Option<SandboxId>,
     /// What lists and reports call the origin, if not by its image.
     pub image_name: Option<String>,
     pub id: Option<SandboxId>,
@@ -130,7 +132,10 @@ impl StartRequest {
 
     /// The key is part of it and is not stored, so the digest gives nothing of `env` away.
     pub(crate) fn digest(&self) -> Option<String> {
-        self.idempotency_key.as_ref().map(|_| hex::encode(digest(self)))
+        self.idempotency_key.as_ref()?;
+        // Each repeat of a fork takes a snapshot of its own.
+        let origin = if self.copy_of.is_some() { Origin::default() } else { self.origin.clone() };
+        Some(hex::encode(digest(&Self { origin, ..self.clone() })))
     }
 }
 

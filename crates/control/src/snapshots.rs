@@ -17,7 +17,7 @@ impl Control {
             site.capabilities.snapshot.ok_or_else(|| site.unsupported("take a snapshot"))?;
         self.detached(|control| async move {
             let timer = control.recorder.timer(&sandbox, "snapshot");
-            let _exclusive = control.machine_locks.lock(&sandbox.id).await;
+            let _exclusive = control.machine_locks.take(sandbox.id.clone()).await;
             let taken = async {
                 let id = SnapshotId::random();
                 let handle = site.backend.snapshot(&machine_of(&sandbox), &id).await?;
@@ -108,8 +108,8 @@ impl Control {
             let timer = control.recorder.timer(&original, "fork");
             let forked = async {
                 let snapshot = control.snapshot(&caller, &original.id).await?.id;
-                let request =
-                    StartRequest { origin: Origin::Snapshot(snapshot.clone()), ..changes };
+                let (origin, copy_of) = (Origin::Snapshot(snapshot.clone()), Some(original.id));
+                let request = StartRequest { origin, copy_of, ..changes };
                 let copies = control.start_group(&caller, request, count).await;
                 if let Err(error) = control.delete_snapshot(&caller, &snapshot).await {
                     tracing::warn!(%snapshot, ?error, "a fork's snapshot is left over");

@@ -87,7 +87,7 @@ impl Control {
         .await
     }
 
-    /// Starts `count` alike and waits until they all run. If one fails, none is left.
+    /// Starts `count` alike and waits until they all run. If one fails, none that this call made is left.
     pub async fn start_group(
         self: &Arc<Self>,
         caller: &Caller,
@@ -104,7 +104,11 @@ impl Control {
                 control
                     .start(&caller, StartRequest { id: None, idempotency_key, ..request.clone() })
             };
+            let began = now();
             let outcomes = join_all((0..count).map(start)).await;
+            // A repeat finds the first call's sandboxes, which may be at work by now.
+            let new = outcomes.iter().flatten().filter(|sandbox| sandbox.created_at >= began);
+            let new = Vec::from_iter(new.map(|sandbox| sandbox.id.clone()));
             let ids = Vec::from_iter(outcomes.iter().flatten().map(|sandbox| sandbox.id.clone()));
             let all_running = async {
                 outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))?;
@@ -113,7 +117,7 @@ impl Control {
             };
             let started = all_running.await;
             if started.is_err() {
-                join_all(ids.iter().map(|id| control.stop(&caller, id))).await;
+                join_all(new.iter().map(|id| control.stop(&caller, id))).await;
             }
             started
         })
@@ -128,6 +132,8 @@ impl Control {
         count: u32,
     ) -> Result<()> {
         let candidates = self.plan(caller, request).await?.candidates;
+        let original = request.copy_of.as_ref().and_then(|id| self.links.get(id));
+        let count = count + u32::from(original.is_some());
         let on_backends = candidates
             .iter()
             .try_fold(0u32, |sum, it| Some(sum.saturating_add(it.site.max_sandboxes?)));

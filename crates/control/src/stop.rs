@@ -17,6 +17,13 @@ impl Control {
         if sandbox.state.has_ended() {
             return Ok(sandbox);
         }
+        if caller.require_admin().is_ok() && self.site(&sandbox.placement.backend).is_err() {
+            // Its backend has left the configuration. That must not keep its meter running.
+            let detail = Some(
+                "its backend is not configured, so its machine is left to end by itself".into(),
+            );
+            return self.record_end(id, EndReason::Requested, detail, now(), |_| true).await;
+        }
         self.site_of(&sandbox)?;
         self.detached(|control| async move {
             let timer = control.recorder.timer(&sandbox, "stop");
@@ -114,7 +121,7 @@ impl Control {
         }
     }
 
-    async fn record_end(
+    pub(crate) async fn record_end(
         &self,
         id: &SandboxId,
         reason: EndReason,
@@ -144,7 +151,7 @@ impl Control {
 
     /// Halts or removes the machine of a sandbox that has ended. If the backend fails, upkeep comes back to it.
     pub(crate) async fn release(&self, sandbox: Sandbox) -> Result<Sandbox> {
-        let _exclusive = self.machine_locks.lock(&sandbox.id).await;
+        let _exclusive = self.machine_locks.take(sandbox.id.clone()).await;
         let expire = |sandbox: &mut Sandbox| {
             if sandbox.kept_until().is_some_and(|until| until <= now()) {
                 keep_no_longer(sandbox);

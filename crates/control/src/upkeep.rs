@@ -53,6 +53,7 @@ impl Control {
             Ok(control.store.settle_budgets(now()).await?)
         });
         self.every(Duration::from_secs(15), "remove snapshots", Self::remove_deleted_snapshots);
+        self.every(Duration::from_secs(60), "look for neglected sandboxes", Self::end_neglected);
         for site in self.sites.clone() {
             let probed = site.clone();
             self.every(2 * TICK, "probe a backend", move |_| probed.clone().probe());
@@ -119,6 +120,23 @@ impl Control {
                     tracing::debug!(sandbox = %id, ?error, "its check did not finish");
                 }
             });
+        }
+        Ok(())
+    }
+
+    /// A sandbox whose backend or node no gateway has any more. Its agent ends it at its lifetime at the
+    /// latest, so that is when its cost stops.
+    async fn end_neglected(self: Arc<Self>) -> Result<()> {
+        let unchecked = self.store.running_but_unchecked(now() - LONGEST_WITHOUT_CHECK).await?;
+        for sandbox in unchecked.iter().filter(|sandbox| self.site_of(sandbox).is_err()) {
+            let (id, placement) = (&sandbox.id, &sandbox.placement);
+            tracing::warn!(sandbox = %id, backend = placement.backend, node = placement.node, "no gateway looks after it");
+            let end = sandbox.state_since + sandbox.lifetime_left(sandbox.state_since);
+            if end + self.settings.grace_s.0 < now() {
+                let detail = Some("no gateway had its backend any more".into());
+                self.record_end(id, EndReason::Lifetime, detail, end, |it| it.state == State::Running)
+                    .await?;
+            }
         }
         Ok(())
     }

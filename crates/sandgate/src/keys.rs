@@ -37,8 +37,9 @@ impl Keys {
     pub(crate) async fn run(self) -> Result<()> {
         match self {
             Self::Create { name, admin, storage } => {
-                let (store, _) = storage.open().await?;
+                let (store, database) = storage.open().await?;
                 println!("{}", sandgate_control::create_key(&store, &name, admin).await?);
+                eprintln!("This key works on gateways whose database is {database}");
             }
             Self::List { json, storage } => {
                 let keys = storage.open().await?.0.keys().await?.into_iter().map(|key| {

@@ -80,6 +80,14 @@ impl Store {
         rows.into_iter().map(parse).collect()
     }
 
+    /// Running sandboxes that were due for a look before this time.
+    pub async fn running_but_unchecked(&self, due_before: Timestamp) -> Result<Vec<Sandbox>> {
+        let select =
+            "SELECT record, check_at FROM sandboxes WHERE check_at < $1 AND state = 'running'";
+        let rows = sqlx::query_as(select).bind(due_before.as_millisecond());
+        rows.fetch_all(&self.reads).await?.into_iter().map(parse).collect()
+    }
+
     /// Moves `check_at` of those that are still queued or starting, and returns their ids.
     pub async fn renew_starts(
         &self,

@@ -12,12 +12,12 @@ use sandgate_model::{Keeps, SandboxId, Snapshot, SnapshotId, Tags};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::view::Sandboxes;
+use super::{start::Idempotency, view::Sandboxes};
 use crate::{
     App,
     auth::{Authorized, SandboxPath},
     error::{Problem, Result},
-    extract::{Json, Path, header_tags},
+    extract::{Json, Path, header_tags, idempotency_key},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -76,7 +76,7 @@ pub(super) async fn take(
 /// Makes `count` independent copies with what a snapshot keeps, and answers once they all run. If one
 /// fails, none is left.
 #[utoipa::path(
-    post, path = "/v1/sandboxes/{id}/fork", tag = "Snapshots", params(SandboxPath), request_body = Fork,
+    post, path = "/v1/sandboxes/{id}/fork", tag = "Snapshots", params(SandboxPath, Idempotency), request_body = Fork,
     responses((status = CREATED, description = "The copies", body = Sandboxes), Problem),
 )]
 pub(super) async fn fork(
@@ -87,7 +87,11 @@ pub(super) async fn fork(
     Json(fork): Json<Fork>,
 ) -> Result<(StatusCode, Json<Sandboxes>)> {
     let tags = Tags { labels: fork.labels.unwrap_or_default(), ..header_tags(&headers) };
-    let changes = StartRequest { tags, ..StartRequest::default() };
+    let changes = StartRequest {
+        tags,
+        idempotency_key: idempotency_key(&headers),
+        ..StartRequest::default()
+    };
     let copies = app.control.fork(&caller, &id, fork.count.unwrap_or(1), changes).await?;
     Ok((StatusCode::CREATED, Json(copies.into())))
 }

@@ -24,6 +24,8 @@ pub(super) struct Report {
     /// With commas between them. Each becomes a field of the rows; with none there is one row.
     #[param(example = "backend")]
     group_by: Option<String>,
+    /// Only this experiment, which the rows then name.
+    experiment: Option<String>,
     /// A time such as `2027-01-31T09:00:00Z`, or a day, which begins at midnight UTC.
     from: Option<String>,
     /// The first moment that is left out.
@@ -96,7 +98,7 @@ pub(super) async fn cost(
 ) -> Result<Response> {
     let group_by = report.dimensions()?;
     let totals = app.control.cost(&caller, &group_by, period(&report.from, &report.to)?).await?;
-    let rows = totals.into_iter().map(|(group, total)| Cost {
+    let rows = report.chosen(&group_by, totals).map(|(group, total)| Cost {
         group: named(&group_by, group),
         sandboxes: total.sandboxes,
         vcpu_seconds: total.vcpu_seconds,
@@ -122,7 +124,7 @@ pub(super) async fn latency(
 ) -> Result<Response> {
     let group_by = report.dimensions()?;
     let totals = app.control.latency(&caller, &group_by, period(&report.from, &report.to)?).await?;
-    let rows = totals.into_iter().map(|(group, total)| {
+    let rows = report.chosen(&group_by, totals).map(|(group, total)| {
         let [p50_ms, p95_ms, p99_ms] =
             [0.5, 0.95, 0.99].map(|fraction| total.quantile(fraction).as_micros() as f64 / 1000.0);
         let (count, errors) = (total.calls(), total.errors.values().sum());
@@ -151,9 +153,27 @@ pub(super) async fn failures(
 impl Report {
     fn dimensions(&self) -> Result<Vec<Dimension>> {
         let names = self.group_by.iter().flat_map(|names| names.split_terminator(','));
-        names
-            .map(|name| name.parse().map_err(|cause| ApiError::invalid("group_by", cause)))
-            .collect()
+        let parsed =
+            names.map(|name| name.parse().map_err(|cause| ApiError::invalid("group_by", cause)));
+        let mut dimensions = parsed.collect::<Result<Vec<_>>>()?;
+        if self.experiment.is_some() && !dimensions.contains(&Dimension::Experiment) {
+            dimensions.push(Dimension::Experiment);
+        }
+        Ok(dimensions)
+    }
+
+    fn chosen<T>(
+        &self,
+        group_by: &[Dimension],
+        totals: BTreeMap<Group, T>,
+    ) -> impl Iterator<Item = (Group, T)> {
+        let column = group_by
+            .iter()
+            .position(|by| *by == Dimension::Experiment)
+            .filter(|_| self.experiment.is_some());
+        totals
+            .into_iter()
+            .filter(move |(group, _)| column.is_none_or(|column| group[column] == self.experiment))
     }
 }
 

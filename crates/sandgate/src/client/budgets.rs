@@ -3,6 +3,7 @@
 use anyhow::Result;
 use reqwest::Method;
 use serde::Serialize;
+use serde_json::Value;
 
 use super::{Gateway, table};
 
@@ -28,7 +29,7 @@ pub(crate) struct Budgets {
 
 #[derive(clap::Subcommand)]
 enum Change {
-    /// Make or replace a budget. Without --key, --user and --experiment it covers everything
+    /// Make a budget, or change the parts that are given. A new one without --key, --user and --experiment covers everything
     Set(Budget),
     /// Remove a budget
     Delete { name: String },
@@ -41,8 +42,9 @@ struct Budget {
     /// In dollars
     #[arg(long = "limit", value_name = "USD")]
     limit_usd: f64,
-    #[arg(long, default_value = "total", value_parser = ["total", "day", "month"])]
-    period: String,
+    /// [default: total]
+    #[arg(long, value_parser = ["total", "day", "month"])]
+    period: Option<String>,
     /// The name of a key
     #[arg(long)]
     key: Option<String>,
@@ -52,19 +54,42 @@ struct Budget {
     experiment: Option<String>,
 }
 
+impl Budget {
+    /// Keeps what is not given, or a new limit alone would make the budget cover everything.
+    fn over(&self, budgets: &Value) -> Result<Value> {
+        let mut fields = serde_json::to_value(self)?;
+        let known =
+            budgets.as_array().into_iter().flatten().find(|known| known["name"] == self.name);
+        for (name, value) in
+            fields.as_object_mut().into_iter().flatten().filter(|(_, value)| value.is_null())
+        {
+            *value = known.map_or(Value::Null, |known| known[name].clone());
+        }
+        fields
+            .as_object_mut()
+            .into_iter()
+            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        Ok(fields)
+    }
+}
+
 impl Budgets {
     pub(super) async fn run(self) -> Result<()> {
         let gateway = &self.gateway;
+        let list = async || {
+            anyhow::Ok(
+                gateway.call(gateway.request(Method::GET, &["budgets"])).await?["budgets"].take(),
+            )
+        };
         if let Some(change) = &self.change {
             let request = match change {
-                Change::Set(budget) => {
-                    gateway.request(Method::PUT, &["budgets", &budget.name]).json(budget)
-                }
+                Change::Set(budget) => gateway
+                    .request(Method::PUT, &["budgets", &budget.name])
+                    .json(&budget.over(&list().await?)?),
                 Change::Delete { name } => gateway.request(Method::DELETE, &["budgets", name]),
             };
             gateway.send(request).await?;
         }
-        let listed = gateway.call(gateway.request(Method::GET, &["budgets"])).await?;
-        table::print(&listed["budgets"], &COLUMNS, gateway.json)
+        table::print(&list().await?, &COLUMNS, gateway.json)
     }
 }

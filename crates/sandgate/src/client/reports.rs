@@ -10,6 +10,9 @@ pub(crate) struct Report {
     /// Of backend, key, user, experiment, image, label:NAME, day, hour and, for latency, operation
     #[arg(long, visible_alias = "by", value_name = "NAME,...")]
     group_by: Option<String>,
+    /// Only this experiment
+    #[arg(long)]
+    experiment: Option<String>,
     /// A day such as 2027-01-31, in UTC, or a time such as 2027-01-31T09:00:00Z
     #[arg(long)]
     from: Option<String>,
@@ -46,6 +49,7 @@ impl Report {
         let group_by = self.group_by.as_deref().unwrap_or(usual_groups);
         let query = [
             ("group_by", Some(group_by)),
+            ("experiment", self.experiment.as_deref()),
             ("from", self.from.as_deref()),
             ("to", self.to.as_deref()),
             ("format", self.csv.then_some("csv")),

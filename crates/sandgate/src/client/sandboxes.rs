@@ -59,7 +59,7 @@ struct Selection {
 #[derive(clap::Args)]
 pub(crate) struct Exec {
     id: String,
-    /// One string for the shell, or a program and its arguments
+    /// One string for the shell, or a program and its arguments. It gets no standard input
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
     /// Run it in the shell of this name, which keeps its state
@@ -119,6 +119,11 @@ impl Exec {
     async fn execute(&self) -> Result<u8> {
         let command = match (&self.command[..], &self.session) {
             ([script], _) => json!(script),
+            ([script, ..], _) if script.contains(' ') && !script.starts_with('/') => {
+                anyhow::bail!(
+                    "give the command as one string or as words, with sandgate's own options before it"
+                )
+            }
             (argv, None) => json!(argv),
             (argv, Some(_)) => json!(shlex::try_join(argv.iter().map(String::as_str))?),
         };
@@ -144,6 +149,7 @@ impl Exec {
 impl Stop {
     pub(super) async fn run(self) -> Result<()> {
         let gateway = &self.gateway;
+        let mut failures = Vec::new();
         let stopped: Value = if self.ids.is_empty() {
             let request = gateway.request(Method::DELETE, &["sandboxes"]).query(&self.selection);
             gateway.call(request).await?["sandboxes"].take()
@@ -152,8 +158,15 @@ impl Stop {
                 .ids
                 .iter()
                 .map(|id| gateway.call(gateway.request(Method::DELETE, &["sandboxes", id])));
-            futures::future::join_all(stops).await.into_iter().collect::<Result<_>>()?
+            let outcomes = futures::future::join_all(stops).await.into_iter();
+            outcomes
+                .filter_map(|outcome| {
+                    outcome.map_err(|error| failures.push(format!("{error:#}"))).ok()
+                })
+                .collect()
         };
-        table::print(&stopped, &COLUMNS, gateway.json)
+        table::print(&stopped, &COLUMNS, gateway.json)?;
+        anyhow::ensure!(failures.is_empty(), "{}", failures.join("; "));
+        Ok(())
     }
 }

@@ -1,0 +1,66 @@
+//! Calls that are repeated or interrupted, and configurations that change under running sandboxes.
+
+use reqwest::Method;
+
+use crate::harness::{Client, Gateway, Reply, Value, eventually, json};
+
+async fn keyed(client: &Client, path: &str, body: Value) -> Reply {
+    Reply::to(client.request(Method::POST, path).header("Idempotency-Key", "k").json(&body)).await
+}
+
+#[tokio::test]
+async fn a_repeated_group_start_that_fails_spares_the_first_ones_sandboxes() {
+    let gateway = Gateway::start().await;
+    let group =
+        || keyed(&gateway, "/v1/sandbox-groups", json!({"count": 2, "sandbox": {"image": "host"}}));
+    let started = group().await.ok();
+    gateway.attach(&started["sandboxes"][0]["id"]).stop().await;
+    group().await.problem(409, "sandbox_stopped");
+    assert_eq!(gateway.attach(&started["sandboxes"][1]["id"]).sh("echo ok").await, "ok");
+}
+
+#[tokio::test]
+async fn a_repeated_fork_gives_the_same_copy_and_one_that_cannot_fit_is_refused() {
+    let gateway = Gateway::builder().config("max_sandboxes = 3").start().await;
+    let fork = gateway.sandbox().await.path("/fork");
+    assert!(
+        gateway
+            .post(&fork, json!({"count": 3}))
+            .await
+            .problem(422, "invalid_request")
+            .contains("max_sandboxes")
+    );
+    let copy = async || keyed(&gateway, &fork, json!({})).await.ok()["sandboxes"][0]["id"].take();
+    assert_eq!(copy().await, copy().await);
+}
+
+#[tokio::test]
+async fn a_command_that_a_pause_catches_is_not_reported_as_refused() {
+    let gateway = Gateway::start().await;
+    let sandbox = gateway.sandbox().await;
+    let path = sandbox.path("/exec");
+    let command = || {
+        keyed(
+            &gateway,
+            &path,
+            json!({"command": "echo x >>/tmp/n; until [ -e /tmp/go ]; do sleep 0.05; done; cat /tmp/n"}),
+        )
+    };
+    let pause = async {
+        eventually("it began", async || sandbox.read("/tmp/n").await.status == 200).await;
+        sandbox.post("/pause", json!({})).await.ok();
+    };
+    tokio::join!(command(), pause).0.problem(502, "outcome_unknown");
+    sandbox.post("/resume", json!({})).await.ok();
+    sandbox.write("/tmp/go", "").await.ok();
+    assert_eq!(command().await.ok()["stdout"], "x\n");
+}
+
+#[tokio::test]
+async fn an_admin_can_stop_the_meter_of_a_sandbox_whose_backend_was_renamed() {
+    let mut gateway = Gateway::start().await;
+    let sandbox = gateway.sandbox().await;
+    gateway.restart_with(|builder| builder.backends("[backends.renamed]\nkind = 'local'"));
+    assert_eq!(sandbox.stop().await["state"], "stopped");
+    gateway.restart_with(|builder| builder.backends("[backends.test]\nkind = 'local'"));
+}
