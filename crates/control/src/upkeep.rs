@@ -134,8 +134,10 @@ impl Control {
             let end = sandbox.state_since + sandbox.lifetime_left(sandbox.state_since);
             if end + self.settings.grace_s.0 < now() {
                 let detail = Some("no gateway had its backend any more".into());
-                self.record_end(id, EndReason::Lifetime, detail, end, |it| it.state == State::Running)
-                    .await?;
+                self.record_end(id, EndReason::Lifetime, detail, end, |it| {
+                    it.state == State::Running
+                })
+                .await?;
             }
         }
         Ok(())
