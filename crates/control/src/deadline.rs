@@ -124,7 +124,7 @@ impl Control {
 
     async fn move_deadline(self: &Arc<Self>, seen: Sandbox, left: TimeLeft) -> Result<Sandbox> {
         // So that the agent hears of two changes in the order in which the row took them.
-        let _turn = self.deadline_locks.lock(&seen.id).await;
+        let _turn = self.deadline_locks.take(seen.id.clone()).await;
         let (mut moved, mut too_late) = (false, false);
         let change = |sandbox: &mut Sandbox| {
             let (now, before) = (now(), sandbox.time_to_deadline(now()));

@@ -118,7 +118,7 @@ pub struct Control {
     starts: Mutex<HashMap<SandboxId, boot::Pending>>,
     /// One thing is done to a machine at a time, so that a snapshot's brief freeze is not taken for a pause.
     machine_locks: sandgate_backends::Turns<SandboxId>,
-    deadline_locks: pause::MachineLocks,
+    deadline_locks: sandgate_backends::Turns<SandboxId>,
     failed_outputs: builds::FailedOutputs,
     recorder: Arc<metering::Recorder>,
     /// Work that must finish although its caller hung up.

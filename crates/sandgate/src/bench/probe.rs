@@ -3,7 +3,7 @@
 use std::{cell::RefCell, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use axum::body::Bytes;
+use bytes::Bytes;
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 use tokio::time::Instant;

@@ -1,7 +1,7 @@
 //! What is timed. A trial starts its own sandboxes, and leaves it to the run to stop them.
 
 use anyhow::Result;
-use axum::body::Bytes;
+use bytes::Bytes;
 use futures::future::join_all;
 use serde_json::Value;
 
