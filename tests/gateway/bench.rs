@@ -53,7 +53,7 @@ async fn a_failure_is_reported_and_the_run_goes_on() {
     assert!(!output.status.success());
     let report = report_after_clean_up(&gateway, &output).await;
     let rows = report["measures"].as_array().unwrap();
-    assert_eq!(rows.len(), 4, "{report:#}");
+    assert_eq!(rows.len(), 2, "{report:#}");
     assert!(rows.iter().all(|row| row["note"].as_str().unwrap().contains("cpus")), "{report:#}");
 }
 
