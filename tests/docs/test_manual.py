@@ -46,7 +46,9 @@ def run(tmp_path):
 
 @pages_with("sh", "python")
 def test_a_pages_examples_run_in_order(page, run):
-    steps = [code if kind == "sh" else f"python - <<'END'\n{code}END\n" for kind, code in examples(page, "sh", "python")]
+    steps = [
+        code if kind == "sh" else f"python - <<'END'\n{code}END\n" for kind, code in examples(page, "sh", "python")
+    ]
     with run("exec sandgate serve") as gateway:
         try:
             await_url("http://127.0.0.1:8080/ready", gateway)

@@ -130,8 +130,9 @@ def main():
             work.put(key)
 
     def watch(url):
+        """Starts over after a silence, which replays every object, in case the watch has stalled."""
         while True:
-            with suppress(httpx.HTTPError), api.stream("GET", url, timeout=None) as events:
+            with suppress(httpx.HTTPError), api.stream("GET", url, timeout=10) as events:
                 for line in events.raise_for_status().iter_lines():
                     metadata = json.loads(line)["object"]["metadata"]
                     if "name" in metadata:

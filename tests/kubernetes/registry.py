@@ -19,7 +19,11 @@ def push(tmp_path):
     (tmp_path / "htpasswd").write_text(HTPASSWD)
 
     def start(private, source="busybox:1"):
-        config = {"version": "0.1", "storage": {"inmemory": {}}, "http": {"addr": host}}
+        config = {
+            "version": "0.1",
+            "storage": {"filesystem": {"rootdirectory": str(tmp_path / "registry")}},
+            "http": {"addr": host},
+        }
         if private:
             config["auth"] = {"htpasswd": {"realm": "test", "path": str(tmp_path / "htpasswd")}}
         (tmp_path / "registry.json").write_text(json.dumps(config))

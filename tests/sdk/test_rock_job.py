@@ -11,8 +11,8 @@ import pytest
 from installs import ROCK_PYTHON_VERSIONS, rock_python, rock_typescript
 
 JOBS = Path(__file__).with_name("rock_jobs")
-# Half a vCPU and half a GiB, at the prices in conftest.py.
-NANOS_PER_MS = 6000
+# At the prices in conftest.py.
+NANOS_PER_MILLICPU_MS, NANOS_PER_HALF_GIB_MS = 10, 1000
 CALLS = {
     ("start", "ok"): 1,
     ("status", "ok"): 2,
@@ -57,8 +57,10 @@ def test_a_job_runs_and_is_accounted_for(job, gateway, backend, image, experimen
     assert began_ms <= interval["started_at"] < interval["ended_at"] <= ended_ms
     billed_ms = interval["ended_at"] - interval["started_at"]
     assert billed_ms >= 5000, "the SDK sleeps this long between polls"
-    assert (interval["millicpus"], interval["memory_bytes"]) == (500, 512 << 20)
-    assert interval["cost_nanos"] == billed_ms * NANOS_PER_MS
+    # The job asks for half a vCPU, and E2B has only whole ones.
+    millicpus = 1000 if backend == "e2b" else 500
+    assert (interval["millicpus"], interval["memory_bytes"]) == (millicpus, 512 << 20)
+    assert interval["cost_nanos"] == billed_ms * (millicpus * NANOS_PER_MILLICPU_MS + NANOS_PER_HALF_GIB_MS)
 
     report = gateway.api("GET", "/v1/usage/cost?group_by=experiment")["rows"]
     [row] = [row for row in report if row["experiment"] == experiment]

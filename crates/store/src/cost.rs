@@ -24,20 +24,31 @@ impl Store {
     /// Intervals that are still open count up to `now`.
     pub async fn cost(&self, report: &Report, now: Timestamp) -> Result<BTreeMap<Group, CostRow>> {
         let mut parameters = Parameters::default();
-        let pieces = self.pieces(report, now, &mut parameters)?;
+        let tables = self.tables(report, now, &mut parameters)?;
         let groups: String =
             (0..report.group_by.len()).map(|index| format!("g{index}, ")).collect();
         let cost = cost_between("piece_start", "piece_end");
         let time = "CAST(piece_end - piece_start AS DOUBLE PRECISION)";
-        // By sandbox first, which counts them far faster than COUNT(DISTINCT) does.
+        let group_by = groups
+            .strip_suffix(", ")
+            .map(|groups| format!("GROUP BY {groups}"))
+            .unwrap_or_default();
+        let sums = |cost: &str| {
+            format!(
+                "CAST(SUM({cost}) AS BIGINT) AS cost, SUM({cost} * idle_share) AS idle_cost,
+             SUM({time} * millicpus) AS cpu, SUM({time} * memory_bytes) AS memory"
+            )
+        };
+        // Pieces are added by sandbox first, which counts sandboxes far faster than COUNT(DISTINCT) does.
         let select = format!(
-            "{pieces}
-             SELECT {groups} COUNT(*), CAST(SUM(cost) AS BIGINT), SUM(idle_cost), SUM(cpu), SUM(memory)
-             FROM (SELECT {groups} CAST(SUM({cost}) AS BIGINT) AS cost, SUM({cost} * idle_share) AS idle_cost,
-                          SUM({time} * millicpus) AS cpu, SUM({time} * memory_bytes) AS memory
-                   FROM pieces GROUP BY {groups} sandbox_id) AS by_sandbox
-             {}",
-            groups.strip_suffix(", ").map(|groups| format!("GROUP BY {groups}")).unwrap_or_default()
+            "{tables}
+             SELECT {groups} CAST(SUM(sandboxes) AS BIGINT), CAST(SUM(cost) AS BIGINT), SUM(idle_cost), SUM(cpu), SUM(memory)
+             FROM (SELECT {groups} COUNT(*) AS sandboxes, {} FROM whole_lives {group_by}
+                   UNION ALL
+                   SELECT {groups} 1, {} FROM pieces GROUP BY {groups} sandbox_id) AS parts
+             {group_by}",
+            sums("cost_nanos"),
+            sums(&cost),
         );
 
         let mut transaction = self.reads.begin().await?;
@@ -53,9 +64,10 @@ impl Store {
         rows.iter().map(|row| parse(&report.group_by, row)).collect()
     }
 
-    /// SQL for a table `pieces`: the intervals, cut to the report's period and at each new day or hour
-    /// that it groups by, with the groups in the columns `g0`, `g1` and so on.
-    fn pieces(
+    /// SQL for two tables, with the groups in the columns `g0`, `g1` and so on. `whole_lives` has the
+    /// intervals that are all that their sandbox ran and need no cut. `pieces` has the others, cut to the
+    /// report's period and at each new day or hour that it groups by.
+    fn tables(
         &self,
         report: &Report,
         now: Timestamp,
@@ -70,7 +82,7 @@ impl Store {
         );
 
         let mut kept =
-            "sandbox_id, started_at, nanos_per_hour, millicpus, memory_bytes, idle_share, until"
+            "sandbox_id, started_at, nanos_per_hour, millicpus, memory_bytes, cost_nanos, idle_share, until"
                 .to_owned();
         let (mut sources, mut joins, mut periods) = (String::new(), String::new(), String::new());
         for (index, dimension) in report.group_by.iter().enumerate() {
@@ -105,25 +117,34 @@ impl Store {
             ),
             "0",
         );
-        let clipped = format!(
-            "SELECT i.sandbox_id, started_at, nanos_per_hour, millicpus, memory_bytes, {idle_share} AS idle_share,
-                    {} AS until {sources}, {} AS piece_start
-             FROM cost_intervals i {joins}
-             WHERE started_at < {to} AND (started_at >= {from} OR {ended} > {from})
-               AND ({owner} IS NULL OR owner = {owner})",
-            self.lesser(&ended, &to),
-            self.greater("started_at", &from),
+        let period = report.group_by.iter().filter_map(Dimension::period).min();
+        let mut is_whole = format!("whole_life = 1 AND started_at >= {from} AND ended_at <= {to}");
+        is_whole.extend(
+            period.map(|period| format!(" AND started_at / {period} = ended_at / {period}")),
         );
-        let Some(period) = report.group_by.iter().filter_map(Dimension::period).min() else {
-            return Ok(format!(
-                "WITH pieces AS (SELECT *, until AS piece_end FROM ({clipped}) AS clipped)"
-            ));
+        let select = |condition: &str| {
+            format!(
+                "SELECT i.sandbox_id, started_at, nanos_per_hour, millicpus, memory_bytes, cost_nanos,
+                        {idle_share} AS idle_share, {} AS until {sources}, {} AS piece_start
+                 FROM cost_intervals i {joins}
+                 WHERE {condition} AND started_at < {to} AND ({owner} IS NULL OR owner = {owner})",
+                self.lesser(&ended, &to),
+                self.greater("started_at", &from),
+            )
         };
-        let next = format!("(piece_start / {period} + 1) * {period}");
+        let whole = select(&is_whole);
+        let mut starts =
+            select(&format!("NOT ({is_whole}) AND (started_at >= {from} OR {ended} > {from})"));
+        let mut piece_end = "until".to_owned();
+        if let Some(period) = period {
+            let next = format!("(piece_start / {period} + 1) * {period}");
+            starts += &format!(" UNION ALL SELECT {kept}, {next} FROM starts WHERE {next} < until");
+            piece_end = self.lesser(&next, "until");
+        }
         Ok(format!(
-            "WITH RECURSIVE starts AS ({clipped} UNION ALL SELECT {kept}, {next} FROM starts WHERE {next} < until),
-             pieces AS (SELECT *, {} AS piece_end {periods} FROM starts)",
-            self.lesser(&next, "until")
+            "WITH RECURSIVE starts AS ({starts}),
+             pieces AS (SELECT *, {piece_end} AS piece_end {periods} FROM starts),
+             whole_lives AS (SELECT *, until AS piece_end {periods} FROM ({whole}) AS whole)"
         ))
     }
 

@@ -78,13 +78,16 @@ pub(crate) async fn close(
     sandbox: &Sandbox,
 ) -> Result<()> {
     sqlx::query(
-        "UPDATE cost_intervals SET ended_at = started_at + $2, cost_nanos = $3, closed_at = $4
+        "UPDATE cost_intervals SET ended_at = started_at + $2, cost_nanos = $3, closed_at = $4,
+             whole_life = CASE WHEN (SELECT COUNT(*) FROM cost_intervals WHERE sandbox_id = $1) = 1 THEN $5 ELSE 0 END
          WHERE sandbox_id = $1 AND ended_at IS NULL",
     )
     .bind(sandbox.id.as_str())
     .bind((sandbox.meter.time - before.time).as_millis() as i64)
     .bind((sandbox.meter.cost - before.cost).nanos())
     .bind(Timestamp::now().as_millisecond())
+    // One whose files are kept may be restarted.
+    .bind(i64::from(sandbox.state.has_ended() && sandbox.keep_stopped_for.is_none()))
     .execute(connection)
     .await?;
     Ok(())

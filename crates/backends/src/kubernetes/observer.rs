@@ -26,7 +26,10 @@ use kube::{
 use parking_lot::Mutex;
 use sandgate_model::SandboxId;
 use serde::de::DeserializeOwned;
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -36,6 +39,8 @@ use super::{
     seen::Seen,
 };
 
+/// A watch can stall without an error, so one who has heard nothing for this long reads for itself.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Observer {
@@ -99,9 +104,10 @@ impl Observer {
         report: impl Fn(String),
     ) -> T {
         let mut waiter = self.waiters.join(id);
+        let mut silent = false;
         loop {
             let seen = match self.recall(id) {
-                Some(seen) if verdict(&seen).is_none() => Ok(seen),
+                Some(seen) if !silent && verdict(&seen).is_none() => Ok(seen),
                 _ => self.read(id).await,
             };
             match seen {
@@ -109,8 +115,7 @@ impl Observer {
                     Some(verdict) => return verdict,
                     None => {
                         report(seen.summary());
-                        // The sender lives as long as this waiter does.
-                        let _ = waiter.changes.changed().await;
+                        silent = timeout(LONGEST_SILENCE, waiter.changes.changed()).await.is_err();
                     }
                 },
                 Err(error) => {

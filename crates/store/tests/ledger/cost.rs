@@ -63,7 +63,11 @@ fn every_grouping_and_every_split_adds_up_to_the_receipts() {
         failure_persistence: None,
         ..Default::default()
     };
-    let history = (0..4u8, vec((0..150_000_000u64, 0..400_000_000_000i64), 0..6), any::<bool>());
+    let history = (
+        0..4u8,
+        vec((prop_oneof![0..100_000u64, 0..150_000_000u64], 0..400_000_000_000i64), 0..6),
+        any::<bool>(),
+    );
     proptest!(config, |(histories in vec(history, 1..5), split in 0..900_000_000u64)| runtime.block_on(async {
         let owner = sandgate_model::SandboxId::random().to_string();
         let mut receipts = Money::default();
@@ -77,6 +81,8 @@ fn every_grouping_and_every_split_adds_up_to_the_receipts() {
         for group_by in ["", "backend", "key,user", "experiment", "image", "label:run", "day", "hour,experiment", "label:run,day,hour"] {
             assert_eq!(total(report(group_by)).await, receipts, "by {group_by}");
         }
+        let all = store.cost(&Report { owner: Some(owner.clone()), ..report("") }, now).await.unwrap();
+        assert_eq!(all[&vec![]].sandboxes, histories.len() as u64);
         let split = midnight() + Duration::from_millis(split);
         let (before, after) = (Report { to: split, ..report("day") }, Report { from: split, ..report("") });
         assert_eq!(total(before).await + total(after).await, receipts);
