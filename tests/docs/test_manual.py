@@ -1,4 +1,4 @@
-"""Runs the examples of the README and the manual. `.ci/docs` runs it in a network namespace, where port 8080 is free."""
+"""Runs the examples of the README and the manual. In the network namespace of `.ci/docs`, port 8080 is free."""
 
 import os
 import re
