@@ -25,8 +25,7 @@ static ADDRESS: LazyLock<SocketAddr> =
 /// a full system, at the size that they ask for.
 pub static SYSTEM_IMAGE: LazyLock<String> = LazyLock::new(|| {
     let archive = tempfile::NamedTempFile::new().unwrap();
-    let settings =
-        json!({"Env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]});
+    let settings = json!({"Env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"]});
     oci::write_archive(
         archive.path(),
         "system",

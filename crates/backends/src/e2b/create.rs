@@ -1,5 +1,8 @@
 //! Making one sandbox, and only one, through an API whose answers can be lost.
 
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
 use sandgate_model::{ByteSize, PullPolicy, Resources};
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -88,16 +91,22 @@ impl E2bBackend {
             "metadata": {BACKEND_LABEL: self.label, MACHINE_LABEL: launch.sandbox},
         });
         let key = hex::encode(Sha256::digest(format!("{} {} {round}", self.label, launch.sandbox)));
-        match self.api.create(&body, &key).await {
-            // Not every account has idempotency keys switched on, so the label is looked for first.
-            Err(lost) if lost.kind == ErrorKind::Undetermined => {
-                match self.labelled(&launch.sandbox).await?.first() {
-                    Some(made) => self.api.connect(&made.id, timeout).await,
-                    None => Err(lost),
+        let attempt = || async {
+            match self.api.create(&body, &key).await {
+                // Not every account has idempotency keys switched on, so the label is looked for first.
+                Err(lost) if lost.kind == ErrorKind::Undetermined => {
+                    match self.labelled(&launch.sandbox).await?.first() {
+                        Some(made) => self.api.connect(&made.id, timeout).await,
+                        None => Err(lost),
+                    }
                 }
+                answered => answered,
             }
-            answered => answered,
-        }
+        };
+        // Here, since a caller that tried again would begin with another round's key.
+        let backoff =
+            ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_times(6);
+        attempt.retry(backoff).when(|error| error.kind == ErrorKind::Undetermined).await
     }
 
     /// A template that a gateway did not build has a size of its own, whatever was asked for.
