@@ -29,13 +29,13 @@ def namespace():
     api.delete(f"/api/v1/namespaces/{name}").raise_for_status()
 
 
-def kubeconfig_under_role(namespace, resource):
+def kubeconfig_under_role(namespace, resource, port):
     account = f"{namespace.name}-{resource}"
     values = f"image=unused,sandboxes.namespace={namespace.name},config.backends.cluster.resource={resource}"
     access = run("helm", "template", account, CHART, "--set", values, "--show-only", "templates/access.yaml")
     run("kubectl", "apply", "--validate=false", "--filename=-", stdin=access)
     token = Namespace("default").create(f"serviceaccounts/{account}/token", {})["status"]["token"]
-    server = {"server": f"https://{NODE_IP}:6443", "certificate-authority": str(LIVE / "ca.crt")}
+    server = {"server": f"https://{NODE_IP}:{port}", "certificate-authority": str(LIVE / "ca.crt")}
     return {
         "current-context": "test",
         "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
@@ -48,9 +48,9 @@ def kubeconfig_under_role(namespace, resource):
 def serve_with(namespace, tmp_path):
     """Starts a gateway. `settings` are TOML lines of its one backend."""
 
-    def start(settings="", resource="pod"):
+    def start(settings="", resource="pod", port=6443):
         kubeconfig = tmp_path / "kubeconfig"
-        kubeconfig.write_text(json.dumps(kubeconfig_under_role(namespace, resource)))
+        kubeconfig.write_text(json.dumps(kubeconfig_under_role(namespace, resource, port)))
         config = f"""
             [backends.cluster]
             kind = "kubernetes"
