@@ -78,7 +78,7 @@ async fn a_resume_that_was_not_recorded_loses_nothing() {
 }
 
 #[tokio::test]
-async fn a_fork_that_was_not_recorded_leaves_the_original_alone() {
+async fn a_fork_that_was_not_recorded_leaves_only_the_original() {
     let mut gateway = on_local().start().await;
     let original = gateway.sandbox().await;
     let copy = format!("state = 'running' AND id <> '{}'", original.id);
@@ -89,6 +89,13 @@ async fn a_fork_that_was_not_recorded_leaves_the_original_alone() {
     })
     .await;
     assert_eq!(original.sh("echo ok").await, "ok");
+
+    let snapshots = "SELECT COUNT(*) FROM snapshots";
+    assert_eq!(gateway.get("/v1/snapshots").await.ok()["snapshots"], json!([]));
+    assert_eq!(gateway.count(snapshots).await, 1);
+    // As a quarter of an hour later.
+    execute(&gateway, "UPDATE snapshots SET expires_at = expires_at - 900000").await;
+    eventually("its snapshot is gone", async || gateway.count(snapshots).await == 0).await;
 }
 
 #[tokio::test]

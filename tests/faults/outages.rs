@@ -55,6 +55,56 @@ async fn a_database_that_hangs_stops_only_starts() {
 }
 
 #[tokio::test]
+async fn a_start_and_a_stop_get_an_answer_when_the_database_falls_silent_in_their_query() {
+    let mut gateway = on_local().start().await;
+    let database = Database::interpose(&mut gateway);
+    let sandbox = gateway.sandbox().await;
+    let mut holder = gateway.database().await;
+    let lock = sqlx::raw_sql("BEGIN; LOCK TABLE sandboxes IN EXCLUSIVE MODE");
+    lock.execute(&mut holder).await.unwrap();
+
+    let fall_silent = async {
+        let waiting = "SELECT COUNT(*) FROM pg_stat_activity
+                       WHERE datname = current_database() AND wait_event_type = 'Lock'
+                         AND query ~ '^(INSERT INTO sandboxes|UPDATE sandboxes SET state)'";
+        eventually("both are under way", async || gateway.count(waiting).await == 2).await;
+        database.set(Condition::Hanging);
+        drop(holder);
+    };
+    let (start, path) = (json!({"image": "host"}), sandbox.path(""));
+    let calls = async {
+        tokio::join!(gateway.post("/v1/sandboxes", start), gateway.delete(&path), fall_silent)
+    };
+    let (start, stop, ()) =
+        timeout(Duration::from_secs(90), calls).await.expect("neither waits on");
+    start.problem(503, "database_unavailable");
+    stop.problem(503, "database_unavailable");
+
+    database.set(Condition::Up);
+    assert_eq!(sandbox.stop().await["state"], "stopped");
+    assert_eq!(gateway.count("SELECT COUNT(*) FROM sandboxes").await, 1);
+}
+
+#[tokio::test]
+async fn a_start_is_not_taken_for_dead_because_its_lease_lapsed_in_an_outage() {
+    let mut gateway = on_local().config("max_sandboxes = 1").start().await;
+    let database = Database::interpose(&mut gateway);
+    let _eager_to_take_over = [gateway.replica(), gateway.replica()];
+    let first = gateway.sandbox().await;
+    let outage = async {
+        let queued = "SELECT COUNT(*) FROM sandboxes WHERE state = 'queued'";
+        eventually("the second is queued", async || gateway.count(queued).await == 1).await;
+        database.set(Condition::Down);
+        sleep(Duration::from_secs(22)).await;
+        database.set(Condition::Up);
+        sleep(Duration::from_secs(3)).await;
+        first.stop().await;
+    };
+    let (second, ()) = tokio::join!(gateway.sandbox(), outage);
+    assert_eq!(second.sh("echo ok").await, "ok");
+}
+
+#[tokio::test]
 async fn a_command_that_was_sent_is_never_called_safe_to_send_again() {
     let mut gateway = on_local().start().await;
     let database = Database::interpose(&mut gateway);

@@ -64,3 +64,29 @@ async fn an_admin_can_stop_the_meter_of_a_sandbox_whose_backend_was_renamed() {
     assert_eq!(sandbox.stop().await["state"], "stopped");
     gateway.restart_with(|builder| builder.backends("[backends.test]\nkind = 'local'"));
 }
+
+#[tokio::test]
+async fn after_a_restart_a_repeat_does_not_run_and_a_session_says_that_it_is_new() {
+    let gateway = Gateway::start().await;
+    let rock = async |route: &str, body| {
+        gateway.post(&format!("/apis/envs/sandbox/v1/{route}"), body).await.ok()["result"].take()
+    };
+    let started = rock("start", json!({"image": "host", "auto_delete_seconds": 600})).await;
+    let sandbox = gateway.attach(&started["sandbox_id"]);
+    let path = sandbox.path("/exec");
+    let command = || keyed(&gateway, &path, json!({"command": "echo x >>/ran"}));
+    command().await.ok();
+    assert!(!sandbox.run_in("lost", "A=1").await.shell_replaced);
+    for route in ["stop", "restart"] {
+        rock(route, json!({"sandbox_id": sandbox.id})).await;
+    }
+
+    command().await.problem(502, "outcome_unknown");
+    assert_eq!(sandbox.sh("cat /ran").await, "x");
+    for (session, replaced) in [("lost", true), ("lost", false), ("new", false)] {
+        assert_eq!(sandbox.run_in(session, "true").await.shell_replaced, replaced, "{session}");
+    }
+    for route in ["stop", "delete"] {
+        rock(route, json!({"sandbox_id": sandbox.id})).await;
+    }
+}

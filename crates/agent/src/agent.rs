@@ -50,7 +50,7 @@ impl Agent {
             oom: OomCounter::open(options.oom_counter),
             processes: background::Table::default(),
             scratch: Scratch::new(&options.state_dir),
-            sessions: Sessions::default(),
+            sessions: Sessions::new(&options.state_dir),
             watchers: Watchers::default(),
             boot_id: format!("{:016x}{:016x}", random(), random()),
             user: Arc::new(user),

@@ -18,18 +18,34 @@ impl Control {
     /// Writes a new sandbox. `None` if its id is taken. If `any_id` will do, it takes a pooled machine's.
     pub(crate) async fn admit_new(
         &self,
-        transaction: &mut Transaction<'_>,
         mut sandbox: Sandbox,
         options: &[Candidate],
         any_id: bool,
     ) -> Result<Option<Admitted>> {
-        let heir_of = self.seat(transaction, &mut sandbox, options, true).await?;
+        let mut transaction = self.store.begin().await?;
+        let heir_of = self.seat(&mut transaction, &mut sandbox, options, true).await?;
         if let Some(machine) = sandbox.placement.machine.take_if(|_| any_id) {
             sandbox.id = machine;
         }
         // It was never anything before.
         sandbox.history.clear();
-        Ok(transaction.insert(&sandbox).await?.then_some(Admitted { sandbox, heir_of }))
+        if !transaction.insert(&sandbox).await? {
+            return Ok(None);
+        }
+        transaction.commit().await?;
+        Ok(Some(Admitted { sandbox, heir_of }))
+    }
+
+    /// What [`Control::admit_new`] would make of it, in a transaction that is never committed.
+    pub(crate) async fn admit_on_trial(
+        &self,
+        mut sandbox: Sandbox,
+        options: &[Candidate],
+    ) -> Result<Sandbox> {
+        let mut transaction = self.store.begin().await?;
+        self.seat(&mut transaction, &mut sandbox, options, true).await?;
+        transaction.insert(&sandbox).await?;
+        Ok(sandbox)
     }
 
     /// Finds a stored sandbox a place, if `prepare` says that it still wants one. Says whether it did.
@@ -81,7 +97,7 @@ impl Control {
         } else {
             for option in options {
                 if let Some(pool) = &option.pool
-                    && let Some(pooled) = transaction.lock_pooled(pool).await?
+                    && let Some(pooled) = transaction.lock_pooled(&pool.fingerprint).await?
                 {
                     self.take_over(transaction, sandbox, option, &pooled).await?;
                     return Ok(Some(pooled.id));

@@ -2,9 +2,11 @@
 //!
 //! Its replica holds a lease on the row: if this gateway dies, another finds the lease lapsed.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
-use sandgate_backends::Progress;
 use sandgate_model::{EndReason, MachineState, Sandbox, State};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -13,57 +15,77 @@ use tracing::Instrument;
 use crate::{
     Control, Result,
     admission::Admitted,
+    checks::next_check,
     journey::{Failure, Journey, Work},
     now,
     routing::Candidate,
-    upkeep::{LEASE, next_check},
+    site::machine_of,
+    upkeep::LEASE,
 };
 
 /// A start in progress on this replica.
-#[derive(Clone)]
 pub(crate) struct Pending {
+    pub(crate) owner: Option<String>,
     pub(crate) progress: watch::Receiver<String>,
     pub(crate) cancel: CancellationToken,
-    pub(crate) done: CancellationToken,
+    done: CancellationToken,
+    running: OnceLock<Sandbox>,
+}
+
+impl Pending {
+    /// Waits for the start's end, and gives the row that it left if the sandbox runs.
+    pub(crate) async fn outcome(&self) -> Option<&Sandbox> {
+        self.done.cancelled().await;
+        self.running.get()
+    }
 }
 
 impl Control {
-    /// Takes a sandbox that was just admitted on to `running`, or back. The token fires at the end.
+    /// Takes a sandbox that was just admitted on to `running`, or back.
     pub(crate) fn boot_in_background(
         self: &Arc<Self>,
         admitted: Admitted,
         candidates: Vec<Candidate>,
         work: Work,
-    ) -> CancellationToken {
+    ) -> Arc<Pending> {
         let id = admitted.sandbox.id.clone();
         let (progress, watching) = watch::channel(String::new());
-        let pending =
-            Pending { progress: watching, cancel: Default::default(), done: Default::default() };
-        self.starts.lock().insert(id.clone(), pending.clone());
-        let (control, done) = (self.clone(), pending.done.clone());
+        let start = Arc::new(Pending {
+            owner: admitted.sandbox.owner.clone(),
+            progress: watching,
+            cancel: Default::default(),
+            done: Default::default(),
+            running: OnceLock::new(),
+        });
+        self.starts.lock().insert(id.clone(), start.clone());
+        let (control, pending) = (self.clone(), start.clone());
         let task = async move {
-            let _wakes_waiters = pending.done.drop_guard();
+            let _wakes_waiters = pending.done.clone().drop_guard();
             let limit = match &work {
                 Work::Create { launch, .. } => launch.startup_timeout,
                 Work::Resume => control.settings.startup_timeout_s.0,
             };
             let journey = Journey::new(&control, admitted, candidates, work, &progress);
-            if let Err(error) = control.boot(journey, limit, &progress, &pending.cancel).await {
+            if let Err(error) = control.boot(journey, limit, &pending).await {
                 tracing::warn!(sandbox = %id, ?error, "the end of a start could not be recorded");
             }
-            control.starts.lock().remove(&id);
+            let mut starts = control.starts.lock();
+            // The next resume may have begun already.
+            if starts.get(&id).is_some_and(|latest| Arc::ptr_eq(latest, &pending)) {
+                starts.remove(&id);
+            }
         };
         self.tasks.spawn(task.in_current_span());
-        done
+        start
     }
 
     async fn boot(
         self: &Arc<Self>,
         mut journey: Journey<'_>,
         limit: Duration,
-        progress: &Progress,
-        cancel: &CancellationToken,
+        pending: &Pending,
     ) -> Result<()> {
+        let Pending { progress, cancel, running, .. } = pending;
         let linked = tokio::select! {
             linked = journey.travel() => linked,
             () = cancel.cancelled() => Err(Failure::new("it was stopped")),
@@ -98,13 +120,15 @@ impl Control {
             (State::Running, Ok(link)) => {
                 timer.succeed();
                 tracing::info!(sandbox = %stored.id, backend = site.name, image = stored.image, "running");
-                self.links.insert(stored, site.clone(), Some(link));
+                self.links.insert(running.get_or_init(|| stored).clone(), site.clone(), Some(link));
                 Ok(())
             }
             (State::Queued | State::Starting, Err(failure)) => {
                 timer.fail(failure.reason.into());
                 self.give_up_start(&stored, failure).await
             }
+            // Another replica took this one for dead, and may have paused the machine before it woke.
+            (State::Paused, _) => Ok(site.backend.pause(&machine_of(&stored)).await?),
             _ => self.release(stored).await.map(drop),
         }
     }
@@ -141,7 +165,7 @@ impl Control {
             Some(State::Stopped) => EndReason::Requested,
             _ => reason,
         };
-        self.end(&sandbox.id, reason, Some(cause), now()).await.map(drop)
+        self.end(sandbox, reason, Some(cause), now()).await.map(drop)
     }
 }
 

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use sandgate_model::{EndReason, Keeps, Sandbox, SandboxId, State};
 
-use crate::{Caller, Control, Error, Handle, Resend, Result, Upload, now, upkeep::next_check};
+use crate::{Caller, Control, Error, Handle, Resend, Result, Upload, checks::next_check, now};
 
 /// How long a sandbox runs after a call has woken it.
 const AWAKE_FOR: Duration = Duration::from_secs(300);
@@ -104,7 +104,7 @@ impl Control {
             return self.pause_machine(sandbox).await;
         }
         let detail = "its timeout ran out".to_owned();
-        self.end(&seen.id, EndReason::Lifetime, Some(detail), now()).await
+        self.end(seen, EndReason::Lifetime, Some(detail), now()).await
     }
 
     async fn resume_for(

@@ -2,7 +2,6 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use sandgate_backends::{BackendError, Created, ErrorKind, Launch, Progress};
 use sandgate_link::{
     Link,
@@ -12,8 +11,8 @@ use sandgate_model::{EndReason, Sandbox, SandboxId, State, Verdict};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Control, Error, Site, admission::Admitted, links, metering::Timer, now, routing::Candidate,
-    site::machine_of,
+    Control, Error, Site, admission::Admitted, links, metering::Timer, now, retry,
+    routing::Candidate, site::machine_of,
 };
 
 /// How many passing faults a start puts up with on a backend when it has nowhere else to go. A lack
@@ -300,11 +299,6 @@ fn operation(sandbox: &Sandbox) -> &'static str {
     }
 }
 
-fn delays() -> ExponentialBackoff {
-    ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(100))
-        .with_max_delay(Duration::from_secs(3))
-        .without_max_times()
-        .with_jitter()
-        .build()
+fn delays() -> impl Iterator<Item = Duration> {
+    retry::delays(Duration::from_millis(100), Duration::from_secs(3))
 }

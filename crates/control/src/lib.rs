@@ -12,6 +12,7 @@ mod boot;
 mod budgets;
 mod builds;
 mod catalogue;
+mod checks;
 mod commands;
 mod commits;
 mod condition;
@@ -35,6 +36,7 @@ mod ports;
 mod processes;
 mod queue;
 mod request;
+mod retry;
 mod room;
 mod routing;
 mod settings;
@@ -115,7 +117,7 @@ pub struct Control {
     links: links::Links,
     pulse: outage::Pulse,
     /// The starts that this replica is carrying out.
-    starts: Mutex<HashMap<SandboxId, boot::Pending>>,
+    starts: Mutex<HashMap<SandboxId, Arc<boot::Pending>>>,
     /// One thing is done to a machine at a time, so that a snapshot's brief freeze is not taken for a pause.
     machine_locks: sandgate_backends::Turns<SandboxId>,
     deadline_locks: sandgate_backends::Turns<SandboxId>,

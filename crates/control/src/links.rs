@@ -2,7 +2,6 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use parking_lot::RwLock;
 use sandgate_backends::{BackendError, Health, Machine};
 use sandgate_link::{Link, calls::FoundAccount};
@@ -14,7 +13,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Control, Error, Result, Site, now, site::machine_of};
+use crate::{Control, Error, Result, Site, now, retry, site::machine_of};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -116,12 +115,7 @@ impl Control {
         let mut cause = "its link is down".to_owned();
         let repair = async {
             let mut link = live.link.lock().await;
-            let mut delays = ExponentialBuilder::new()
-                .with_min_delay(Duration::from_millis(20))
-                .with_max_delay(Duration::from_secs(1))
-                .without_max_times()
-                .with_jitter()
-                .build();
+            let mut delays = retry::delays(Duration::from_millis(20), Duration::from_secs(1));
             loop {
                 if let Some(open) = link.as_ref().filter(|link| !link.is_closed()) {
                     return Ok(open.clone());
@@ -173,16 +167,15 @@ impl Control {
         let (reason, detail, at) = match live.site.backend.inspect(&machine_of(&seen)).await {
             Ok(Health::Ended { reason, detail, at }) => (reason, detail, at),
             Ok(Health::Gone) => (EndReason::BackendLost, "its machine is gone".to_owned(), None),
-            Ok(Health::Paused) => {
-                // It may have been resumed since.
-                let stored = self.record_pause(&seen, None).await?;
-                let runs = (stored.state == State::Running).then_some(());
-                return runs.ok_or_else(|| Error::wrong_state(&stored));
-            }
+            Ok(Health::Paused) => return still_runs(&self.record_pause(&seen, None).await?),
             Ok(Health::Starting | Health::Running) | Err(_) => return Ok(()),
         };
         drop(exclusive);
-        let ended = self.end(id, reason, Some(detail), at.unwrap_or_else(now)).await?;
-        Err(Error::wrong_state(&ended))
+        still_runs(&self.end(&seen, reason, Some(detail), at.unwrap_or_else(now)).await?)
     }
+}
+
+/// What the backend said may be about a stretch of running before the one that is on record by now.
+fn still_runs(stored: &Sandbox) -> Result<()> {
+    (stored.state == State::Running).then_some(()).ok_or_else(|| Error::wrong_state(stored))
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use backon::{ExponentialBuilder, Retryable};
+use backon::Retryable;
 use sandgate_model::{EndReason, Sandbox, SandboxId, State};
 
-use crate::{Caller, Control, Error, Filter, Page, Result};
+use crate::{Caller, Control, Error, Filter, Page, Result, retry};
 
 /// How often to look at a start that another replica is carrying out.
 const POLL: Duration = Duration::from_millis(100);
@@ -41,18 +41,15 @@ impl Control {
     ) -> Result<Sandbox> {
         let settle = async {
             loop {
-                match self.get(caller, id).await {
-                    Ok(sandbox) if sandbox.state.is_pending() => {}
-                    // The start goes on, so its caller must not hear that it had no effect.
-                    Err(Error::Store(_)) if self.starts.lock().contains_key(id) => {}
-                    settled => return settled,
+                let here = self.starts.lock().get(id).cloned();
+                if let Some(start) = here.filter(|start| caller.sees(start.owner.as_deref()))
+                    && let Some(running) = start.outcome().await
+                {
+                    return Ok(running.clone());
                 }
-                let pending = self.starts.lock().get(id).cloned();
-                match pending {
-                    Some(pending) if !pending.done.is_cancelled() => pending.done.cancelled().await,
-                    // It may have finished here since the row was read.
-                    _ if self.links.get(id).is_some() => tokio::time::sleep(POLL / 100).await,
-                    _ => tokio::time::sleep(POLL).await,
+                match self.get(caller, id).await {
+                    Ok(sandbox) if sandbox.state.is_pending() => tokio::time::sleep(POLL).await,
+                    settled => return settled,
                 }
             }
         };
@@ -102,8 +99,7 @@ impl Control {
         id: &SandboxId,
         change: impl Fn(&mut Sandbox),
     ) -> Result<Sandbox> {
-        let backoff =
-            ExponentialBuilder::new().with_min_delay(POLL).with_max_times(8).with_jitter();
+        let backoff = retry::delays(POLL, Duration::from_secs(15)).take(8);
         let update = || self.update(id, &change);
         update.retry(backoff).when(|error| matches!(error, Error::Store(_))).await
     }

@@ -2,31 +2,48 @@
 
 use std::{sync::Arc, time::Duration};
 
-use backon::{ExponentialBuilder, Retryable};
+use backon::Retryable;
 use parking_lot::Mutex;
 use sandgate_link::{RefusalKind, calls::Outcome};
 use sandgate_model::{Sandbox, SandboxId};
 use tokio::time::{Instant, timeout};
 
-use crate::{Caller, Control, Error, Handle, Result, SessionCommand};
+use crate::{Caller, Control, Error, Handle, Result, SessionCommand, retry, upkeep::LEASE};
 
 /// How long the database may be silent before what this replica remembers is used in its place.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// When the database last answered the read of the keys, which comes every second.
-pub(crate) struct Pulse(Mutex<Instant>);
+/// How the database has been answering the read of the keys, which comes every second.
+pub(crate) struct Pulse(Mutex<Beats>);
+
+struct Beats {
+    latest: Instant,
+    /// When the last silence ended that was long enough for leases to lapse.
+    back_at: Option<Instant>,
+}
 
 impl Pulse {
     pub(crate) fn new() -> Self {
-        Self(Instant::now().into())
+        Self(Beats { latest: Instant::now(), back_at: None }.into())
     }
 
     pub(crate) fn beat(&self) {
-        *self.0.lock() = Instant::now();
+        let mut beats = self.0.lock();
+        if beats.latest.elapsed() > LEASE / 2 {
+            beats.back_at = Some(Instant::now());
+        }
+        beats.latest = Instant::now();
+    }
+
+    /// Whether a lease may have lapsed only because its holder could not reach the database either.
+    pub(crate) fn excuses_leases(&self) -> bool {
+        let beats = self.0.lock();
+        beats.latest.elapsed() > LEASE / 2
+            || beats.back_at.is_some_and(|at| at.elapsed() < LEASE / 2)
     }
 
     fn is_missing(&self) -> bool {
-        self.0.lock().elapsed() > 2 * PATIENCE
+        self.0.lock().latest.elapsed() > 2 * PATIENCE
     }
 }
 
@@ -55,11 +72,7 @@ impl Control {
         attempt: impl FnMut() -> F,
     ) -> Result<T> {
         let began = Instant::now();
-        let delays = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(50))
-            .with_max_delay(Duration::from_secs(1))
-            .without_max_times()
-            .with_jitter();
+        let delays = retry::delays(Duration::from_millis(50), Duration::from_secs(1));
         let patience = self.settings.outage_timeout_s.0;
         attempt.retry(delays).when(|error| passing(error) && began.elapsed() < patience).await
     }

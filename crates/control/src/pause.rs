@@ -89,10 +89,7 @@ impl Control {
     ) -> Result<()> {
         let (backend, machine) = (&self.site_of(sandbox)?.backend, machine_of(sandbox));
         if let Ok(Health::Gone) = backend.inspect(&machine).await {
-            return self
-                .end(&sandbox.id, EndReason::BackendLost, Some(cause), now())
-                .await
-                .map(drop);
+            return self.end(sandbox, EndReason::BackendLost, Some(cause), now()).await.map(drop);
         }
         if let Err(error) = backend.pause(&machine).await {
             tracing::warn!(sandbox = %sandbox.id, %error, "could not be paused again");

@@ -64,6 +64,10 @@ fn reference_alone<S: Serializer>(image: &Image, to: S) -> std::result::Result<S
 }
 
 impl StartRequest {
+    /// What ROCK's SDKs ask for when their user names no size.
+    pub const ROCK_CPUS: f64 = 2.0;
+    pub const ROCK_MEMORY: ByteSize = ByteSize::gib(8);
+
     pub(crate) fn check(&self) -> Result<()> {
         if let Origin::Image(image) = &self.origin {
             check_text("image", &image.reference)?;

@@ -6,7 +6,7 @@ use sandgate_backends::{Launch, Source};
 use sandgate_model::{Keeps, Placement, Rate, Resources, Verdict, glob};
 use serde::Deserialize;
 
-use crate::{Control, Error, Result, Site, StartRequest, images::in_full};
+use crate::{Control, Error, Result, Site, StartRequest, images::in_full, pools::Shelf};
 
 /// A backend that takes longer to say whether it has an image keeps its rank.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -48,8 +48,8 @@ pub(crate) struct Candidate {
     pub(crate) site: Arc<Site>,
     pub(crate) resources: Resources,
     pub(crate) rate: Rate,
-    /// The fingerprint of a pool that has such machines.
-    pub(crate) pool: Option<String>,
+    /// Where a pool keeps such machines.
+    pub(crate) pool: Option<Arc<Shelf>>,
     /// What to tell of it if it is chosen.
     pub(crate) why: &'static str,
 }

@@ -1,6 +1,6 @@
 //! Copies of a sandbox: snapshots and forks.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use sandgate_model::{Sandbox, SandboxId, Snapshot, SnapshotId, State};
 
@@ -9,9 +9,20 @@ use crate::{
     start::check_group_size,
 };
 
+/// A fork's snapshot is kept for its copies' start-up timeout, and this long for their admission.
+const FORK_MARGIN: Duration = Duration::from_secs(60);
+
 impl Control {
     pub async fn snapshot(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Snapshot> {
-        let sandbox = self.with_machine(caller, id).await?;
+        self.take_snapshot(self.with_machine(caller, id).await?, None).await
+    }
+
+    /// One that is `needed_for` a time only is in no list, and upkeep removes it afterwards.
+    async fn take_snapshot(
+        self: &Arc<Self>,
+        sandbox: Sandbox,
+        needed_for: Option<Duration>,
+    ) -> Result<Snapshot> {
         let site = self.site_of(&sandbox)?.clone();
         let keeps =
             site.capabilities.snapshot.ok_or_else(|| site.unsupported("take a snapshot"))?;
@@ -35,7 +46,8 @@ impl Control {
                     keeps,
                     created_at,
                 };
-                if let Err(error) = control.store.insert_snapshot(&snapshot).await {
+                let expires_at = needed_for.map(|time| created_at + time);
+                if let Err(error) = control.store.insert_snapshot(&snapshot, expires_at).await {
                     site.backend.delete_snapshot(&snapshot.handle).await?;
                     return Err(error.into());
                 }
@@ -70,7 +82,7 @@ impl Control {
 
     /// E2B keeps a snapshot for as long as a sandbox that came from it lives, so upkeep tries again.
     pub(crate) async fn remove_deleted_snapshots(self: Arc<Self>) -> Result<()> {
-        for snapshot in self.store.deleted_snapshots().await? {
+        for snapshot in self.store.deleted_snapshots(now()).await? {
             self.remove_snapshot(&snapshot).await;
         }
         Ok(())
@@ -107,12 +119,15 @@ impl Control {
         self.detached(|control| async move {
             let timer = control.recorder.timer(&original, "fork");
             let forked = async {
-                let snapshot = control.snapshot(&caller, &original.id).await?.id;
+                let timeout =
+                    changes.startup_timeout.unwrap_or(control.settings.startup_timeout_s.0);
+                let needed_for = Some(timeout + FORK_MARGIN);
+                let snapshot = control.take_snapshot(original.clone(), needed_for).await?.id;
                 let (origin, copy_of) = (Origin::Snapshot(snapshot.clone()), Some(original.id));
                 let request = StartRequest { origin, copy_of, ..changes };
                 let copies = control.start_group(&caller, request, count).await;
                 if let Err(error) = control.delete_snapshot(&caller, &snapshot).await {
-                    tracing::warn!(%snapshot, ?error, "a fork's snapshot is left over");
+                    tracing::warn!(%snapshot, ?error, "a fork's snapshot is left to expire");
                 }
                 copies
             };

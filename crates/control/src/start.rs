@@ -10,7 +10,6 @@ use sandgate_model::{Placement, Sandbox, Verdict};
 
 use crate::{
     Caller, Control, Error, Origin, Result, StartRequest,
-    admission::Admitted,
     journey::{Work, awake},
     now,
     routing::Candidate,
@@ -39,19 +38,11 @@ impl Control {
         let env = self.settings.env.clone().into_iter().chain(request.env).collect();
         let caller = caller.clone();
         self.detached(|control| async move {
-            let admit = async {
-                let mut transaction = control.store.begin().await?;
-                let admitted =
-                    control.admit_new(&mut transaction, sandbox.clone(), &options, any_id).await?;
-                if admitted.is_some() {
-                    transaction.commit().await?;
-                }
-                Ok(admitted)
-            };
-            let admitted: Admitted = match admit.await {
+            let admitted = match control.admit_new(sandbox.clone(), &options, any_id).await {
                 Ok(Some(admitted)) => admitted,
                 Ok(None) => {
-                    return control.earlier_start(&caller, &sandbox, id_taken(&sandbox)).await;
+                    let taken = Error::Conflict(format!("the sandbox id {} is taken", sandbox.id));
+                    return control.earlier_start(&caller, &sandbox, taken).await;
                 }
                 Err(full @ Error::QueueFull(_)) => {
                     return control.earlier_start(&caller, &sandbox, full).await;
@@ -59,32 +50,22 @@ impl Control {
                 Err(error) => return Err(error),
             };
             let sandbox = admitted.sandbox.clone();
-            control.boot_in_background(
-                admitted,
-                candidates,
-                Work::Create { launch: launch.into(), env },
-            );
+            let chosen = options.iter().find(|it| it.site.name == sandbox.placement.backend);
+            if let Some(pool) = chosen.and_then(|it| it.pool.as_ref()) {
+                pool.note_demand();
+            }
+            let work = Work::Create { launch: launch.into(), env };
+            control.boot_in_background(admitted, candidates, work);
             Ok(sandbox)
         })
         .await
     }
 
     /// The sandbox as [`Control::start`] would put it on record right now, or its refusal. Changes nothing.
-    pub async fn dry_run(
-        self: &Arc<Self>,
-        caller: &Caller,
-        request: StartRequest,
-    ) -> Result<Sandbox> {
+    pub async fn dry_run(&self, caller: &Caller, request: StartRequest) -> Result<Sandbox> {
         let request = StartRequest { id: None, idempotency_key: None, ..request };
         let Plan { sandbox, options, .. } = self.plan(caller, &request).await?;
-        self.detached(|control| async move {
-            let taken = id_taken(&sandbox);
-            let mut never_committed = control.store.begin().await?;
-            let admitted =
-                control.admit_new(&mut never_committed, sandbox, &options, false).await?;
-            Ok(admitted.ok_or(taken)?.sandbox)
-        })
-        .await
+        self.admit_on_trial(sandbox, &options).await
     }
 
     /// Starts `count` alike and waits until they all run. If one fails, none that this call made is left.
@@ -220,10 +201,6 @@ pub(crate) fn draft(launch: &Launch, placement: Placement, first_choice: &Candid
     let mut sandbox = Sandbox::new(id, spec, placement, first_choice.rate, now());
     (sandbox.owner, sandbox.meter.since) = (launch.owner.clone(), None);
     sandbox
-}
-
-fn id_taken(wanted: &Sandbox) -> Error {
-    Error::Conflict(format!("the sandbox id {} is taken", wanted.id))
 }
 
 pub(crate) fn check_group_size(count: u32) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use sandgate_model::{EndReason, MachineState, Sandbox, SandboxId, State};
 
@@ -52,7 +52,7 @@ impl Control {
             // Collected first, so that one failure does not spare the rest.
             let outcomes: Vec<_> =
                 stream::iter(found).map(stop).buffered(STOPS_AT_ONCE).collect().await;
-            stream::iter(outcomes).try_collect().await
+            outcomes.into_iter().collect()
         })
         .await
     }
@@ -72,16 +72,21 @@ impl Control {
         .await
     }
 
+    /// Ends it for what was found when it was `seen`, unless it has begun or ceased to run since.
     pub(crate) async fn end(
         self: &Arc<Self>,
-        id: &SandboxId,
+        seen: &Sandbox,
         reason: EndReason,
         detail: Option<String>,
         at: Timestamp,
     ) -> Result<Sandbox> {
-        let id = id.clone();
+        let (id, state, since) = (seen.id.clone(), seen.state, seen.state_since);
+        let still = move |stored: &Sandbox| {
+            (stored.state, stored.state_since) == (state, since)
+                || (stored.state.is_pending() && state.is_pending())
+        };
         self.detached(|control| async move {
-            control.release(control.record_end(&id, reason, detail, at, |_| true).await?).await
+            control.release(control.record_end(&id, reason, detail, at, still).await?).await
         })
         .await
     }
@@ -112,12 +117,12 @@ impl Control {
         let pending = self.starts.lock().get(&ended.id).cloned();
         match pending {
             // The start's own task removes whatever it had made.
-            Some(pending) if !pending.done.is_cancelled() => {
+            Some(pending) => {
                 pending.cancel.cancel();
-                pending.done.cancelled().await;
+                pending.outcome().await;
                 self.release(self.load(&ended.id).await?).await
             }
-            _ => self.release(ended).await,
+            None => self.release(ended).await,
         }
     }
 
@@ -127,7 +132,7 @@ impl Control {
         reason: EndReason,
         detail: Option<String>,
         at: Timestamp,
-        still: fn(&Sandbox) -> bool,
+        still: impl Fn(&Sandbox) -> bool,
     ) -> Result<Sandbox> {
         let end = |sandbox: &mut Sandbox| {
             if sandbox.state.has_ended() || !still(sandbox) {

@@ -10,7 +10,7 @@ use sqlx::{
     sqlite::SqliteConnectOptions,
 };
 
-use crate::{Engine, Result, Store, StoreError, turnstile::Turnstile};
+use crate::{Engine, Result, Store, StoreError, in_time, turnstile::Turnstile};
 
 const CONNECTIONS: u32 = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,8 +34,7 @@ impl Store {
         let options = url.parse::<AnyConnectOptions>()?.disable_statement_logging();
 
         // Outside a pool, which would retry and then report only that it had timed out.
-        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options.connect());
-        let mut connection = connecting.await.map_err(|late| sqlx::Error::Io(late.into()))??;
+        let mut connection = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await??;
         prepare(engine, &mut connection).await?;
         sqlx::migrate!("../../migrations").run(&mut connection).await.map_err(
             |error| match error {
@@ -50,6 +49,7 @@ impl Store {
                 .max_connections(size)
                 .acquire_timeout(CONNECT_TIMEOUT)
                 .after_connect(move |connection, _| Box::pin(prepare(engine, connection)))
+                .after_release(move |connection, _| Box::pin(answers(engine, connection)))
                 .connect_lazy_with(options.clone())
         };
         let (reads, writes) = match engine {
@@ -86,4 +86,12 @@ async fn prepare(engine: Engine, connection: &mut AnyConnection) -> sqlx::Result
     };
     sqlx::query(setting).execute(connection).await?;
     Ok(())
+}
+
+/// The pool would wait for ever for a silent connection to come back, and so lose its place.
+async fn answers(engine: Engine, connection: &mut AnyConnection) -> sqlx::Result<bool> {
+    if engine == Engine::Postgres {
+        in_time(connection.ping()).await?;
+    }
+    Ok(true)
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use sandgate_model::{Meter, Money, Rate, Sandbox, SandboxId};
 use sqlx::{AnyConnection, AssertSqlSafe};
 
-use crate::{Result, Store, budgets, report::MILLIS_PER_HOUR, time};
+use crate::{Result, Store, budgets, in_time, report::MILLIS_PER_HOUR, time};
 
 #[derive(Clone, Debug)]
 pub struct Interval {
@@ -96,11 +96,10 @@ pub(crate) async fn close(
 impl Store {
     /// Adds to the sandbox's open interval.
     pub async fn add_busy_time(&self, id: &SandboxId, busy: Duration) -> Result<()> {
-        sqlx::query("UPDATE cost_intervals SET busy_ms = busy_ms + $2 WHERE sandbox_id = $1 AND ended_at IS NULL")
+        let add = sqlx::query("UPDATE cost_intervals SET busy_ms = busy_ms + $2 WHERE sandbox_id = $1 AND ended_at IS NULL")
             .bind(id.as_str())
-            .bind(busy.as_millis() as i64)
-            .execute(&self.writes)
-            .await?;
+            .bind(busy.as_millis() as i64);
+        in_time(add.execute(&self.writes)).await?;
         Ok(())
     }
 

@@ -12,6 +12,7 @@ mod latency;
 mod listing;
 mod occupancy;
 mod operations;
+mod pools;
 mod report;
 mod rollups;
 mod sandboxes;
@@ -19,6 +20,8 @@ mod snapshots;
 mod templates;
 mod transaction;
 mod turnstile;
+
+use std::time::Duration;
 
 pub use commits::Commit;
 pub use connect::sqlite_url;
@@ -34,7 +37,11 @@ pub use report::{Dimension, Group, InvalidDimension, Report};
 pub use rollups::Series;
 use serde::de::DeserializeOwned;
 use sqlx::AnyPool;
+use tokio::time::{error::Elapsed, timeout};
 pub use transaction::Transaction;
+
+/// For one step of a start or stop. It outlasts the locks of a replica that vanished in a transaction.
+const STEP_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Store {
@@ -67,11 +74,17 @@ pub enum StoreError {
     Record(#[from] serde_json::Error),
 }
 
+impl From<Elapsed> for StoreError {
+    fn from(late: Elapsed) -> Self {
+        Self::Database(sqlx::Error::Io(late.into()))
+    }
+}
+
 type Result<T> = std::result::Result<T, StoreError>;
 
 impl Store {
     pub async fn ping(&self) -> Result<()> {
-        sqlx::query("SELECT 1").execute(&self.reads).await?;
+        in_time(sqlx::query("SELECT 1").execute(&self.reads)).await?;
         Ok(())
     }
 
@@ -81,6 +94,11 @@ impl Store {
             Engine::Postgres => format!("jsonb_array_elements(CAST({parameter} AS jsonb))"),
             Engine::Sqlite => format!("json_each({parameter})"),
         }
+    }
+
+    /// Ends a `SELECT` that is to lock its rows, and pass over those that others have locked.
+    fn unless_locked(&self) -> &'static str {
+        if self.engine == Engine::Postgres { "FOR UPDATE SKIP LOCKED" } else { "" }
     }
 
     fn greater(&self, one: &str, other: &str) -> String {
@@ -100,6 +118,13 @@ impl Store {
             Engine::Sqlite => format!("json_each({parameter})"),
         }
     }
+}
+
+/// A connection whose server has gone silent never fails by itself.
+async fn in_time<T, E: From<sqlx::Error>>(
+    step: impl Future<Output = std::result::Result<T, E>>,
+) -> std::result::Result<T, E> {
+    timeout(STEP_TIMEOUT, step).await.map_err(|late| sqlx::Error::Io(late.into()))?
 }
 
 fn parse_all<T: DeserializeOwned>(records: &[String]) -> Result<Vec<T>> {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use sandgate_model::{Sandbox, SandboxId};
 use sqlx::AssertSqlSafe;
 
-use crate::{Result, Store, time};
+use crate::{Result, Store, in_time, time};
 
 /// `record, check_at`
 pub(crate) type Row = (String, Option<i64>);
@@ -44,9 +44,8 @@ impl Store {
     pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
         let row = sqlx::query_as("SELECT record, check_at FROM sandboxes WHERE id = $1")
             .bind(id.as_str())
-            .fetch_optional(&self.reads)
-            .await?;
-        row.map(parse).transpose()
+            .fetch_optional(&self.reads);
+        in_time(row).await?.map(parse).transpose()
     }
 
     /// Takes sandboxes whose `check_at` has come, and moves it to `until`, so that one replica looks at
@@ -59,14 +58,14 @@ impl Store {
         until: Timestamp,
         limit: u32,
     ) -> Result<Vec<Sandbox>> {
-        let backends_table = self.json_strings("$4");
+        let (backends_table, unless_locked) = (self.json_strings("$4"), self.unless_locked());
         let claim = format!(
             "UPDATE sandboxes SET check_at = $2
              WHERE check_at <= $1 AND id IN (
                  SELECT id FROM sandboxes
                  WHERE check_at <= $1 AND COALESCE(node, $3) = $3
                    AND backend IN (SELECT value FROM {backends_table})
-                 ORDER BY check_at LIMIT $5)
+                 ORDER BY check_at LIMIT $5 {unless_locked})
              RETURNING record, check_at"
         );
         let rows = sqlx::query_as(AssertSqlSafe(claim))

@@ -1,18 +1,25 @@
 //! Snapshots' records.
 
+use jiff::Timestamp;
 use sandgate_model::{Snapshot, SnapshotId};
 
-use crate::{Result, Store, parse_all};
+use crate::{Result, Store, in_time, parse_all};
 
 impl Store {
-    pub async fn insert_snapshot(&self, snapshot: &Snapshot) -> Result<()> {
+    /// One that expires is in no list, and counts as deleted from then on.
+    pub async fn insert_snapshot(
+        &self,
+        snapshot: &Snapshot,
+        expires_at: Option<Timestamp>,
+    ) -> Result<()> {
         sqlx::query(
-            "INSERT INTO snapshots (id, owner, created_at, record) VALUES ($1, $2, $3, $4)",
+            "INSERT INTO snapshots (id, owner, created_at, record, expires_at) VALUES ($1, $2, $3, $4, $5)",
         )
         .bind(snapshot.id.as_str())
         .bind(&snapshot.owner)
         .bind(snapshot.created_at.as_millisecond())
         .bind(serde_json::to_string(snapshot)?)
+.bind(expires_at.map(Timestamp::as_millisecond))
         .execute(&self.writes)
         .await?;
         Ok(())
@@ -22,15 +29,15 @@ impl Store {
         let records =
             sqlx::query_scalar("SELECT record FROM snapshots WHERE id = $1 AND deleted = 0")
                 .bind(id.as_str())
-                .fetch_all(&self.reads)
-                .await?;
-        Ok(parse_all(&records)?.pop())
+                .fetch_all(&self.reads);
+        Ok(parse_all(&in_time(records).await?)?.pop())
     }
 
     /// One owner's snapshots or everybody's, newest first.
     pub async fn snapshots(&self, owner: Option<&str>) -> Result<Vec<Snapshot>> {
         let records = sqlx::query_scalar(
-            "SELECT record FROM snapshots WHERE deleted = 0 AND ($1 IS NULL OR owner = $1) ORDER BY created_at DESC, id",
+            "SELECT record FROM snapshots WHERE deleted = 0 AND expires_at IS NULL AND ($1 IS NULL OR owner = $1)
+             ORDER BY created_at DESC, id",
         )
         .bind(owner)
         .fetch_all(&self.reads)
@@ -47,8 +54,9 @@ impl Store {
         Ok(())
     }
 
-    pub async fn deleted_snapshots(&self) -> Result<Vec<Snapshot>> {
-        let records = sqlx::query_scalar("SELECT record FROM snapshots WHERE deleted = 1");
+    pub async fn deleted_snapshots(&self, now: Timestamp) -> Result<Vec<Snapshot>> {
+        let select = "SELECT record FROM snapshots WHERE deleted = 1 OR expires_at < $1";
+        let records = sqlx::query_scalar(select).bind(now.as_millisecond());
         parse_all(&records.fetch_all(&self.reads).await?)
     }
 

@@ -2,7 +2,7 @@
 
 use sandgate_model::{SnapshotId, Template, TemplateId};
 
-use crate::{Result, Store, parse_all};
+use crate::{Result, Store, in_time, parse_all};
 
 impl Store {
     pub async fn insert_template(&self, template: &Template) -> Result<()> {
@@ -39,10 +39,8 @@ impl Store {
              ORDER BY created_at DESC, id DESC",
         )
         .bind(owner.unwrap_or_default())
-        .bind(name)
-        .fetch_all(&self.reads)
-        .await?;
-        parse_all(&records)
+        .bind(name);
+        parse_all(&in_time(records.fetch_all(&self.reads)).await?)
     }
 
     /// One owner's builds that are made of a snapshot, newest first.

@@ -9,7 +9,7 @@ use sqlx::{Any, AssertSqlSafe, any::AnyArguments, query::Query};
 use tokio::sync::SemaphorePermit;
 
 use crate::{
-    Engine, Result, Store, Tally, budgets, intervals, occupancy,
+    Result, Store, Tally, budgets, in_time, intervals, occupancy,
     sandboxes::{Row, parse},
 };
 
@@ -23,14 +23,14 @@ pub struct Transaction<'a> {
 
 impl Store {
     pub async fn begin(&self) -> Result<Transaction<'_>> {
-        let (inner, _turn) = self.turnstile.pass(self.writes.begin()).await?;
+        let (inner, _turn) = self.turnstile.pass(in_time(self.writes.begin())).await?;
         Ok(Transaction { store: self, inner, holds_gate: false, _turn })
     }
 }
 
 impl Transaction<'_> {
     pub async fn commit(self) -> Result<()> {
-        Ok(self.inner.commit().await?)
+        Ok(in_time(self.inner.commit()).await?)
     }
 
     pub async fn lock(&mut self, id: &SandboxId) -> Result<Option<Sandbox>> {
@@ -39,10 +39,7 @@ impl Transaction<'_> {
 
     /// Locks the pool's oldest running sandbox that nobody else is about to take.
     pub async fn lock_pooled(&mut self, pool: &str) -> Result<Option<Sandbox>> {
-        let unless_locked = match self.store.engine {
-            Engine::Postgres => "FOR UPDATE SKIP LOCKED",
-            Engine::Sqlite => "",
-        };
+        let unless_locked = self.store.unless_locked();
         let oldest = format!(
             "id = (SELECT id FROM sandboxes WHERE active = 1 AND pool = $1 AND state = 'running'
                    ORDER BY created_at LIMIT 1 {unless_locked})"
@@ -53,11 +50,20 @@ impl Transaction<'_> {
     /// Until this transaction ends, no other that asks can add to them.
     pub async fn tallies(&mut self) -> Result<Vec<Tally>> {
         self.lock_gate().await?;
-        occupancy::tallies(&mut self.inner).await
+        in_time(occupancy::tallies(&mut self.inner)).await
     }
 
     /// False if the id is taken.
     pub async fn insert(&mut self, sandbox: &Sandbox) -> Result<bool> {
+        in_time(self.insert_rows(sandbox)).await
+    }
+
+    /// `before` is what locking it gave.
+    pub async fn save(&mut self, before: &Sandbox, sandbox: &Sandbox) -> Result<()> {
+        in_time(self.update_rows(before, sandbox)).await
+    }
+
+    async fn insert_rows(&mut self, sandbox: &Sandbox) -> Result<bool> {
         let insert = "INSERT INTO sandboxes
                  (id, backend, node, state, end_reason, check_at, record, machine, waits_for, reserved_until, active,
                   owner, user_name, experiment, namespace, image, created_at, pool)
@@ -89,8 +95,7 @@ impl Transaction<'_> {
         Ok(true)
     }
 
-    /// `before` is what locking it gave.
-    pub async fn save(&mut self, before: &Sandbox, sandbox: &Sandbox) -> Result<()> {
+    async fn update_rows(&mut self, before: &Sandbox, sandbox: &Sandbox) -> Result<()> {
         let update = "UPDATE sandboxes SET backend = $2, node = $3, state = $4, end_reason = $5, check_at = $6,
                  record = $7, machine = $8, waits_for = $9, reserved_until = $10, active = $11
              WHERE id = $1";
@@ -123,16 +128,14 @@ impl Transaction<'_> {
         let lock = format!(
             "UPDATE sandboxes SET state = state WHERE {condition} RETURNING record, check_at"
         );
-        let row: Option<Row> = sqlx::query_as(AssertSqlSafe(lock))
-            .bind(value)
-            .fetch_optional(&mut *self.inner)
-            .await?;
+        let lock = sqlx::query_as(AssertSqlSafe(lock)).bind(value);
+        let row: Option<Row> = in_time(lock.fetch_optional(&mut *self.inner)).await?;
         row.map(parse).transpose()
     }
 
     async fn lock_gate(&mut self) -> Result<()> {
         if !self.holds_gate {
-            sqlx::query("UPDATE gate SET only_row = 1").execute(&mut *self.inner).await?;
+            in_time(sqlx::query("UPDATE gate SET only_row = 1").execute(&mut *self.inner)).await?;
             self.holds_gate = true;
         }
         Ok(())

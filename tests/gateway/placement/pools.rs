@@ -7,8 +7,12 @@ use super::*;
 
 const WARM: &str = "key=(pool)&state=running";
 
-fn pool_of(size: u32) -> String {
+fn unsized_pool_of(size: u32) -> String {
     format!("[[pools]]\nname = 'warm'\nbackend = 'own'\nimage = 'host'\nsize = {size}")
+}
+
+fn pool_of(size: u32) -> String {
+    format!("{}\ncpus = 1\nmemory = '2G'", unsized_pool_of(size))
 }
 
 async fn filled(client: &Client, size: usize) -> Vec<Value> {
@@ -153,4 +157,36 @@ async fn a_pooled_machine_that_is_gone_is_replaced_within_the_start() {
     let sandbox = gateway.sandbox_with(asking(json!({"env": {"A": "1"}}))).await;
     assert_eq!(sandbox.sh("echo $A").await, "1");
     assert_eq!(route(&sandbox.status().await), "own pooled, own failed, own chosen");
+}
+
+#[tokio::test]
+async fn a_pool_that_names_no_size_serves_rocks_starts_and_the_others_each_at_its_own() {
+    let mut gateway = with(&[local("own", 1, "")]).pools(&unsized_pool_of(2)).start().await;
+    let holds = async |client: &Client, wanted: [f64; 2]| {
+        eventually(&format!("the pool holds machines of {wanted:?} CPUs"), async || {
+            let mut cpus =
+                Vec::from_iter(list(client, WARM).await.iter().map(|it| dollars(&it["cpus"])));
+            cpus.sort_by(f64::total_cmp);
+            cpus == wanted
+        })
+        .await;
+    };
+    holds(&gateway, [1.0, 2.0]).await;
+
+    let as_the_sdk = json!({"image": "host", "cpus": 2, "memory": "8g", "disk": "50G"});
+    let started = gateway.post("/apis/envs/sandbox/v1/start_async", as_the_sdk).await.ok();
+    let taken = gateway.attach(&started["result"]["sandbox_id"]).status().await;
+    assert_eq!((route(&taken).as_str(), &taken["usd_per_hour"]), ("own pooled", &json!(7200.0)));
+    holds(&gateway, [2.0, 2.0]).await;
+
+    // The next gateway knows of the demand, and a dry run is none.
+    gateway.restart();
+    dry_run(&gateway, json!({})).await.ok();
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    assert_eq!(route(&start(&gateway, json!({})).await.ok()), "own chosen");
+    holds(&gateway, [1.0, 2.0]).await;
+    let taken = start(&gateway, json!({})).await.ok();
+    assert_eq!((route(&taken).as_str(), &taken["usd_per_hour"]), ("own pooled", &json!(3600.0)));
+    holds(&gateway, [1.0, 2.0]).await;
+    assert_eq!(most_at_once(&gateway, "owner = '(pool)'").await, 2);
 }

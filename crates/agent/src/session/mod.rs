@@ -5,7 +5,14 @@ mod run;
 mod shell;
 mod syntax;
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Instant,
+};
 
 use parking_lot::Mutex;
 use sandgate_link::{
@@ -21,8 +28,11 @@ const SESSION_LIMIT: usize = 512;
 const DISPOSABLE_KEPT: usize = 64;
 const NAME_LIMIT: usize = 1024;
 
-#[derive(Default)]
-pub(crate) struct Sessions(Mutex<HashMap<String, Entry>>);
+pub(crate) struct Sessions {
+    entries: Mutex<HashMap<String, Entry>>,
+    /// Holds an empty file for each session that is open, for the agent after this one.
+    marks: PathBuf,
+}
 
 struct Entry {
     session: Arc<Session>,
@@ -39,10 +49,10 @@ struct Session {
 
 pub(crate) async fn open(agent: &Agent, call: OpenSession) -> Result<(), Refusal> {
     let sessions = &agent.sessions;
-    if sessions.0.lock().get(&call.name).is_some_and(|entry| !entry.opened_by_command) {
+    if sessions.entries.lock().get(&call.name).is_some_and(|entry| !entry.opened_by_command) {
         return Ok(());
     }
-    let session = sessions.insert(&call.name, call.options, false)?;
+    let (session, _) = sessions.insert(&call.name, call.options, false)?;
     let mut slot = session.shell.lock().await;
     let shell = Shell::start(agent, &session.options).await;
     *slot = Some(shell.inspect_err(|_| sessions.forget(&call.name, &session))?);
@@ -55,8 +65,8 @@ pub(crate) async fn run(agent: &'static Agent, call: RunInSession) -> Result<Out
     }
     let fingerprint = ledger::fingerprint((&call.name, &call.command));
     ledger::once(agent, call.once, fingerprint, move || {
-        let session = match (agent.sessions.touch(&call.name), &call.open_with) {
-            (Some(session), _) => session,
+        let (session, was_lost) = match (agent.sessions.touch(&call.name), &call.open_with) {
+            (Some(session), _) => (session, false),
             (None, Some(options)) => agent.sessions.insert(&call.name, options.clone(), true)?,
             (None, None) => return Err(missing(&call.name)),
         };
@@ -65,14 +75,17 @@ pub(crate) async fn run(agent: &'static Agent, call: RunInSession) -> Result<Out
             if session.closed.is_cancelled() {
                 return Err(missing(&call.name));
             }
-            run::run(agent, &session, &mut slot, &call).await
+            let mut outcome = run::run(agent, &session, &mut slot, &call).await?;
+            outcome.shell_replaced |= was_lost;
+            Ok(outcome)
         })
     })
     .await
 }
 
 pub(crate) async fn close(agent: &Agent, call: CloseSession) -> Result<(), Refusal> {
-    let Some(Entry { session, .. }) = agent.sessions.0.lock().remove(&call.name) else {
+    let _ = fs::remove_file(agent.sessions.mark_of(&call.name));
+    let Some(Entry { session, .. }) = agent.sessions.entries.lock().remove(&call.name) else {
         return Ok(());
     };
     session.closed.cancel();
@@ -88,26 +101,42 @@ fn missing(name: &str) -> Refusal {
 }
 
 impl Sessions {
+    pub(crate) fn new(state_dir: &Path) -> Self {
+        Self { entries: Mutex::default(), marks: state_dir.join("sessions") }
+    }
+
+    fn mark_of(&self, name: &str) -> PathBuf {
+        self.marks.join(ledger::fingerprint(name).to_string())
+    }
+
+    /// Says whether the mark was there. A full or read-only disk must not stop sessions.
+    fn mark(&self, name: &str) -> bool {
+        let _ = fs::create_dir_all(&self.marks);
+        let made = fs::File::create_new(self.mark_of(name));
+        made.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
+    }
+
     fn touch(&self, name: &str) -> Option<Arc<Session>> {
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         let entry = entries.get_mut(name)?;
         entry.last_used = Instant::now();
         Some(entry.session.clone())
     }
 
     /// A session that this displaces finishes its queue and leaves its background jobs alive.
+    /// Also says whether one of this name was open before.
     fn insert(
         &self,
         name: &str,
         options: SessionOptions,
         opened_by_command: bool,
-    ) -> Result<Arc<Session>, Refusal> {
+    ) -> Result<(Arc<Session>, bool), Refusal> {
         if name.len() > NAME_LIMIT {
             return Err(Refusal::invalid(format!(
                 "a session's name is at most {NAME_LIMIT} bytes"
             )));
         }
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         while options.disposable
             && let Some(leaked) = most_likely_leaked(&entries)
         {
@@ -118,18 +147,20 @@ impl Sessions {
                 format!("the sandbox already has {SESSION_LIMIT} sessions; close one first");
             return Err(Refusal::new(RefusalKind::LimitReached, message));
         }
+        let was_open = !options.disposable && self.mark(name);
         let session =
             Arc::new(Session { options, shell: None.into(), closed: CancellationToken::new() });
         let entry =
             Entry { session: session.clone(), opened_by_command, last_used: Instant::now() };
         entries.insert(name.to_owned(), entry);
-        Ok(session)
+        Ok((session, was_open))
     }
 
     fn forget(&self, name: &str, session: &Arc<Session>) {
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         if entries.get(name).is_some_and(|entry| Arc::ptr_eq(&entry.session, session)) {
             entries.remove(name);
+            let _ = fs::remove_file(self.mark_of(name));
         }
     }
 }
