@@ -22,8 +22,10 @@ VIEWS = {
     "cost by experiment": [f"usage/cost?group_by=experiment&{SINCE}"],
     "cost by day and backend": [f"usage/cost?group_by=day,backend&{SINCE}"],
     "cost by image": [f"usage/cost?group_by=image&{SINCE}"],
+    "cost by label": [f"usage/cost?group_by=label:step&{SINCE}"],
     "latency by backend and operation": [f"usage/latency?group_by=backend,operation&{SINCE}"],
     "latency by image": [f"usage/latency?group_by=image&{SINCE}"],
+    "latency by label and operation": [f"usage/latency?group_by=label:step,operation&{SINCE}"],
     "the dashboard": [
         "sandboxes?state=queued,starting,running,paused&limit=1000",
         "sandboxes?state=stopped,failed&limit=15",

@@ -29,7 +29,7 @@ pub struct Handle {
 }
 
 /// What to do with a call whose link broke before the reply came.
-pub enum Resend<C> {
+pub(crate) enum Resend<C> {
     /// Report that its outcome is unknown.
     Never,
     /// It does no harm twice.
@@ -82,7 +82,7 @@ impl Handle {
     }
 
     /// Makes a call, and records it under `operation`.
-    pub async fn call<C: Call>(
+    pub(crate) async fn call<C: Call>(
         &self,
         operation: &'static str,
         call: C,
@@ -92,7 +92,7 @@ impl Handle {
     }
 
     /// As [`Handle::call`], with bytes that go in.
-    pub async fn upload<C: Call>(
+    pub(crate) async fn upload<C: Call>(
         &self,
         operation: &'static str,
         call: C,
@@ -105,7 +105,7 @@ impl Handle {
     }
 
     /// As [`Handle::upload`], with bytes that come out too. The record covers all of the transfer.
-    pub async fn exchange<C: Call>(
+    pub(crate) async fn exchange<C: Call>(
         &self,
         operation: &'static str,
         call: C,

@@ -57,7 +57,8 @@ pub use commands::{Command, SessionCommand};
 pub use deadline::TimeLeft;
 pub use error::Error;
 pub use gem::GemCall;
-pub use handle::{Handle, Resend, Upload};
+use handle::Resend;
+pub use handle::{Handle, Upload};
 pub use images::ImageAliases;
 pub use interactive::{Heard, Interaction, Until};
 pub use metering::time_in_sandboxes;
@@ -157,10 +158,6 @@ impl Control {
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
         }))
-    }
-
-    pub fn settings(&self) -> &Settings {
-        &self.settings
     }
 
     /// Whether sandboxes can be started.

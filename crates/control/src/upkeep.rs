@@ -34,6 +34,9 @@ impl Control {
             let before = now() - control.settings.operation_retention_s.0;
             Ok(control.store.expire_operations(before).await?)
         });
+        self.every(Duration::from_secs(60), "pack latency", |control| async move {
+            Ok(control.store.pack_latency(now()).await?)
+        });
         self.start_leases();
         self.every(TICK / 5, "advance the queue", Self::advance_queue);
         self.every(TICK, "fill pools", Self::fill_pools);

@@ -1,5 +1,6 @@
 //! Fills a database with 30 days of made-up use, for `bench/reports.py`: 100 operations for each sandbox,
 //! written as a gateway writes them. It prints the exact percentiles of each operation, in milliseconds.
+//! Three sandboxes in ten come from a pool, whose own sandboxes are extra, and two in ten pause up to three times.
 //!
 //!     fill_month DATABASE_URL SANDBOXES
 
@@ -34,10 +35,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let mut durations = BTreeMap::<&str, Vec<f64>>::new();
     for numbers in Vec::from_iter(0..count).chunks(100) {
         let sandboxes =
-            numbers.iter().map(|&number| sandbox(first + MONTH * number / count, &mut random));
+            numbers.iter().map(|&number| Life::new(first + MONTH * number / count, &mut random));
         let sandboxes = Vec::from_iter(sandboxes);
         let mut batch = Batch::default();
-        for (sandbox, _) in &sandboxes {
+        for Life { sandbox, .. } in &sandboxes {
             let series = Arc::new(Series::from(sandbox));
             for (kind, usual_ms) in KINDS.into_iter().cycle().take(100) {
                 let spread: f64 = (0..3).map(|_| random.random_range(-1.0..1.0)).sum();
@@ -56,10 +57,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
                 });
             }
         }
-        let lives =
-            try_join_all(sandboxes.iter().map(|(sandbox, life)| live(&store, sandbox, *life)));
+        let lives = try_join_all(sandboxes.iter().map(|life| life.record(&store)));
         tokio::try_join!(lives, store.write_operations(&batch, Timestamp::now()))?;
     }
+    store.pack_latency(Timestamp::now()).await?;
     for all in durations.values_mut() {
         all.sort_by(f64::total_cmp);
         *all = [50, 95, 99].map(|percent| all[(all.len() * percent).div_ceil(100) - 1]).into();
@@ -68,8 +69,46 @@ async fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// On any day five experiments run, each for one team, over a thousand images.
-fn sandbox(at: Timestamp, random: &mut SmallRng) -> (Sandbox, Duration) {
+struct Life {
+    sandbox: Sandbox,
+    /// Of each time that it runs, and of each pause between.
+    stretch: Duration,
+    pauses: u32,
+    /// How long its machine waited in a pool.
+    pooled_for: Option<Duration>,
+}
+
+impl Life {
+    /// On any day five experiments run, each for one team, over a thousand images.
+    fn new(at: Timestamp, random: &mut SmallRng) -> Self {
+        let mut sandbox = sandbox(BACKENDS[random.random_range(0..3)], at);
+        let experiment = at.as_second() / 86_400 % 1000 + random.random_range(0..5);
+        sandbox.owner = Some(format!("team-{}", experiment % 4));
+        sandbox.tags.experiment = Some(format!("experiment-{experiment}"));
+        sandbox.tags.labels.insert("step".into(), random.random_range(0..200).to_string());
+        sandbox.image = format!("task-{}", random.random_range(0..1000));
+        let pauses = if random.random_ratio(2, 10) { random.random_range(1..=3) } else { 0 };
+        let stretch = Duration::from_secs(random.random_range(30..1800)) / (pauses + 1);
+        let pooled_for =
+            random.random_ratio(3, 10).then(|| Duration::from_secs(random.random_range(1..600)));
+        Self { sandbox, stretch, pauses, pooled_for }
+    }
+
+    async fn record(&self, store: &Store) -> Result<(), StoreError> {
+        if let Some(time) = self.pooled_for {
+            let mut pooled =
+                sandbox(&self.sandbox.placement.backend, self.sandbox.created_at - time);
+            (pooled.owner, pooled.placement.pool) = (Some("(pool)".into()), Some("warm".into()));
+            pooled.tags.experiment = Some("pool:warm".into());
+            pooled.tags.labels.insert("pool".into(), "warm".into());
+            pooled.image.clone_from(&self.sandbox.image);
+            run(store, &pooled, time, 0).await?;
+        }
+        run(store, &self.sandbox, self.stretch, self.pauses).await
+    }
+}
+
+fn sandbox(backend: &str, at: Timestamp) -> Sandbox {
     let resources = Resources { millicpus: 2000, memory: ByteSize::gib(8), ..Resources::default() };
     let rate = Price::SELF_HOSTED.rate(&resources);
     let spec = Spec {
@@ -79,22 +118,32 @@ fn sandbox(at: Timestamp, random: &mut SmallRng) -> (Sandbox, Duration) {
         idle_timeout: MONTH,
         max_lifetime: MONTH,
     };
-    let placement =
-        Placement { backend: BACKENDS[random.random_range(0..3)].into(), ..Placement::default() };
-    let mut sandbox = Sandbox::new(SandboxId::random(), spec, placement, rate, at);
-    let experiment = at.as_second() / 86_400 % 1000 + random.random_range(0..5);
-    sandbox.owner = Some(format!("team-{}", experiment % 4));
-    sandbox.tags.experiment = Some(format!("experiment-{experiment}"));
-    sandbox.image = format!("task-{}", random.random_range(0..1000));
-    (sandbox, Duration::from_secs(random.random_range(30..1800)))
+    let placement = Placement { backend: backend.into(), ..Placement::default() };
+    Sandbox::new(SandboxId::random(), spec, placement, rate, at)
 }
 
-async fn live(store: &Store, sandbox: &Sandbox, life: Duration) -> Result<(), StoreError> {
-    store.insert_sandbox(sandbox).await?;
-    let run_and_stop = |sandbox: &mut Sandbox| {
-        sandbox.enter(State::Running, sandbox.created_at);
-        sandbox.end(EndReason::Requested, None, (sandbox.created_at + life).min(Timestamp::now()));
-        (sandbox.machine, sandbox.check_at) = (MachineState::Removed, None);
-    };
-    store.update_sandbox(&sandbox.id, run_and_stop).await.map(drop)
+/// In one transaction, which is quicker than a gateway's several and leaves the same rows.
+async fn run(
+    store: &Store,
+    new: &Sandbox,
+    stretch: Duration,
+    pauses: u32,
+) -> Result<(), StoreError> {
+    let (mut transaction, mut sandbox) = (store.begin().await?, new.clone());
+    sandbox.enter(State::Running, new.created_at);
+    transaction.insert(&sandbox).await?;
+    for step in 1..=2 * pauses + 1 {
+        let (before, at) =
+            (sandbox.clone(), (new.created_at + stretch * step).min(Timestamp::now()));
+        match sandbox.state {
+            State::Paused => sandbox.enter(State::Running, at),
+            _ if step < 2 * pauses => sandbox.enter(State::Paused, at),
+            _ => {
+                sandbox.end(EndReason::Requested, None, at);
+                (sandbox.machine, sandbox.check_at) = (MachineState::Removed, None);
+            }
+        }
+        transaction.save(&before, &sandbox).await?;
+    }
+    transaction.commit().await
 }

@@ -7,7 +7,7 @@ use sandgate_model::{ByteSize, Money};
 use sqlx::{AssertSqlSafe, Row, any::AnyRow};
 
 use crate::{
-    Dimension, Engine, Group, Report, Result, Store, intervals::cost_between, listing::Parameters,
+    Dimension, Group, Report, Result, Store, intervals::cost_between, listing::Parameters,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -35,38 +35,32 @@ impl Store {
             .unwrap_or_default();
         let sums = |cost: &str| {
             format!(
-                "CAST(SUM({cost}) AS BIGINT) AS cost, SUM({cost} * idle_share) AS idle_cost,
-             SUM({time} * millicpus) AS cpu, SUM({time} * memory_bytes) AS memory"
+                "COUNT(*) FILTER (WHERE is_first) AS sandboxes,
+                 CAST(SUM({cost}) AS BIGINT) AS cost, SUM({cost} * idle_share) AS idle_cost,
+                 SUM({time} * millicpus) AS cpu, SUM({time} * memory_bytes) AS memory"
             )
         };
-        // Pieces are added by sandbox first, which counts sandboxes far faster than COUNT(DISTINCT) does.
         let select = format!(
             "{tables}
              SELECT {groups} CAST(SUM(sandboxes) AS BIGINT), CAST(SUM(cost) AS BIGINT), SUM(idle_cost), SUM(cpu), SUM(memory)
-             FROM (SELECT {groups} COUNT(*) AS sandboxes, {} FROM whole_lives {group_by}
+             FROM (SELECT {groups} {} FROM uncut {group_by}
                    UNION ALL
-                   SELECT {groups} 1, {} FROM pieces GROUP BY {groups} sandbox_id) AS parts
+                   SELECT {groups} {} FROM pieces {group_by}) AS parts
              {group_by}",
             sums("cost_nanos"),
             sums(&cost),
         );
 
-        let mut transaction = self.reads.begin().await?;
-        if self.engine == Engine::Postgres {
-            // By default it would group on disk, and spend longer compiling the query than running it.
-            sqlx::raw_sql("SET LOCAL work_mem = '64MB'; SET LOCAL jit = off")
-                .execute(&mut *transaction)
-                .await?;
-        }
+        let mut transaction = self.begin_report().await?;
         let rows = sqlx::query_with(AssertSqlSafe(select), parameters.0)
             .fetch_all(&mut *transaction)
             .await?;
         rows.iter().map(|row| parse(&report.group_by, row)).collect()
     }
 
-    /// SQL for two tables, with the groups in the columns `g0`, `g1` and so on. `whole_lives` has the
-    /// intervals that are all that their sandbox ran and need no cut. `pieces` has the others, cut to the
-    /// report's period and at each new day or hour that it groups by.
+    /// SQL for two tables, with the groups in the columns `g0`, `g1` and so on. `uncut` has the closed
+    /// intervals that need no cut. `pieces` has the others, cut to the report's period and at each new day
+    /// or hour that it groups by. One row of each sandbox in each group `is_first`.
     fn tables(
         &self,
         report: &Report,
@@ -82,7 +76,7 @@ impl Store {
         );
 
         let mut kept =
-            "sandbox_id, started_at, nanos_per_hour, millicpus, memory_bytes, cost_nanos, idle_share, until"
+            "started_at, nanos_per_hour, millicpus, memory_bytes, cost_nanos, ran_before, idle_share, until"
                 .to_owned();
         let (mut sources, mut joins, mut periods) = (String::new(), String::new(), String::new());
         for (index, dimension) in report.group_by.iter().enumerate() {
@@ -118,13 +112,19 @@ impl Store {
             "0",
         );
         let period = report.group_by.iter().filter_map(Dimension::period).min();
-        let mut is_whole = format!("whole_life = 1 AND started_at >= {from} AND ended_at <= {to}");
+        let mut is_whole =
+            format!("ended_at IS NOT NULL AND started_at >= {from} AND ended_at <= {to}");
         is_whole.extend(
             period.map(|period| format!(" AND started_at / {period} = ended_at / {period}")),
         );
+        // Of all that a report groups by, only the backend and the time can change in a sandbox's life.
+        let by_backend = report.group_by.contains(&Dimension::Backend);
+        let ran_before = if by_backend { "ran_here_before" } else { "ran_before" };
+        let mut is_first = format!("ran_before IS NULL OR ran_before < {from}");
+        is_first.extend(period.map(|it| format!(" OR ran_before < piece_start / {it} * {it}")));
         let select = |condition: &str| {
             format!(
-                "SELECT i.sandbox_id, started_at, nanos_per_hour, millicpus, memory_bytes, cost_nanos,
+                "SELECT started_at, nanos_per_hour, millicpus, memory_bytes, cost_nanos, {ran_before} AS ran_before,
                         {idle_share} AS idle_share, {} AS until {sources}, {} AS piece_start
                  FROM cost_intervals i {joins}
                  WHERE {condition} AND started_at < {to} AND ({owner} IS NULL OR owner = {owner})",
@@ -143,8 +143,8 @@ impl Store {
         }
         Ok(format!(
             "WITH RECURSIVE starts AS ({starts}),
-             pieces AS (SELECT *, {piece_end} AS piece_end {periods} FROM starts),
-             whole_lives AS (SELECT *, until AS piece_end {periods} FROM ({whole}) AS whole)"
+             pieces AS (SELECT *, {piece_end} AS piece_end, {is_first} AS is_first {periods} FROM starts),
+             uncut AS (SELECT *, until AS piece_end, {is_first} AS is_first {periods} FROM ({whole}) AS whole)"
         ))
     }
 

@@ -21,7 +21,7 @@ pub struct Histogram {
 impl Histogram {
     pub fn record(&mut self, duration: Duration, error: Option<&str>) {
         let bucket = (duration.as_secs_f64() * 1e6).max(1.0).log(GROWTH).ceil();
-        self.add(bucket as usize, &[1]);
+        self.add_calls(bucket as usize, 1);
         if let Some(cause) = error {
             *self.errors.entry(cause.to_owned()).or_default() += 1;
         }
@@ -48,6 +48,19 @@ impl Histogram {
         });
         let middle = |offset| GROWTH.powf((self.first_bucket + offset) as f64 - 0.5) / 1e6;
         offset.map_or(Duration::ZERO, |offset| Duration::from_secs_f64(middle(offset)))
+    }
+
+    /// The buckets that are not empty, in order, with their counts.
+    pub(crate) fn buckets(&self) -> impl Iterator<Item = (usize, u64)> {
+        (self.first_bucket..).zip(self.counts.iter().copied()).filter(|(_, count)| *count > 0)
+    }
+
+    #[inline]
+    pub(crate) fn add_calls(&mut self, bucket: usize, count: u64) {
+        match self.counts.get_mut(bucket.wrapping_sub(self.first_bucket)) {
+            Some(total) => *total += count,
+            None => self.add(bucket, &[count]),
+        }
     }
 
     fn add(&mut self, first_bucket: usize, counts: &[u64]) {

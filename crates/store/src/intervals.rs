@@ -35,10 +35,14 @@ pub(crate) fn cost_between(start: &str, end: &str) -> String {
 pub(crate) async fn open(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<bool> {
     let Some(since) = sandbox.meter.since else { return Ok(false) };
     let covers = budgets::covers("$8", "$9", "$10");
+    let last_covered =
+        "SELECT MAX(CASE WHEN ended_at > started_at THEN ended_at - 1 ELSE started_at END)
+                        FROM cost_intervals WHERE sandbox_id = $1";
     let covering: i64 = sqlx::query_scalar(AssertSqlSafe(format!(
         "INSERT INTO cost_intervals
-             (sandbox_id, started_at, millicpus, memory_bytes, nanos_per_hour, backend, image, owner, user_name, experiment)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+             (sandbox_id, started_at, millicpus, memory_bytes, nanos_per_hour, backend, image, owner, user_name, experiment,
+              ran_before, ran_here_before)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, ({last_covered}), ({last_covered} AND backend = $6))
          RETURNING (SELECT COUNT(*) FROM budgets WHERE {covers})",
     )))
     .bind(sandbox.id.as_str())
@@ -78,16 +82,13 @@ pub(crate) async fn close(
     sandbox: &Sandbox,
 ) -> Result<()> {
     sqlx::query(
-        "UPDATE cost_intervals SET ended_at = started_at + $2, cost_nanos = $3, closed_at = $4,
-             whole_life = CASE WHEN (SELECT COUNT(*) FROM cost_intervals WHERE sandbox_id = $1) = 1 THEN $5 ELSE 0 END
+        "UPDATE cost_intervals SET ended_at = started_at + $2, cost_nanos = $3, closed_at = $4
          WHERE sandbox_id = $1 AND ended_at IS NULL",
     )
     .bind(sandbox.id.as_str())
     .bind((sandbox.meter.time - before.time).as_millis() as i64)
     .bind((sandbox.meter.cost - before.cost).nanos())
     .bind(Timestamp::now().as_millisecond())
-    // One whose files are kept may be restarted.
-    .bind(i64::from(sandbox.state.has_ended() && sandbox.keep_stopped_for.is_none()))
     .execute(connection)
     .await?;
     Ok(())

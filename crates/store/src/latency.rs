@@ -1,19 +1,51 @@
 //! The latency report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use futures::TryStreamExt;
 
 use crate::{
     Dimension, Group, Histogram, Report, Result, Series, Store,
+    pack::Pack,
     report::{MILLIS_PER_DAY, MILLIS_PER_HOUR},
     rollups::{DAILY, DETAILED, HOURLY},
 };
 
+/// A report's rows as they are added up. Each has a slot, by which it is found again without its texts.
+pub(crate) struct Totals<'a> {
+    group_by: &'a [Dimension],
+    slots: HashMap<Group, usize>,
+    histograms: Vec<Histogram>,
+}
+
+impl Totals<'_> {
+    /// The row for calls in the period from `start`. `value` gives each column that is not a time.
+    pub(crate) fn slot<'v>(
+        &mut self,
+        start: i64,
+        value: impl Fn(usize, &Dimension) -> Option<&'v str>,
+    ) -> usize {
+        let group = self.group_by.iter().enumerate().map(|(column, by)| match by.period() {
+            Some(_) => Some(by.name_period(start)),
+            None => value(column, by).map(String::from),
+        });
+        *self.slots.entry(group.collect()).or_insert_with(|| {
+            self.histograms.push(Histogram::default());
+            self.histograms.len() - 1
+        })
+    }
+
+    pub(crate) fn at(&mut self, slot: usize) -> &mut Histogram {
+        &mut self.histograms[slot]
+    }
+}
+
 impl Store {
     /// Covers every hour that the report's period touches, or every day if it is by image or label.
     pub async fn latency(&self, report: &Report) -> Result<BTreeMap<Group, Histogram>> {
-        let mut totals = BTreeMap::<Group, Histogram>::new();
+        let mut totals =
+            Totals { group_by: &report.group_by, slots: HashMap::new(), histograms: Vec::new() };
+        let mut transaction = self.begin_report().await?;
         for (level, from, to) in levels(report) {
             let mut rows = sqlx::query_as::<_, (i64, String, String, String)>(
                 "SELECT period_start, series, operation, histogram FROM latency
@@ -23,26 +55,31 @@ impl Store {
             .bind(from)
             .bind(to)
             .bind(&report.owner)
-            .fetch(&self.reads);
+            .fetch(&mut *transaction);
             while let Some((start, series, operation, histogram)) = rows.try_next().await? {
                 let series: Series = serde_json::from_str(&series)?;
-                let group = report.group_by.iter().map(|dimension| match dimension {
-                    Dimension::Backend => Some(series.backend.clone()),
-                    Dimension::Key => series.owner.clone(),
-                    Dimension::User => series.user.clone(),
-                    Dimension::Experiment => series.experiment.clone(),
-                    Dimension::Image => series.image.clone(),
-                    Dimension::Label(name) => series.labels.get(name).cloned(),
-                    Dimension::Operation => Some(operation.clone()),
-                    Dimension::Day | Dimension::Hour => Some(dimension.name_period(start)),
+                let slot = totals.slot(start, |_, dimension| match dimension {
+                    Dimension::Operation => Some(&operation),
+                    _ => series.value(dimension),
                 });
-                totals
-                    .entry(group.collect())
-                    .or_default()
-                    .merge(&serde_json::from_str(&histogram)?);
+                totals.at(slot).merge(&serde_json::from_str(&histogram)?);
+            }
+            drop(rows);
+
+            if level == DETAILED {
+                let select = "SELECT day_start, texts, numbers FROM latency_packs
+                              WHERE day_start >= $1 AND day_start < $2";
+                let select = sqlx::query_as::<_, (i64, String, Vec<u8>)>(select);
+                let mut packs = select.bind(from).bind(to).fetch(&mut *transaction);
+                while let Some((day, texts, numbers)) = packs.try_next().await? {
+                    let pack = Pack { texts: serde_json::from_str(&texts)?, numbers };
+                    pack.add_to(&mut totals, report, day)?;
+                }
             }
         }
-        Ok(totals)
+        let Totals { slots, mut histograms, .. } = totals;
+        let row = |(group, slot): (_, usize)| (group, std::mem::take(&mut histograms[slot]));
+        Ok(slots.into_iter().map(row).collect())
     }
 }
 

@@ -12,6 +12,7 @@ mod latency;
 mod listing;
 mod occupancy;
 mod operations;
+mod pack;
 mod pools;
 mod report;
 mod rollups;
@@ -72,6 +73,8 @@ pub enum StoreError {
     OverBudget(Box<sandgate_model::Overrun>),
     #[error("a stored record is damaged: {0}")]
     Record(#[from] serde_json::Error),
+    #[error("stored histograms are damaged: {0}")]
+    Pack(#[from] leb128::read::Error),
 }
 
 impl From<Elapsed> for StoreError {

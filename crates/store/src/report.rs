@@ -3,6 +3,9 @@
 use std::{fmt, str::FromStr};
 
 use jiff::Timestamp;
+use sqlx::{Any, Transaction};
+
+use crate::{Engine, Result, Store};
 
 pub(crate) const MILLIS_PER_HOUR: i64 = 3_600_000;
 pub(crate) const MILLIS_PER_DAY: i64 = 24 * MILLIS_PER_HOUR;
@@ -53,7 +56,7 @@ const NAMED: [(&str, Dimension); 8] = [
 impl FromStr for Dimension {
     type Err = InvalidDimension;
 
-    fn from_str(text: &str) -> Result<Self, InvalidDimension> {
+    fn from_str(text: &str) -> std::result::Result<Self, InvalidDimension> {
         let text = text.trim();
         let label = text.strip_prefix("label:").map(|name| Self::Label(name.to_owned()));
         let named = || NAMED.into_iter().find(|(name, _)| *name == text).map(|(_, known)| known);
@@ -84,5 +87,19 @@ impl Dimension {
     pub(crate) fn name_period(&self, millis: i64) -> String {
         let format = if *self == Self::Hour { "%FT%H:00:00Z" } else { "%F" };
         crate::time(millis).strftime(format).to_string()
+    }
+}
+
+impl Store {
+    /// All of its queries see the same moment.
+    pub(crate) async fn begin_report(&self) -> Result<Transaction<'static, Any>> {
+        let mut transaction = self.reads.begin().await?;
+        if self.engine == Engine::Postgres {
+            // By default it would group on disk, and spend longer compiling a query than running it.
+            let settings = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
+                            SET LOCAL work_mem = '64MB'; SET LOCAL jit = off";
+            sqlx::raw_sql(settings).execute(&mut *transaction).await?;
+        }
+        Ok(transaction)
     }
 }

@@ -1,30 +1,33 @@
 //! Keeps the histograms that outlive single operations' rows.
 //!
 //! Each call is counted at three levels, so that a usual report reads few rows. Images and labels can
-//! differ for every sandbox, so only the last level tells them apart.
+//! differ for every sandbox, so only the last level tells them apart, and its finished days are packed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
+use futures::TryStreamExt;
+use jiff::Timestamp;
 use sandgate_model::{Sandbox, Tags};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use sqlx::{AnyConnection, AssertSqlSafe};
 
-use crate::{Histogram, Result, Store, report::MILLIS_PER_DAY};
+use crate::{Dimension, Histogram, Result, Store, pack::Pack, report::MILLIS_PER_DAY};
 
 pub(crate) const HOURLY: &str = "hour";
 pub(crate) const DAILY: &str = "day";
 pub(crate) const DETAILED: &str = "detailed";
+const ROWS_IN_A_PACK: u32 = 30_000;
 
 /// What latency can be grouped by, apart from operation and time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Series {
     pub backend: String,
-    pub(crate) owner: Option<String>,
-    pub(crate) user: Option<String>,
-    pub(crate) experiment: Option<String>,
-    pub(crate) image: Option<String>,
-    pub(crate) labels: sandgate_model::Labels,
+    owner: Option<String>,
+    user: Option<String>,
+    experiment: Option<String>,
+    image: Option<String>,
+    labels: sandgate_model::Labels,
 }
 
 impl From<&Sandbox> for Series {
@@ -32,6 +35,29 @@ impl From<&Sandbox> for Series {
         let Tags { user, experiment, labels, .. } = sandbox.tags.clone();
         let (backend, owner) = (sandbox.placement.backend.clone(), sandbox.owner.clone());
         Self { backend, owner, user, experiment, image: Some(sandbox.image.clone()), labels }
+    }
+}
+
+impl Series {
+    /// `None` also for operation and time.
+    pub(crate) fn value(&self, dimension: &Dimension) -> Option<&str> {
+        match dimension {
+            Dimension::Backend => Some(&self.backend),
+            Dimension::Key => self.owner.as_deref(),
+            Dimension::User => self.user.as_deref(),
+            Dimension::Experiment => self.experiment.as_deref(),
+            Dimension::Image => self.image.as_deref(),
+            Dimension::Label(name) => self.labels.get(name).map(String::as_str),
+            Dimension::Operation | Dimension::Day | Dimension::Hour => None,
+        }
+    }
+
+    /// Every dimension that it has a value for.
+    pub(crate) fn values(&self) -> impl Iterator<Item = (Dimension, &str)> {
+        use Dimension::{Backend, Experiment, Image, Key, Label, User};
+        let labels = self.labels.keys().cloned().map(Label);
+        let dimensions = [Image, Backend, Key, User, Experiment].into_iter().chain(labels);
+        dimensions.filter_map(|dimension| self.value(&dimension).map(|value| (dimension, value)))
     }
 }
 
@@ -70,6 +96,50 @@ impl Rollups {
 }
 
 impl Store {
+    /// Moves the detailed rows of the days before `now` into packs. Calls that are recorded late make new
+    /// rows, and so another pack.
+    pub async fn pack_latency(&self, now: Timestamp) -> Result<()> {
+        let oldest = "SELECT period_start FROM latency WHERE level = $1 AND period_start <= $2
+                      ORDER BY period_start LIMIT 1";
+        let yesterday = now.as_millisecond() - MILLIS_PER_DAY;
+        let find = || sqlx::query_scalar(oldest).bind(DETAILED).bind(yesterday);
+        while let Some(day) = find().fetch_optional(&self.reads).await?
+            && self.pack_part_of(day).await?
+        {}
+        Ok(())
+    }
+
+    /// False if another replica has all the rows that are left.
+    async fn pack_part_of(&self, day: i64) -> Result<bool> {
+        let take = format!(
+            "DELETE FROM latency WHERE id IN (
+                 SELECT id FROM latency WHERE level = $1 AND period_start = $2 LIMIT {ROWS_IN_A_PACK} {})
+             RETURNING series, operation, histogram",
+            self.unless_locked()
+        );
+        let take = sqlx::query_as::<_, (String, String, String)>(AssertSqlSafe(take));
+        let mut transaction = self.writes.begin().await?;
+        let mut calls = HashMap::<Series, Vec<_>>::new();
+        let mut rows = take.bind(DETAILED).bind(day).fetch(&mut *transaction);
+        while let Some((series, operation, histogram)) = rows.try_next().await? {
+            let operations = calls.entry(serde_json::from_str(&series)?).or_default();
+            operations.push((operation, serde_json::from_str(&histogram)?));
+        }
+        drop(rows);
+        if calls.is_empty() {
+            return Ok(false);
+        }
+        let Pack { texts, numbers } = Pack::of(calls);
+        sqlx::query("INSERT INTO latency_packs VALUES ($1, $2, $3)")
+            .bind(day)
+            .bind(serde_json::to_string(&texts)?)
+            .bind(numbers)
+            .execute(&mut *transaction)
+            .await?;
+        transaction.commit().await?;
+        Ok(true)
+    }
+
     pub(crate) async fn merge_rollups(
         &self,
         transaction: &mut AnyConnection,

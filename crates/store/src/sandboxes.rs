@@ -16,14 +16,6 @@ pub(crate) fn parse((record, check_at): Row) -> Result<Sandbox> {
 }
 
 impl Store {
-    /// False if the id is taken.
-    pub async fn insert_sandbox(&self, sandbox: &Sandbox) -> Result<bool> {
-        let mut transaction = self.begin().await?;
-        let inserted = transaction.insert(sandbox).await?;
-        transaction.commit().await?;
-        Ok(inserted)
-    }
-
     /// Applies `change` with the row locked, and returns the sandbox as it then is, if there is one.
     pub async fn update_sandbox(
         &self,

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use sandgate_model::{Budget, BudgetPeriod, EndReason, Money, Sandbox};
 use sandgate_store::Report;
 
-use crate::{HOUR, database, report, sandbox};
+use crate::{HOUR, database, insert, report, sandbox};
 
 #[tokio::test]
 async fn spending_agrees_with_the_report_however_often_it_is_settled() {
@@ -12,7 +12,7 @@ async fn spending_agrees_with_the_report_however_often_it_is_settled() {
     let (store, today) = (&database.store, Timestamp::now());
     let sandboxes = [90, 50, 30, 2].map(|hours| sandbox(today - hours * HOUR));
     for sandbox in &sandboxes {
-        store.insert_sandbox(sandbox).await.unwrap();
+        insert(store, sandbox).await;
     }
     for period in [BudgetPeriod::Total, BudgetPeriod::Day, BudgetPeriod::Month] {
         let budget = Budget { name: period.to_string(), period, ..Budget::default() };

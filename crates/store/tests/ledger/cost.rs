@@ -3,16 +3,16 @@ use std::time::Duration;
 use jiff::Timestamp;
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use sandgate_model::{EndReason, Money, Rate, Sandbox, State};
-use sandgate_store::{Report, Store};
+use sandgate_store::{Interval, Report, Store};
 
-use crate::{HOUR, database, midnight, report, sandbox};
+use crate::{HOUR, database, insert, midnight, report, sandbox};
 
 #[tokio::test]
 async fn a_label_reports_what_its_sandbox_cost() {
     let database = database().await;
     let (store, mut sandbox) = (&database.store, sandbox(midnight()));
     sandbox.tags.labels.insert("run".into(), "a".into());
-    store.insert_sandbox(&sandbox).await.unwrap();
+    insert(store, &sandbox).await;
     store.add_busy_time(&sandbox.id, Duration::from_secs(25)).await.unwrap();
     let stop = |sandbox: &mut Sandbox| {
         sandbox.end(EndReason::Requested, None, midnight() + Duration::from_secs(100))
@@ -26,7 +26,7 @@ async fn a_label_reports_what_its_sandbox_cost() {
     assert_eq!((row.cost.dollars(), row.idle_cost.dollars()), (0.0046, 0.00345));
 }
 
-/// After this many milliseconds, the sandbox pauses, or resumes at this price.
+/// After this many milliseconds, the sandbox pauses, or resumes at this price on one of two backends.
 type Step = (u64, i64);
 
 /// Plays one sandbox's history, and returns it.
@@ -36,12 +36,13 @@ async fn play(store: &Store, owner: &str, tag: u8, steps: &[Step], stops: bool) 
         Sandbox { owner: Some(owner.into()), image: format!("image{}", tag % 2), ..sandbox(at) };
     sandbox.tags.experiment = (tag > 0).then(|| format!("experiment{tag}"));
     sandbox.tags.labels.extend((tag > 1).then(|| ("run".into(), tag.to_string())));
-    store.insert_sandbox(&sandbox).await.unwrap();
+    insert(store, &sandbox).await;
     for (index, (wait, price)) in steps.iter().enumerate() {
         at += Duration::from_millis(*wait);
         let step = |sandbox: &mut Sandbox| match sandbox.state {
             _ if stops && index + 1 == steps.len() => sandbox.end(EndReason::Idle, None, at),
             State::Paused => {
+                sandbox.placement.backend = format!("backend{}", price % 2);
                 sandbox.meter.rate = Rate { per_hour: Money::from_nanos(*price) };
                 sandbox.enter(State::Running, at);
             }
@@ -68,11 +69,13 @@ fn every_grouping_and_every_split_adds_up_to_the_receipts() {
         vec((prop_oneof![0..100_000u64, 0..150_000_000u64], 0..400_000_000_000i64), 0..6),
         any::<bool>(),
     );
-    proptest!(config, |(histories in vec(history, 1..5), split in 0..900_000_000u64)| runtime.block_on(async {
+    proptest!(config, |(histories in vec(history, 1..5), split in prop_oneof![0..200_000u64, 0..900_000_000u64])| runtime.block_on(async {
         let owner = sandgate_model::SandboxId::random().to_string();
-        let mut receipts = Money::default();
+        let (mut receipts, mut lives) = (Money::default(), Vec::new());
         for (tag, steps, stops) in &histories {
-            receipts = receipts + play(store, &owner, *tag, steps, *stops).await.meter.cost_at(now);
+            let sandbox = play(store, &owner, *tag, steps, *stops).await;
+            receipts = receipts + sandbox.meter.cost_at(now);
+            lives.push(store.intervals(&sandbox.id).await.unwrap());
         }
         let total = async |report: Report| -> Money {
             let rows = store.cost(&Report { owner: Some(owner.clone()), ..report }, now).await.unwrap();
@@ -86,5 +89,17 @@ fn every_grouping_and_every_split_adds_up_to_the_receipts() {
         let split = midnight() + Duration::from_millis(split);
         let (before, after) = (Report { to: split, ..report("day") }, Report { from: split, ..report("") });
         assert_eq!(total(before).await + total(after).await, receipts);
+
+        let rows = store.cost(&Report { owner: Some(owner.clone()), from: split, ..report("backend,day") }, now).await.unwrap();
+        for (group, row) in rows {
+            let day: Timestamp = format!("{}T00:00Z", group[1].as_ref().unwrap()).parse().unwrap();
+            let ran_then = |it: &Interval| {
+                let since = day.max(split);
+                Some(&it.backend) == group[0].as_ref()
+                    && it.started_at < day + 24 * HOUR
+                    && (it.started_at >= since || it.ended_at.unwrap_or(now) > since)
+            };
+            assert_eq!(row.sandboxes, lives.iter().filter(|life| life.iter().any(ran_then)).count() as u64, "{group:?}");
+        }
     }));
 }

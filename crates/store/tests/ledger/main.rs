@@ -47,6 +47,12 @@ async fn run(url: &str, statement: &str) {
     sqlx::raw_sql(AssertSqlSafe(statement)).execute(&mut connection).await.unwrap();
 }
 
+async fn insert(store: &Store, sandbox: &Sandbox) {
+    let mut transaction = store.begin().await.unwrap();
+    assert!(transaction.insert(sandbox).await.unwrap());
+    transaction.commit().await.unwrap();
+}
+
 fn midnight() -> Timestamp {
     "2027-01-01T00:00Z".parse().unwrap()
 }

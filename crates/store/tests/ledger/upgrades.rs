@@ -22,7 +22,19 @@ async fn the_first_versions_data_opens_whole() {
     assert_eq!((sandbox.meter.cost.nanos(), sandbox.history.len()), (9396, 5));
     let cost = store.cost(&report("label:run"), Timestamp::MAX).await.unwrap();
     assert_eq!(cost[&vec![Some("a".into())]].cost, sandbox.meter.cost);
+    // It was paused, so it has two intervals.
+    assert_eq!(cost[&vec![Some("a".into())]].sandboxes, 1);
+    assert_eq!(
+        store.cost(&report("backend"), Timestamp::MAX).await.unwrap()[&vec![Some("local".into())]]
+            .sandboxes,
+        1
+    );
     let calls = store.latency(&report("")).await.unwrap()[&vec![]].calls();
+    store.pack_latency(Timestamp::MAX).await.unwrap();
+    assert_eq!(
+        store.latency(&report("label:run")).await.unwrap()[&vec![Some("a".into())]].calls(),
+        calls
+    );
     assert_eq!(calls, store.operations(&sandbox.id, 100).await.unwrap().len() as u64);
     assert_eq!(store.snapshots(Some("team")).await.unwrap()[0].sandbox, sandbox.id);
     assert_eq!(store.templates(Some("team"), "prepared").await.unwrap().len(), 1);
