@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
-use futures::{SinkExt, StreamExt, TryStreamExt, future::ready};
+use futures::{Sink, SinkExt, Stream, StreamExt, TryStreamExt, future::ready};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::{
     WebSocketStream,
@@ -33,13 +33,33 @@ where
     S: AsyncRead + AsyncWrite + Send + Unpin,
     C: Send + Unpin,
 {
-    let (sink, messages) = socket.split();
-    let incoming = messages.map_err(io::Error::other).map_ok(move |message| {
+    let (outgoing, incoming) = messages(socket);
+    let incoming = incoming.inspect(move |_| {
         let _ = &companion;
-        if message.is_binary() { message.into_data() } else { Bytes::new() }
     });
-    let outgoing = sink
-        .sink_map_err(io::Error::other)
-        .with(|bytes| ready(io::Result::Ok(Message::Binary(bytes))));
+    join(incoming, outgoing)
+}
+
+/// The socket's binary messages, in both directions.
+pub fn messages<S: AsyncRead + AsyncWrite + Send + Unpin>(
+    socket: WebSocketStream<S>,
+) -> (
+    impl Sink<Bytes, Error = io::Error> + Send + Unpin,
+    impl Stream<Item = io::Result<Bytes>> + Send + Unpin,
+) {
+    let (sink, stream) = socket.split();
+    let outgoing =
+        sink.sink_map_err(io::Error::other).with(|bytes| ready(Ok(Message::Binary(bytes))));
+    let incoming = stream
+        .map_err(io::Error::other)
+        .try_filter_map(|message| ready(Ok(message.is_binary().then(|| message.into_data()))));
+    (outgoing, incoming)
+}
+
+/// Pieces in both directions as one stream of bytes.
+pub fn join(
+    incoming: impl Stream<Item = io::Result<Bytes>> + Send + Unpin,
+    outgoing: impl Sink<Bytes, Error = io::Error> + Send + Unpin,
+) -> impl AsyncRead + AsyncWrite + Send + Unpin {
     tokio::io::join(StreamReader::new(incoming), SinkWriter::new(CopyToBytes::new(outgoing)))
 }

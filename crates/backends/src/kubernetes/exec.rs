@@ -6,14 +6,14 @@
 use std::{future::ready, io};
 
 use bytes::{Buf, Bytes};
-use futures::{SinkExt, Stream, StreamExt, TryStreamExt, stream};
+use futures::{SinkExt, Stream, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client, Resource,
     api::AttachParams,
     core::{Request, Status},
 };
-use tokio_util::io::{CopyToBytes, SinkWriter, StreamReader};
+use sandgate_link::websocket;
 
 use super::pod::CONTAINER;
 use crate::Connection;
@@ -30,16 +30,10 @@ pub(super) async fn open(pods: &Api<Pod>, pod: &str, command: &[&str]) -> kube::
     let request = Request::new(Pod::url_path(&(), pods.namespace()))
         .exec(pod, command.iter().copied(), &params)
         .map_err(kube::Error::BuildRequest)?;
-    let (sink, messages) = Client::from(pods.clone()).connect(request).await?.into_stream().split();
-
-    let stdin = sink
-        .sink_map_err(io::Error::other)
-        .with(|bytes: Bytes| ready(io::Result::Ok([&[STDIN], &bytes[..]].concat().into())));
-    let frames = messages
-        .try_filter_map(|message| ready(Ok(message.is_binary().then(|| message.into_data()))))
-        .map_err(io::Error::other);
-    let reader = StreamReader::new(Box::pin(stdout(frames)));
-    Ok(Box::new(tokio::io::join(reader, SinkWriter::new(CopyToBytes::new(stdin)))))
+    let socket = Client::from(pods.clone()).connect(request).await?.into_stream();
+    let (sink, frames) = websocket::messages(socket);
+    let stdin = sink.with(|bytes: Bytes| ready(Ok([&[STDIN], &bytes[..]].concat().into())));
+    Ok(Box::new(websocket::join(Box::pin(stdout(frames)), stdin)))
 }
 
 fn stdout(
@@ -70,6 +64,8 @@ fn ending(status: &[u8], stderr: &[u8]) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use futures::StreamExt;
+
     use super::*;
 
     async fn read(frames: &[&'static str]) -> io::Result<Vec<Bytes>> {
