@@ -5,10 +5,15 @@ use std::{
     io::Write,
     os::unix::fs::DirBuilderExt,
     path::{self, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{FallocateFlags, fallocate};
 use sandgate_store::Store;
+
+/// With a longer log SQLite's index of it would have to grow, which takes room too.
+const ROOM_FOR_COMMITS: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Storage {
@@ -43,6 +48,7 @@ impl Storage {
             Some(url) => (url.to_owned(), without_secrets(url)),
             None => {
                 let file = self.make_data_dir()?.join("sandgate.db");
+                tokio::spawn(keep_room_for_commits(file.with_extension("db-wal")));
                 (sandgate_store::sqlite_url(&file), file.display().to_string())
             }
         };
@@ -81,6 +87,18 @@ impl Storage {
         let text = read_or_make().with_context(|| format!("cannot use {}", file.display()))?;
         ensure!(!text.trim().is_empty(), "{} is empty; remove it", file.display());
         Ok(text.trim().to_owned())
+    }
+}
+
+/// Local sandboxes share SQLite's disk, and it takes a commit to stop one that has filled it. So blocks are
+/// set aside for the log, again and again, since SQLite deletes that whenever its last connection closes.
+async fn keep_room_for_commits(log: PathBuf) {
+    loop {
+        // SQLite locks its other files, and closing one of those would drop the locks.
+        if let Ok(log) = fs::File::options().write(true).open(&log) {
+            fallocate(log, FallocateFlags::KEEP_SIZE, 0, ROOM_FOR_COMMITS).ok();
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
 

@@ -9,6 +9,7 @@ mod harness;
 mod checks;
 
 mod accounts;
+mod full_disk;
 mod limits;
 mod places;
 mod recovery;

@@ -51,7 +51,7 @@ impl LocalBackend {
             .map_err(cannot(format_args!("use the data folder {}", context.data_dir.display())))?;
         let storage = Arc::new(storage);
         let images = Images::open(storage.folder.join("images"), &config, jail.clone())?;
-        let network = Network::new(&config, jail.clone()).await?;
+        let network = Network::new(&config, jail.clone()).await;
         let host = Host::new(&context.data_dir, storage.clone(), jail.clone());
         let runtime = Runtime::new(&config, &context, jail, storage.clone(), network)
             .map_err(cannot("set up the local backend"))?;
@@ -140,6 +140,7 @@ impl Backend for LocalBackend {
             Health::Starting | Health::Ended { .. } => self.runtime.destroy(&sandbox).await?,
             Health::Gone => {}
         }
+        self.storage.require_room().map_err(cannot("write to the data folder"))?;
         std::fs::create_dir_all(sandbox.pins()).map_err(cannot("make the sandbox's folder"))?;
         let root = self.root(launch, &sandbox.pins(), progress).await?;
         limitations.extend(self.host.limitation(&root).map(String::from));

@@ -99,8 +99,9 @@ impl Runtime {
 
     pub(super) async fn halt(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
         self.in_turn(sandbox, async |this, sandbox| {
-            sandbox.mark(Mark::Halted).map_err(cannot("keep the sandbox"))?;
-            this.end(&sandbox).await
+            // On a disk too full for the mark, the processes end all the same, and a later try sets it.
+            let marked = sandbox.mark(Mark::Halted).map_err(cannot("keep the sandbox"));
+            this.end(&sandbox).await.and(marked)
         })
         .await
     }
@@ -118,6 +119,7 @@ impl Runtime {
             }
             // An earlier halt or resume may have been cut short.
             this.end(&sandbox).await?;
+            this.storage.require_room().map_err(cannot("write to the data folder"))?;
             let mut record = sandbox.record().map_err(failed())?;
             record.root.pristine = false;
             record.cgroup = this.cgroups.place(&sandbox.id);
@@ -217,7 +219,7 @@ impl Runtime {
         };
         let init = launch.await.map_err(cannot("start the sandbox"))?;
         if network {
-            self.network.attach(init.pid).await?;
+            self.network.attach(init.pid).await.map_err(cannot("connect the sandbox's network"))?;
         }
         Ok(())
     }

@@ -63,8 +63,11 @@ impl Sandbox {
         Ok(serde_json::from_slice(&fs::read(self.folder.join(RECORD))?)?)
     }
 
+    /// In one step, since a stopped sandbox whose record is cut short can never boot again.
     pub(super) fn save(&self, record: &Record) -> io::Result<()> {
-        fs::write(self.folder.join(RECORD), serde_json::to_vec(record)?)
+        let draft = self.folder.join(RECORD).with_extension("draft");
+        fs::write(&draft, serde_json::to_vec(record)?)?;
+        fs::rename(draft, self.folder.join(RECORD))
     }
 
     pub(super) fn is(&self, mark: Mark) -> bool {

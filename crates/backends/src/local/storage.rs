@@ -9,12 +9,13 @@
 
 use std::{
     fs::{self, File, Permissions},
-    io,
+    io, iter,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
+use rustix::io::Errno;
 use sandgate_jail::{Root, Task, entry};
 use sandgate_model::SnapshotId;
 
@@ -23,12 +24,17 @@ use super::jail::Jail;
 pub(super) const PINS: &str = "pins";
 const ROOT: &str = "root.json";
 const PIN: &str = "pin";
+const FILES: &str = "files";
 const LAYERS: &str = "layers";
 const SNAPSHOTS: &str = "snapshots";
 const TRASH: &str = "trash";
 
 /// Overlayfs stacks 500, and one is kept for the machine's own folder.
 const MAX_LAYERS: usize = 499;
+
+/// A boot needs far less. But overlayfs, on a disk that is full, mounts read-only instead of failing.
+const MIN_FREE_BYTES: u64 = 16 << 20;
+const MIN_FREE_FILES: u64 = 256;
 
 pub(super) struct Storage {
     pub folder: PathBuf,
@@ -58,13 +64,23 @@ impl Storage {
              are: mount a volume there, or choose another with --data-dir",
         );
         let storage = Self { folder: folder.canonicalize()?, unsuitable, jail };
-        for leftover in fs::read_dir(storage.folder.join(TRASH))? {
-            storage.remove_later(leftover?.path());
+        for leftover in children(&storage.folder.join(TRASH))? {
+            storage.remove_later(leftover);
         }
-        for layer in fs::read_dir(storage.folder.join(LAYERS))? {
-            storage.discard_if_unused(&layer?.path())?;
+        for layer in children(&storage.folder.join(LAYERS))? {
+            storage.discard_if_unused(&layer)?;
         }
         Ok(storage)
+    }
+
+    pub(super) fn require_room(&self) -> io::Result<()> {
+        let disk = rustix::fs::statvfs(&self.folder)?;
+        // Btrfs counts no files.
+        let out_of_files = disk.f_files > 0 && disk.f_favail < MIN_FREE_FILES;
+        if out_of_files || disk.f_bavail * disk.f_frsize < MIN_FREE_BYTES {
+            return Err(Errno::NOSPC.into());
+        }
+        Ok(())
     }
 
     /// A path as the helper needs it.
@@ -77,7 +93,7 @@ impl Storage {
     }
 
     pub(super) fn snapshots(&self) -> io::Result<Vec<PathBuf>> {
-        fs::read_dir(self.folder.join(SNAPSHOTS))?.map(|entry| Ok(entry?.path())).collect()
+        children(&self.folder.join(SNAPSHOTS))
     }
 
     /// A snapshot's files, if it exists. They outlast it for as long as `pins` does.
@@ -117,15 +133,20 @@ impl Storage {
     pub(super) fn draft(&self, sandbox: &Path) -> io::Result<Draft> {
         let name = SnapshotId::random().to_string();
         let (folder, layer) = (sandbox.join(&name), self.folder.join(LAYERS).join(&name));
-        let pin = folder.join(PINS).join(&name);
-        fs::create_dir(&folder)?;
-        fs::create_dir(folder.join(PINS))?;
-        File::create_new(&pin)?;
-        fs::create_dir(&layer)?;
-        fs::hard_link(&pin, layer.join(PIN))?;
-        let files = layer.join("files");
-        self.jail.create_folder(&files)?;
-        Ok(Draft { folder, files })
+        let make = || {
+            // Only a layer that has its pin is ever collected, so it moves in once it has.
+            let unplaced = folder.join("layer");
+            fs::create_dir_all(&unplaced)?;
+            fs::create_dir(folder.join(PINS))?;
+            File::create_new(unplaced.join(PIN))?;
+            fs::hard_link(unplaced.join(PIN), folder.join(PINS).join(&name))?;
+            self.jail.create_folder(&unplaced.join(FILES))?;
+            fs::rename(unplaced, &layer)
+        };
+        match make() {
+            Ok(()) => Ok(Draft { folder, files: layer.join(FILES) }),
+            Err(error) => self.discard(&folder).and(Err(error)),
+        }
     }
 
     /// The snapshot is `root` with the draft's layer on top.
@@ -148,12 +169,21 @@ impl Storage {
         if if_present(fs::rename(folder, &trashed))?.is_none() {
             return Ok(());
         }
-        for pin in if_present(fs::read_dir(trashed.join(PINS)))?.into_iter().flatten() {
-            let pin = pin?;
-            if_present(fs::remove_file(pin.path()))?;
-            self.discard_if_unused(&self.folder.join(LAYERS).join(pin.file_name()))?;
-        }
+        let unpinned = self.unpin(&trashed);
         self.remove_later(trashed);
+        unpinned
+    }
+
+    /// A sandbox's folder also holds the drafts that a crash has left, each with pins of its own.
+    fn unpin(&self, folder: &Path) -> io::Result<()> {
+        let holders = iter::once(folder.to_owned()).chain(children(folder)?);
+        for pins in holders.map(|holder| holder.join(PINS)).filter(|pins| pins.is_dir()) {
+            for pin in children(&pins)? {
+                if_present(fs::remove_file(&pin))?;
+                let name = pin.file_name().unwrap_or_default();
+                self.discard_if_unused(&self.folder.join(LAYERS).join(name))?;
+            }
+        }
         Ok(())
     }
 
@@ -179,6 +209,10 @@ fn share_pins(from: &Path, to: &Path) -> io::Result<()> {
         let pin = pin?;
         fs::hard_link(pin.path(), to.join(pin.file_name()))
     })
+}
+
+pub(super) fn children(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    fs::read_dir(folder)?.map(|child| Ok(child?.path())).collect()
 }
 
 pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {

@@ -13,7 +13,6 @@ use serde::Deserialize;
 
 use self::dns::Dns;
 use super::{LocalConfig, jail::Jail};
-use crate::BackendError;
 
 const REMEDY: &str = "for outbound internet, install the package `passt`, let the gateway's user \
     open /dev/net/tun, give the machine an IPv4 default route, and restart the gateway";
@@ -35,7 +34,7 @@ pub(super) struct Network {
 }
 
 impl Network {
-    pub(super) async fn new(config: &LocalConfig, jail: Arc<Jail>) -> Result<Self, BackendError> {
+    pub(super) async fn new(config: &LocalConfig, jail: Arc<Jail>) -> Self {
         let dns = Dns::of_this_machine();
         let plan = async {
             let NetworkConfig { mut allow, deny } = config.network.clone();
@@ -44,7 +43,7 @@ impl Network {
             jail.run(Path::new("/"), Task::ProbeNetwork { plan: plan.clone() }).await?;
             Ok(plan)
         };
-        Ok(Self { plan: plan.await, jail, dns })
+        Self { plan: plan.await, jail, dns }
     }
 
     /// What sandboxes that ask for a network must do without, each with its remedy.
@@ -67,12 +66,10 @@ impl Network {
 
     /// Connects the sandbox whose first process is `init`, for as long as that lives. Loopback is up,
     /// and no workload runs yet.
-    pub(super) async fn attach(&self, init: i32) -> Result<(), BackendError> {
+    pub(super) async fn attach(&self, init: i32) -> io::Result<()> {
         let Ok(plan) = &self.plan else { return Ok(()) };
         let task = Task::AttachNetwork { plan: plan.clone(), init };
-        self.jail.run(Path::new("/"), task).await.map(drop).map_err(|error| {
-            BackendError::permanent(format_args!("cannot connect the sandbox's network: {error}"))
-        })
+        self.jail.run(Path::new("/"), task).await.map(drop)
     }
 }
 
