@@ -142,6 +142,7 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
         reference: crate::templates::image(&scratch),
         pull: sandgate_model::PullPolicy::Always,
         credentials,
+        vouched: true,
     };
     let (resources, hour) = (
         Resources { millicpus: 2000, memory: ByteSize::gib(1), ..Resources::default() },

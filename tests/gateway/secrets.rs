@@ -46,8 +46,8 @@ async fn no_secret_is_logged_stored_or_shown() {
     let image = format!("{}/private:1", gateway.url.trim_start_matches("http://"));
     let rock = json!({"image": image, "registry_username": "me", "registry_password": SECRET});
     let mut shown = vec![
-        team.post("/v1/sandboxes", json!({"image": image, "registry_login": login})).await,
-        team.post("/apis/envs/sandbox/v1/start", rock).await,
+        admin.post("/v1/sandboxes", json!({"image": image, "registry_login": login})).await,
+        admin.post("/apis/envs/sandbox/v1/start", rock).await,
         gateway.with_key(&format!("sg_{SECRET}")).get("/v1/sandboxes").await,
         gateway.get(&format!("/files?path=x&signature=v1_{SECRET}")).await,
     ];

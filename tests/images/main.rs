@@ -10,6 +10,8 @@ mod import;
 mod layers;
 mod pull;
 mod registry;
+mod strangers;
+mod tokens;
 
 use std::{fs, path::Path, process::Command};
 

@@ -123,7 +123,8 @@ async fn a_layer_that_is_not_what_its_digest_says_is_refused() {
 
 #[tokio::test]
 async fn an_image_pulled_with_credentials_is_for_that_key_alone() {
-    let (gateway, registry) = (Gateway::start().await, Registry::private().await);
+    let listed = Gateway::builder().config("images.private_registries = ['127.0.0.1:*']");
+    let (gateway, registry) = (listed.start().await, Registry::private().await);
     let image = registry.push("task:1", named("secret"));
     let owner = gateway.with_key(&gateway.key(&["owner"]).await);
     let other = gateway.with_key(&gateway.key(&["other"]).await);

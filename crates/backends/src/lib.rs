@@ -6,6 +6,7 @@
 mod backend;
 pub mod e2b;
 mod error;
+mod http;
 pub mod kubernetes;
 pub mod local;
 mod registry;

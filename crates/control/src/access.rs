@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::RwLock;
-use sandgate_model::SandboxId;
+use sandgate_model::{Image, SandboxId};
 use sandgate_store::{Key, Store};
 use sha2::{Digest, Sha256};
 
@@ -32,6 +32,11 @@ impl Caller {
     /// The one owner whose things it sees, or `None` if it sees everybody's.
     pub(crate) fn scope(&self) -> Option<&str> {
         self.key().filter(|_| !self.admin)
+    }
+
+    /// An admin, or a user of this very machine, may send the gateway to a private registry.
+    pub(crate) fn vouch_for(&self, image: Image) -> Image {
+        Image { vouched: self.scope().is_none(), ..image }
     }
 
     pub(crate) fn sees(&self, owner: Option<&str>) -> bool {

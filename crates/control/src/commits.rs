@@ -18,6 +18,7 @@ impl Control {
         target: Image,
     ) -> Result<Commit> {
         check_text("image", &target.reference)?;
+        let target = caller.vouch_for(target);
         let sandbox = self.with_machine(caller, id).await?;
         let site = self.site_of(&sandbox)?.clone();
         if !site.capabilities.commit {

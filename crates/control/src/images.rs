@@ -36,19 +36,23 @@ impl ImageAliases {
     pub(crate) fn resolve(&self, image: Image) -> Image {
         let name = image.reference.trim();
         let in_full = in_full(name);
-        let exact = self.exact.get(name).or_else(|| self.exact.get(&in_full)).cloned();
-        let reference = exact.or_else(|| self.rewrite(name)).or_else(|| self.rewrite(&in_full));
-        Image { reference: reference.unwrap_or_else(|| name.to_owned()), ..image }
+        let exact = self.exact.get(name).or_else(|| self.exact.get(&in_full));
+        let exact = exact.map(|to| (to.clone(), true));
+        let found = exact.or_else(|| self.rewrite(name)).or_else(|| self.rewrite(&in_full));
+        let (reference, fixes_registry) = found.unwrap_or_else(|| (name.to_owned(), false));
+        Image { reference, vouched: image.vouched || fixes_registry, ..image }
     }
 
     pub(crate) fn has_alias(&self, name: &str) -> bool {
         self.exact.contains_key(name)
     }
 
-    /// Backwards, since of two prefixes that match, the longer sorts last.
-    fn rewrite(&self, name: &str) -> Option<String> {
-        let mut prefixes = self.prefixes.iter().rev();
-        prefixes.find_map(|(from, to)| Some(format!("{to}{}", name.strip_prefix(from)?)))
+    /// The new name, and whether the caller has no say in its registry.
+    fn rewrite(&self, name: &str) -> Option<(String, bool)> {
+        // Backwards, since of two prefixes that match, the longer sorts last.
+        self.prefixes.iter().rev().find_map(|(from, to)| {
+            Some((format!("{to}{}", name.strip_prefix(from)?), to.contains('/')))
+        })
     }
 }
 
@@ -72,7 +76,8 @@ impl Control {
         progress: &Progress,
     ) -> Result<()> {
         let size = size.spec(None, &self.settings)?.resources;
-        Ok(site.backend.prepare(&self.images.resolve(image), &size, progress).await?)
+        let image = self.images.resolve(Image { vouched: true, ..image });
+        Ok(site.backend.prepare(&image, &size, progress).await?)
     }
 }
 
@@ -84,20 +89,23 @@ mod tests {
     fn an_exact_alias_beats_the_longest_prefix() {
         let table = [
             ("python:3.11", "host"),
+            ("any/*", "*"),
             ("docker.io/*", "mirror.test/*"),
             ("docker.io/swebench/*", "bench.test/*"),
         ];
         let table = BTreeMap::from(table.map(|(from, to)| (from.to_owned(), to.to_owned())));
         let aliases = ImageAliases::try_from(table).unwrap();
-        for (asked, given) in [
-            (" python:3.11\n", "host"),
-            ("python:3.12", "mirror.test/library/python:3.12"),
-            ("swebench/task:1", "bench.test/task:1"),
-            ("other.test/a", "other.test/a"),
-            ("host", "host"),
+        for (asked, given, vouched) in [
+            (" python:3.11\n", "host", true),
+            ("python:3.12", "mirror.test/library/python:3.12", true),
+            ("swebench/task:1", "bench.test/task:1", true),
+            ("other.test/a", "other.test/a", false),
+            ("any/other.test/a", "other.test/a", false),
+            ("host", "host", false),
         ] {
             let image = Image { reference: asked.into(), ..Image::default() };
-            assert_eq!(aliases.resolve(image).reference, given);
+            let image = aliases.resolve(image);
+            assert_eq!((image.reference.as_str(), image.vouched), (given, vouched));
         }
     }
 }

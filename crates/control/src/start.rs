@@ -132,7 +132,7 @@ impl Control {
         let (source, image, inherited) = match &request.origin {
             Origin::Image(image) => {
                 let named = image.reference.trim().to_owned();
-                (Source::Image(self.images.resolve(image.clone())), named, None)
+                (Source::Image(self.images.resolve(caller.vouch_for(image.clone()))), named, None)
             }
             Origin::Snapshot(id) => {
                 let snapshot = self.find_snapshot(caller, id).await?;

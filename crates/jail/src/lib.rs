@@ -10,7 +10,7 @@ mod plan;
 use std::path::PathBuf;
 
 pub use ids::{Ids, Range};
-pub use network::{Destination, NetworkPlan, RESOLVER};
+pub use network::{Destination, NetworkPlan, RESOLVER, is_public, is_routable};
 pub use plan::{Cgroup, Overlay, Plan, Root, entry};
 use serde::{Deserialize, Serialize};
 

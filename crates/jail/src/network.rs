@@ -12,6 +12,36 @@ use serde::{Deserialize, Serialize};
 /// Stands in for the machine's first name server where that is on loopback, for UDP.
 pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 0, 3), 53);
 
+const fn range(address: [u8; 4], prefix: u8) -> Ipv4Net {
+    Ipv4Net::new_assert(Ipv4Addr::from_octets(address), prefix)
+}
+
+/// To the network stack these mean the machine itself or all its neighbours, so no rule opens them.
+const NEVER: [Ipv4Net; 3] =
+    [range([0, 0, 0, 0], 8), range([127, 0, 0, 0], 8), range([224, 0, 0, 0], 3)];
+
+const NOT_THE_INTERNET: [Ipv4Net; 8] = [
+    range([10, 0, 0, 0], 8),
+    range([100, 64, 0, 0], 10),
+    // Azure's host services, which lie outside the link-local range that other clouds use.
+    range([168, 63, 129, 16], 32),
+    range([169, 254, 0, 0], 16),
+    range([172, 16, 0, 0], 12),
+    range([192, 0, 0, 0], 24),
+    range([192, 168, 0, 0], 16),
+    range([198, 18, 0, 0], 15),
+];
+
+/// Whether `address` can mean one other machine.
+pub fn is_routable(address: Ipv4Addr) -> bool {
+    !NEVER.iter().any(|range| range.contains(&address))
+}
+
+/// Whether `address` belongs to the internet.
+pub fn is_public(address: Ipv4Addr) -> bool {
+    is_routable(address) && !NOT_THE_INTERNET.iter().any(|range| range.contains(&address))
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NetworkPlan {
     pub passt: PathBuf,

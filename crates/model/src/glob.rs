@@ -11,3 +11,18 @@ pub fn glob(pattern: &str, text: &str) -> bool {
         })
         .is_some()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        for (pattern, text) in [("a", "a"), ("*", ""), ("a/*", "a/b:1"), ("a*b*c*d", "axbcxd")] {
+            assert!(glob(pattern, text), "{pattern} {text}");
+        }
+        for (pattern, text) in [("a", "ab"), ("a/*", "x/a/b"), ("a*a", "a"), ("*b*c*", "cb")] {
+            assert!(!glob(pattern, text), "{pattern} {text}");
+        }
+    }
+}

@@ -2,6 +2,7 @@
 
 mod budget;
 mod glob;
+mod http_url;
 mod id;
 mod lifecycle;
 mod money;
@@ -17,6 +18,7 @@ mod terms;
 
 pub use budget::{Budget, BudgetPeriod, Overrun, Standing};
 pub use glob::glob;
+pub use http_url::{HttpUrl, InvalidUrl};
 pub use id::{DeploymentId, InvalidId, SandboxId, SnapshotId, TemplateId};
 pub use lifecycle::{EndReason, State};
 pub use money::{Money, Price, Rate};

@@ -38,11 +38,13 @@ impl Resources {
 }
 
 /// An image, and what it takes to get it.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
     pub reference: String,
     pub pull: PullPolicy,
     pub credentials: Option<Credentials>,
+    /// The operator or an admin chose its registry, which may therefore be on a private network.
+    pub vouched: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, utoipa::ToSchema)]

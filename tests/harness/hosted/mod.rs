@@ -30,7 +30,8 @@ impl Hosted {
 
     /// The lines of a backend's table that point it here. Its gateway needs `E2B_API_KEY`, with any value.
     pub fn settings(&self) -> String {
-        format!("api_url = '{0}'\nsandbox_url = '{0}'\ncreates_per_second = 100", self.url)
+        let rest = "creates_per_second = 100\nprivate_registries = ['127.0.0.1:*']";
+        format!("api_url = '{0}'\nsandbox_url = '{0}'\n{rest}", self.url)
     }
 
     /// How many sandboxes run or are paused.

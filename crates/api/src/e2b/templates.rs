@@ -199,7 +199,7 @@ pub(super) async fn build(
             let pull =
                 if new.force == Some(true) { PullPolicy::Always } else { PullPolicy::Missing };
             StartRequest {
-                origin: Origin::Image(Image { reference, pull, credentials }),
+                origin: Origin::Image(Image { reference, pull, credentials, vouched: false }),
                 ..StartRequest::default()
             }
         }

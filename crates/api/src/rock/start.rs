@@ -173,6 +173,7 @@ impl Start {
                 reference: self.image,
                 pull: self.pull.unwrap_or_default(),
                 credentials: credentials(self.registry_username, self.registry_password),
+                vouched: false,
             }),
             id: self.sandbox_id,
             idempotency_key: idempotency_key(headers),

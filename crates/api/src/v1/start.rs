@@ -114,7 +114,9 @@ impl Start {
     pub(super) fn into_request(self, headers: &HeaderMap) -> Result<StartRequest> {
         let (pull, credentials) = (self.pull.unwrap_or_default(), self.registry_login);
         let origin = match (self.image, self.snapshot) {
-            (Some(reference), None) => Origin::Image(Image { reference, pull, credentials }),
+            (Some(reference), None) => {
+                Origin::Image(Image { reference, pull, credentials, vouched: false })
+            }
             (None, Some(snapshot)) => Origin::Snapshot(snapshot),
             _ => return Err(ApiError::invalid("image", "give either `image` or `snapshot`")),
         };

@@ -2,25 +2,28 @@
 
 use std::num::NonZeroU32;
 
-use reqwest::Url;
-use sandgate_model::{ByteSize, Seconds};
+use sandgate_model::{ByteSize, HttpUrl, Seconds};
 use serde::Deserialize;
 
 use super::Result;
-use crate::BackendError;
+use crate::{BackendError, registry::Registries};
+
+const HOSTED: [&str; 2] = ["https://api.e2b.app", "https://sandbox.e2b.app"];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct E2bConfig {
     /// Both or neither, for a self-hosted E2B.
-    api_url: Option<String>,
-    sandbox_url: Option<String>,
+    api_url: Option<HttpUrl>,
+    sandbox_url: Option<HttpUrl>,
     /// The variable that holds the API key.
     api_key_env: String,
     /// E2B's own timeout. It is renewed while a gateway is linked, so it is how long a sandbox outlives them all.
     pub(super) backstop_s: Seconds,
     /// Registries, beside loopback, that have no TLS.
-    pub(super) plain_http: Vec<String>,
+    plain_http: Vec<String>,
+    /// Further registries that any key may name, although they are not on the internet.
+    private_registries: Vec<String>,
 
     // The plan's limits. The defaults are those of Pro.
     pub(super) creates_per_second: NonZeroU32,
@@ -38,6 +41,7 @@ impl Default for E2bConfig {
             api_key_env: "E2B_API_KEY".into(),
             backstop_s: Seconds::new(900),
             plain_http: Vec::new(),
+            private_registries: Vec::new(),
             creates_per_second: const { NonZeroU32::new(5).expect("above zero") },
             max_run_s: Seconds::new(24 * 3600),
             max_cpus: 8,
@@ -50,25 +54,16 @@ impl Default for E2bConfig {
 impl E2bConfig {
     /// The API's URL, and that of the proxy in front of the sandboxes. `E2B_API_URL` is not read, since
     /// a user of the gateway has it set to the gateway.
-    pub(super) fn urls(&self) -> Result<[Url; 2]> {
-        let parse = |setting, text: &str| {
-            let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-            url.ok_or_else(|| {
-                BackendError::permanent(format_args!(
-                    "{setting} must begin with https:// or http://"
-                ))
-            })
-        };
-        let (api, sandbox) = match (self.api_url.as_deref(), self.sandbox_url.as_deref()) {
-            (None, None) => ("https://api.e2b.app", "https://sandbox.e2b.app"),
-            (Some(api), Some(sandbox)) => (api, sandbox),
-            _ => {
-                return Err(BackendError::permanent(
-                    "give both api_url and sandbox_url, or neither",
-                ));
-            }
-        };
-        Ok([parse("api_url", api)?, parse("sandbox_url", sandbox)?])
+    pub(super) fn urls(&self) -> Result<[HttpUrl; 2]> {
+        match (&self.api_url, &self.sandbox_url) {
+            (None, None) => Ok(HOSTED.map(|url| url.parse().expect("it is a URL"))),
+            (Some(api), Some(sandbox)) => Ok([api.clone(), sandbox.clone()]),
+            _ => Err(BackendError::permanent("give both api_url and sandbox_url, or neither")),
+        }
+    }
+
+    pub(super) fn registries(&self) -> Registries {
+        Registries { plain_http: self.plain_http.clone(), private: self.private_registries.clone() }
     }
 
     pub(super) fn api_key(&self) -> Result<String> {

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url, header::HeaderMap};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, header::HeaderMap, redirect};
+use sandgate_model::HttpUrl;
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::Result;
-use crate::{BackendError, ErrorKind};
+use crate::{BackendError, ErrorKind, http};
 
 /// E2B gives itself 70 s for a request.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(80);
@@ -19,7 +20,7 @@ const MAX_REPLY: usize = 4 << 20;
 #[derive(Clone)]
 pub(super) struct Endpoint {
     client: Client,
-    base: Url,
+    base: HttpUrl,
 }
 
 /// An answer that is no success, or the lack of one.
@@ -37,24 +38,16 @@ struct ErrorBody {
 }
 
 impl Endpoint {
-    pub(super) fn pair(urls: [Url; 2]) -> Result<[Self; 2]> {
+    pub(super) fn pair(urls: [HttpUrl; 2]) -> Result<[Self; 2]> {
         // Over HTTP/2, E2B's edge allows 100 streams on a connection, and no upgrades.
-        let client = Client::builder()
-            .http1_only()
-            .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(Duration::from_secs(10))
-            .user_agent(concat!("sandgate/", env!("CARGO_PKG_VERSION")));
+        let client = http::client().http1_only().redirect(redirect::Policy::none());
         let client = client.build().map_err(BackendError::permanent)?;
         Ok(urls.map(|base| Self { client: client.clone(), base }))
     }
 
     /// Each segment of the path is escaped.
     pub(super) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
-        let mut url = self.base.clone();
-        if let Ok(mut segments) = url.path_segments_mut() {
-            segments.pop_if_empty().extend(path);
-        }
-        self.client.request(method, url)
+        self.client.request(method, self.base.join(path.iter().copied()))
     }
 }
 
@@ -112,9 +105,7 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 pub(super) fn unanswered(error: reqwest::Error) -> BackendError {
-    let causes =
-        std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-    let message = format!("no answer from E2B: {}", causes.last().unwrap_or(&error));
+    let message = format!("no answer from E2B: {}", http::root_cause(&error));
     if error.is_connect() {
         BackendError::retryable(message)
     } else {
@@ -122,14 +113,9 @@ pub(super) fn unanswered(error: reqwest::Error) -> BackendError {
     }
 }
 
-pub(super) async fn json<T: DeserializeOwned>(mut response: Response) -> Result<T> {
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(unanswered)? {
-        body.extend(chunk);
-        if body.len() > MAX_REPLY {
-            return Err(BackendError::undetermined("E2B's answer is too large"));
-        }
-    }
+pub(super) async fn json<T: DeserializeOwned>(response: Response) -> Result<T> {
+    let body = http::body_within(MAX_REPLY, response).await.map_err(unanswered)?;
+    let body = body.ok_or_else(|| BackendError::undetermined("E2B's answer is too large"))?;
     serde_json::from_slice(&body).map_err(|cause| {
         BackendError::undetermined(format_args!("E2B's answer makes no sense: {cause}"))
     })

@@ -20,7 +20,7 @@ use super::{
     http::{self, found, send},
     image,
 };
-use crate::{BackendError, ErrorKind, Progress};
+use crate::{BackendError, ErrorKind, Progress, registry::Registries};
 
 /// Names an existing template where an image is expected.
 const NAMED: &str = "template:";
@@ -32,7 +32,7 @@ const BUILD_TIMEOUT: Duration = Duration::from_secs(70 * 60);
 
 pub(super) struct Templates {
     api: Arc<Api>,
-    plain_http: Vec<String>,
+    registries: Registries,
     slots: Semaphore,
     running: Mutex<HashMap<String, watch::Receiver<Stage>>>,
     ready: Mutex<HashSet<String>>,
@@ -111,12 +111,10 @@ struct Note {
 
 impl Templates {
     pub(super) fn new(api: Arc<Api>, config: &E2bConfig) -> Arc<Self> {
-        let (plain_http, slots) =
-            (config.plain_http.clone(), Semaphore::new(config.builds_at_once.get() as usize));
         Arc::new(Self {
             api,
-            plain_http,
-            slots,
+            registries: config.registries(),
+            slots: Semaphore::new(config.builds_at_once.get() as usize),
             running: Mutex::default(),
             ready: Mutex::default(),
         })
@@ -178,7 +176,7 @@ impl Templates {
     async fn run(&self, recipe: &Recipe, stage: &watch::Sender<Stage>) -> Result<()> {
         let _slot = self.slots.acquire().await;
         let Recipe { name, image, cpus, memory_mb } = recipe;
-        let step = image::note_settings(image, &self.plain_http).await?;
+        let step = image::note_settings(image, &self.registries).await?;
         let is_first = !self.is_known_to_e2b(name).await?;
         let add = json!({"name": name, "cpuCount": cpus, "memoryMB": memory_mb});
         let added: Added = http::json(

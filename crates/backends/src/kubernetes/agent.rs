@@ -20,15 +20,6 @@ pub(super) const STATE: &str = "/.sandgate/state";
 pub(super) const COPIER: &str = "sandgate-agent";
 pub(super) const CONNECT: [&str; 2] = ["/proc/1/exe", "connect"];
 
-/// Kubernetes' name for the architecture of the embedded agent.
-pub(super) fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Delivery<'a> {
     Streamed,

@@ -1,6 +1,6 @@
 //! The connection to the API server, and what its failures mean.
 
-use std::{error::Error, iter, time::Duration};
+use std::{error::Error, time::Duration};
 
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
@@ -14,7 +14,10 @@ use kube::{
 use tower::{BoxError, ServiceBuilder};
 
 use super::{Result, config::KubernetesConfig};
-use crate::BackendError;
+use crate::{
+    BackendError,
+    http::{causes, root_cause},
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Covers a reply's head only, so watches and exec streams outlive it.
@@ -111,15 +114,8 @@ pub(super) fn has_reason(error: &kube::Error, reason: &str) -> bool {
 pub(super) fn describe(error: &kube::Error) -> String {
     match error {
         kube::Error::Api(status) => format!("Kubernetes refused: {}", status.message.trim()),
-        _ => {
-            let root = causes(error).last().unwrap_or(error);
-            format!("the Kubernetes API server did not answer: {root}")
-        }
+        _ => format!("the Kubernetes API server did not answer: {}", root_cause(error)),
     }
-}
-
-fn causes(error: &kube::Error) -> impl Iterator<Item = &(dyn Error + 'static)> {
-    iter::successors(error.source(), |&cause| cause.source())
 }
 
 fn never_connected(cause: &(dyn Error + 'static)) -> bool {

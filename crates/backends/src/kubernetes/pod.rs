@@ -16,7 +16,7 @@ use super::{
     identity::{Identity, digest},
     manifest, registry, template,
 };
-use crate::Launch;
+use crate::{Launch, registry::architecture};
 
 pub(super) const CONTAINER: &str = "sandbox";
 pub(super) const WORKSPACE_VOLUME: &str = "workspace";
@@ -54,7 +54,7 @@ impl<'a> Blueprint<'a> {
     /// Whether the template sends the pod to nodes on which the embedded agent cannot run.
     pub(super) fn is_for_another_architecture(&self) -> bool {
         let selector = self.template.spec.as_ref().and_then(|spec| spec.node_selector.as_ref());
-        selector.and_then(|it| it.get(ARCHITECTURE)).is_some_and(|it| it != agent::architecture())
+        selector.and_then(|it| it.get(ARCHITECTURE)).is_some_and(|it| it != architecture())
     }
 
     pub(super) fn pod(&self, identity: &Identity, delivery: Delivery) -> Pod {
@@ -94,7 +94,7 @@ impl<'a> Blueprint<'a> {
         match delivery {
             Delivery::Streamed => {
                 let selector = spec.node_selector.get_or_insert_default();
-                selector.insert(ARCHITECTURE.into(), agent::architecture().into());
+                selector.insert(ARCHITECTURE.into(), architecture().into());
             }
             Delivery::FromImage(agent_image) => self.run_first(
                 &mut spec,

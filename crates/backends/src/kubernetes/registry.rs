@@ -6,12 +6,11 @@ use kube::{
     Api, Client,
     api::{DeleteParams, ObjectMeta, PostParams},
 };
-use oci_client::Reference;
 use sandgate_model::{Image, PullPolicy};
 use serde_json::json;
 
 use super::{Result, client, identity::digest, manifest};
-use crate::BackendError;
+use crate::registry::{Reference, parse};
 
 #[derive(Clone)]
 pub(super) struct Logins {
@@ -78,12 +77,6 @@ impl Logins {
             outcome => client::tolerate("NotFound", outcome),
         }
     }
-}
-
-fn parse(image: &Image) -> Result<Reference> {
-    image.reference.parse().map_err(|error| {
-        BackendError::permanent(format_args!("`{}` is not an image: {error}", image.reference))
-    })
 }
 
 pub(super) fn use_secret(spec: &mut PodSpec, name: String) {

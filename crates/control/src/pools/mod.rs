@@ -75,7 +75,8 @@ impl Pools {
             }
 
             let shelf = |cpus, memory| {
-                let image = Image { reference: image.trim().into(), ..Image::default() };
+                let image =
+                    Image { reference: image.trim().into(), vouched: true, ..Image::default() };
                 let request = StartRequest { cpus, memory, network, ..Default::default() };
                 Shelf::new(&name, image, request, site, settings, images, node)
             };

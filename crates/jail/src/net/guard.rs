@@ -1,47 +1,23 @@
 //! Decides whom a sandbox may exchange packets with.
 
-use std::net::Ipv4Addr;
-
-use ipnet::Ipv4Net;
-use sandgate_jail::{Destination, NetworkPlan};
+use sandgate_jail::{Destination, NetworkPlan, is_public, is_routable};
 
 use super::packet::Peer;
-
-const fn range(address: [u8; 4], prefix: u8) -> Ipv4Net {
-    Ipv4Net::new_assert(Ipv4Addr::from_octets(address), prefix)
-}
-
-/// To the network stack these mean the machine itself or all its neighbours, so no rule opens them.
-const NEVER: [Ipv4Net; 3] =
-    [range([0, 0, 0, 0], 8), range([127, 0, 0, 0], 8), range([224, 0, 0, 0], 3)];
-
-const NOT_THE_INTERNET: [Ipv4Net; 8] = [
-    range([10, 0, 0, 0], 8),
-    range([100, 64, 0, 0], 10),
-    // Azure's host services, which lie outside the link-local range that other clouds use.
-    range([168, 63, 129, 16], 32),
-    range([169, 254, 0, 0], 16),
-    range([172, 16, 0, 0], 12),
-    range([192, 0, 0, 0], 24),
-    range([192, 168, 0, 0], 16),
-    range([198, 18, 0, 0], 15),
-];
 
 /// `is_remote` tells other machines' addresses from this one's, which only a rule for the single
 /// address opens: whoever allows the office network does not mean the gateway.
 pub(super) fn permits(plan: &NetworkPlan, peer: Peer, is_remote: impl FnOnce() -> bool) -> bool {
-    let within = |ranges: &[Ipv4Net]| ranges.iter().any(|range| range.contains(&peer.address));
     let covers = |rule: &&Destination| {
         rule.range.contains(&peer.address) && rule.port.is_none_or(|port| peer.port == Some(port))
     };
-    if within(&NEVER) {
+    if !is_routable(peer.address) {
         return false;
     }
     match plan.allow.iter().filter(covers).map(|rule| rule.range.prefix_len()).max() {
         Some(32) => true,
         Some(_) => is_remote(),
         None => {
-            !within(&NOT_THE_INTERNET) && !plan.deny.iter().any(|rule| covers(&rule)) && is_remote()
+            is_public(peer.address) && !plan.deny.iter().any(|rule| covers(&rule)) && is_remote()
         }
     }
 }

@@ -8,7 +8,8 @@ pub(crate) mod table;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response};
+use sandgate_model::HttpUrl;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -49,8 +50,14 @@ impl Command {
 #[command(next_help_heading = "Gateway")]
 pub(crate) struct Gateway {
     /// Where the gateway is
-    #[arg(long, env = "SANDGATE_URL", default_value = "http://127.0.0.1:8080", value_parser = http_url, global = true, hide_env_values = true)]
-    url: Url,
+    #[arg(
+        long,
+        env = "SANDGATE_URL",
+        default_value = "http://127.0.0.1:8080",
+        global = true,
+        hide_env_values = true
+    )]
+    url: HttpUrl,
     /// Your key, if the gateway needs one
     #[arg(
         long,
@@ -67,18 +74,10 @@ pub(crate) struct Gateway {
     http: reqwest::Client,
 }
 
-fn http_url(text: &str) -> Result<Url> {
-    let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-    url.context("expected a URL that begins with http:// or https://")
-}
-
 impl Gateway {
     /// `path` follows `/v1`. Each segment is escaped.
     pub(crate) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
-        let mut url = self.url.clone();
-        if let Ok(mut segments) = url.path_segments_mut() {
-            segments.pop_if_empty().push("v1").extend(path);
-        }
+        let url = self.url.join(["v1"].iter().chain(path).copied());
         let key = self.api_key.as_deref().map(str::trim);
         key.into_iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth)
     }

@@ -81,6 +81,6 @@ fn a_gpu_and_kata_are_given_as_configured_or_refused() {
     assert_eq!(spec["containers"][0]["resources"]["limits"]["nvidia.com/gpu"], "2");
     assert_eq!(
         spec["nodeSelector"],
-        json!({"pool": "sandboxes", "product": "a100", ARCHITECTURE: agent::architecture()})
+        json!({"pool": "sandboxes", "product": "a100", ARCHITECTURE: architecture()})
     );
 }

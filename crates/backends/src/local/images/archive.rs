@@ -9,19 +9,13 @@ use std::{
     sync::Arc,
 };
 
-use oci_client::{
-    annotations::ORG_OPENCONTAINERS_IMAGE_REF_NAME,
-    client::current_platform_resolver,
-    manifest::{ImageIndexEntry, OciImageIndex, OciManifest},
-};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::{
-    error::{ImageError, Result},
-    record::{Digest, MAX_JSON_BYTES},
-};
+use super::error::{ImageError, Result};
+use crate::registry::{Descriptor, Digest, MAX_DOCUMENT_BYTES, Manifest, Platform, RegistryError};
 
-const CONTAINERD_NAME: &str = "io.containerd.image.name";
+/// The annotations that name an image, the fuller one first.
+const NAMES: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 const MAX_INDEX_DEPTH: usize = 4;
 
 pub(super) struct Archive {
@@ -101,11 +95,9 @@ impl Archive {
                  `docker save` or in the OCI layout",
             ));
         }
-        let index: OciImageIndex = self.json(oci)?;
-        let for_this_machine = |entry: &&ImageIndexEntry| {
-            entry.platform.is_none()
-                || current_platform_resolver(std::slice::from_ref(entry)).is_some()
-        };
+        let index: Manifest = self.json(oci)?;
+        let for_this_machine =
+            |entry: &&Descriptor| entry.platform.as_ref().is_none_or(Platform::is_this_machine);
         index.manifests.iter().filter(for_this_machine).map(|entry| self.oci_image(entry)).collect()
     }
 
@@ -117,29 +109,20 @@ impl Archive {
         })
     }
 
-    fn oci_image(&self, entry: &ImageIndexEntry) -> Result<ArchivedImage> {
-        let name = [CONTAINERD_NAME, ORG_OPENCONTAINERS_IMAGE_REF_NAME]
-            .iter()
-            .find_map(|key| entry.annotations.as_ref()?.get(*key).cloned());
-        let mut digest = entry.digest.clone();
+    fn oci_image(&self, entry: &Descriptor) -> Result<ArchivedImage> {
+        let name = NAMES.iter().find_map(|key| entry.annotations.as_ref()?.get(*key).cloned());
+        let mut path = blob_path(entry);
         for _ in 0..MAX_INDEX_DEPTH {
-            match self.json(&blob_path(&digest))? {
-                OciManifest::ImageIndex(index) => {
-                    digest = current_platform_resolver(&index.manifests)
-                        .ok_or(ImageError::OtherPlatform)?;
-                }
-                OciManifest::Image(manifest) => {
-                    return self.docker_image(DockerEntry {
-                        config: blob_path(&manifest.config.digest),
-                        repo_tags: name.map(|name| vec![name]),
-                        layers: manifest
-                            .layers
-                            .iter()
-                            .map(|blob| blob_path(&blob.digest))
-                            .collect(),
-                    });
-                }
+            let manifest: Manifest = self.json(&path)?;
+            if !manifest.is_index() {
+                return self.docker_image(DockerEntry {
+                    config: blob_path(&manifest.config.ok_or(RegistryError::OtherFormat)?),
+                    repo_tags: name.map(|name| vec![name]),
+                    layers: manifest.layers.iter().map(blob_path).collect(),
+                });
             }
+            path =
+                blob_path(manifest.build_for_this_machine().ok_or(RegistryError::OtherPlatform)?);
         }
         Err(ImageError::Invalid(format!("its indexes nest more than {MAX_INDEX_DEPTH} deep")))
     }
@@ -153,13 +136,13 @@ impl Archive {
 
     fn bytes(&self, path: &Path) -> Result<Vec<u8>> {
         let mut member = self.member(path)?;
-        if member.left > MAX_JSON_BYTES {
+        if member.left > MAX_DOCUMENT_BYTES as u64 {
             return Err(ImageError::Invalid(format!("{} is larger than 8 MiB", path.display())));
         }
         let mut bytes = Vec::new();
         member.read_to_end(&mut bytes)?;
         if path.starts_with("blobs/sha256") && !path.ends_with(Digest::of(&bytes).hex()) {
-            return Err(ImageError::Corrupt(path.display().to_string()));
+            return Err(RegistryError::Corrupt(path.display().to_string()).into());
         }
         Ok(bytes)
     }
@@ -169,8 +152,8 @@ impl Archive {
     }
 }
 
-fn blob_path(digest: &str) -> PathBuf {
-    Path::new("blobs").join(digest.replace(':', "/"))
+fn blob_path(blob: &Descriptor) -> PathBuf {
+    Path::new("blobs").join(blob.digest.replace(':', "/"))
 }
 
 fn tidy(path: &Path) -> PathBuf {

@@ -18,15 +18,14 @@ use std::{
     time::SystemTime,
 };
 
-use oci_client::Reference;
 use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
-use super::{
-    error::Result,
-    record::{Digest, Record},
+use super::{error::Result, record::Record};
+use crate::{
+    local::{jail::Jail, storage::if_present},
+    registry::{Digest, Reference},
 };
-use crate::local::{jail::Jail, storage::if_present};
 
 pub(super) const RECORDS: &str = "records";
 pub(super) const NAMES: &str = "names";

@@ -2,34 +2,29 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Cursor, ErrorKind, Seek},
+    io::{self, ErrorKind, Seek},
     path::{Path, PathBuf},
 };
 
 use flate2::{Compression, write::GzEncoder};
-use oci_client::{
-    Reference, RegistryOperation,
-    manifest::{
-        IMAGE_CONFIG_MEDIA_TYPE, IMAGE_LAYER_GZIP_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE, OciDescriptor,
-        OciImageManifest,
-    },
-};
+use reqwest::Body;
 use sandgate_jail::Task;
 use sandgate_model::Image;
 use serde_json::{Map, Value, json};
 use tokio::task::spawn_blocking;
+use tokio_util::io::ReaderStream;
 
 use super::{
     Images, PIN,
     cache::SCRATCH,
     error::{ImageError, Result},
     layer::Room,
-    record::{Digest, Digesting, Record},
-    registry::Repository,
+    record::Record,
 };
 use crate::{
     BackendError,
     local::{jail, storage::if_present},
+    registry::{Access, Descriptor, Digest, Digesting, Reference, Repository, media_type},
 };
 
 /// What the runtime puts into every sandbox. The first holds the caller's variables.
@@ -38,7 +33,7 @@ const RUNTIME_FILES: [&str; 4] = [".sandgate", "etc/hosts", "etc/hostname", "etc
 struct Packed {
     uncompressed: Digest,
     size: u64,
-    blob: OciDescriptor,
+    blob: Descriptor,
     content: File,
 }
 
@@ -60,9 +55,8 @@ impl Images {
             ImageError::invalid("the sandbox runs on `host`, whose files stay on this machine")
         })?;
         let name: Reference = target.reference.trim().parse()?;
-        let (credentials, config) = (target.credentials.as_ref(), &self.puller.config);
-        let repository =
-            Repository::sign_in(&name, credentials, RegistryOperation::Push, config).await?;
+        let config = &self.puller.config;
+        let repository = Repository::open(target, Access::Push, &config.registries()).await?;
 
         let inherited = self.stack(&Record::parse(&base)?);
         let mut room = Room { limit: config.max_size, used: 0 };
@@ -70,7 +64,9 @@ impl Images {
         for folder in layers.iter().rev() {
             let left_out = if inherited.contains(folder) { &[][..] } else { &RUNTIME_FILES };
             let packed = self.pack(folder, left_out, room).await?;
-            repository.push_blob(&packed.blob, tokio::fs::File::from(packed.content)).await?;
+            let pieces =
+                ReaderStream::with_capacity(tokio::fs::File::from(packed.content), 1 << 18);
+            repository.push_blob(&packed.blob, Body::wrap_stream(pieces)).await?;
             room.used += packed.size;
             diff_ids.push(packed.uncompressed.to_string());
             blobs.push(packed.blob);
@@ -82,12 +78,9 @@ impl Images {
         // It would have to list the same layers.
         config.remove("history");
         let content = serde_json::to_vec(&config)?;
-        let config = describe(IMAGE_CONFIG_MEDIA_TYPE, Digest::of(&content), content.len() as u64);
-        repository.push_blob(&config, Cursor::new(content)).await?;
-
-        let media_type = Some(OCI_IMAGE_MEDIA_TYPE.into());
-        let manifest = OciImageManifest { media_type, config, layers: blobs, ..Default::default() };
-        repository.push_manifest(manifest).await?;
+        let config = describe(media_type::CONFIG, Digest::of(&content), content.len() as u64);
+        repository.push_blob(&config, content.into()).await?;
+        repository.push_manifest(&config, &blobs).await?;
         Ok(self.puller.cache.forget_pulled(&name)?)
     }
 
@@ -109,16 +102,16 @@ fn compress(tar: File, content: File, room: Room) -> Result<Packed> {
     let size = room.copy(tar, &mut writer)?;
     let (encoder, uncompressed) = writer.finish();
     let (mut content, compressed) = encoder.finish()?.finish();
-    let blob = describe(IMAGE_LAYER_GZIP_MEDIA_TYPE, compressed, content.stream_position()?);
+    let blob = describe(media_type::GZIP_LAYER, compressed, content.stream_position()?);
     content.rewind()?;
     Ok(Packed { uncompressed, size, blob, content })
 }
 
-fn describe(media_type: &str, digest: Digest, size: u64) -> OciDescriptor {
-    OciDescriptor {
+fn describe(media_type: &str, digest: Digest, size: u64) -> Descriptor {
+    Descriptor {
         media_type: media_type.into(),
         digest: digest.to_string(),
-        size: size as i64,
+        size,
         ..Default::default()
     }
 }

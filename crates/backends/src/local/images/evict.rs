@@ -15,8 +15,9 @@ use super::{
     cache::{Cache, LAYERS, NAMES, RECORDS, SCRATCH, Scratch},
     error::Result,
     layer::size_of,
-    record::{Digest, Record},
+    record::Record,
 };
+use crate::{local::storage::children, registry::Digest};
 
 struct Candidate {
     path: PathBuf,
@@ -119,8 +120,4 @@ impl Cache {
         }
         Ok(())
     }
-}
-
-fn children(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    fs::read_dir(folder)?.map(|child| Ok(child?.path())).collect()
 }

@@ -2,7 +2,6 @@
 
 use std::{fs::File, io::Seek, path::Path, sync::Arc};
 
-use oci_client::Reference;
 use tokio::task::spawn_blocking;
 
 use super::{
@@ -12,7 +11,11 @@ use super::{
     error::{ImageError, Result},
     layer::{self, Room},
 };
-use crate::{BackendError, local::jail::Jail};
+use crate::{
+    BackendError,
+    local::jail::Jail,
+    registry::{Reference, RegistryError},
+};
 
 /// Puts the images of an OCI or `docker save` archive, compressed or not, into the cache of the local
 /// backends on `data_dir`, for every key. Returns their names.
@@ -70,7 +73,7 @@ async fn import(cache: &Cache, file: File, path: &Path, scratch: &Scratch) -> Re
             imported.push(name.whole());
         }
     }
-    if imported.is_empty() { Err(ImageError::OtherPlatform) } else { Ok(imported) }
+    if imported.is_empty() { Err(RegistryError::OtherPlatform.into()) } else { Ok(imported) }
 }
 
 /// The archive's table of contents comes last, so a pipe or a compressed file is copied out first.

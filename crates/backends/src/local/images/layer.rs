@@ -15,9 +15,11 @@ use tokio::{process::Child, task::spawn_blocking};
 use super::{
     cache::{Audience, Cache, Scratch},
     error::{ImageError, Result},
-    record::{Digest, Digesting},
 };
-use crate::local::jail;
+use crate::{
+    local::jail,
+    registry::{Digest, Digesting, RegistryError},
+};
 
 const FILES: &str = "files";
 const SIZE: &str = "size";
@@ -148,5 +150,9 @@ impl Cache {
 fn verify(expected: Digest, blob: impl Read, to: impl Write, room: Room) -> Result<()> {
     let mut to = Digesting::new(to);
     room.copy(decompressed(blob)?, &mut to)?;
-    if to.finish().1 == expected { Ok(()) } else { Err(ImageError::Corrupt(expected.to_string())) }
+    if to.finish().1 == expected {
+        Ok(())
+    } else {
+        Err(RegistryError::Corrupt(expected.to_string()).into())
+    }
 }

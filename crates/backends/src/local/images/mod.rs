@@ -9,7 +9,6 @@ mod import;
 mod layer;
 mod pull;
 mod record;
-mod registry;
 
 use std::{
     collections::HashSet,
@@ -34,7 +33,10 @@ use self::{
     record::Record,
 };
 use super::{LocalConfig, jail::Jail};
-use crate::{BackendError, Progress};
+use crate::{
+    BackendError, Progress,
+    registry::{Reference, Registries},
+};
 
 /// The name of the link, in a sandbox's or snapshot's folder of pins, that keeps its image.
 const PIN: &str = "image";
@@ -48,11 +50,24 @@ pub struct ImagesConfig {
     pub max_size: ByteSize,
     /// Registries, as `host` or `host:port`, to reach without TLS.
     pub plain_http: Vec<String>,
+    /// Further registries that any key may name, although they are not on the internet.
+    pub private_registries: Vec<String>,
+}
+
+impl ImagesConfig {
+    fn registries(&self) -> Registries {
+        Registries { plain_http: self.plain_http.clone(), private: self.private_registries.clone() }
+    }
 }
 
 impl Default for ImagesConfig {
     fn default() -> Self {
-        Self { cache_size: ByteSize::gib(50), max_size: ByteSize::gib(64), plain_http: Vec::new() }
+        Self {
+            cache_size: ByteSize::gib(50),
+            max_size: ByteSize::gib(64),
+            plain_http: Vec::new(),
+            private_registries: Vec::new(),
+        }
     }
 }
 
@@ -140,8 +155,7 @@ impl Images {
         owner: Option<&str>,
         progress: &Progress,
     ) -> Outcome {
-        let name: oci_client::Reference =
-            image.reference.trim().parse().map_err(ImageError::from)?;
+        let name: Reference = image.reference.trim().parse().map_err(ImageError::from)?;
         let owner = Audience::Owner(owner.map(str::to_owned));
         if image.pull != PullPolicy::Always {
             let (name, owner) = (name.clone(), owner.clone());
@@ -152,10 +166,8 @@ impl Images {
             }
         }
 
-        let credentials = image.credentials.clone();
-        let audience = if credentials.is_some() { owner } else { Audience::Everyone };
         let Flight { mut status, mut outcome, .. } =
-            self.join(Request { name, audience, credentials });
+            self.join(Request { name, owner, image: image.clone() });
         status.mark_changed();
         loop {
             tokio::select! {
@@ -173,8 +185,7 @@ impl Images {
         if let Some(flight) = flights.iter().find(|flight| flight.request == request) {
             return flight.clone();
         }
-        let (progress, status) =
-            watch::channel(format!("asking the registry for {}", request.name));
+        let (progress, status) = watch::channel("waiting for this key's other pulls".to_owned());
         let (puller, ours) = (self.puller.clone(), request.clone());
         let pull = tokio::spawn(async move { puller.pull(&ours, progress).await });
         let outcome = pull.map(|joined| Ok(Arc::new(joined.map_err(ImageError::from)??)));

@@ -1,28 +1,34 @@
 //! Fetching an image from a registry into the cache.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use backon::{ExponentialBuilder, Retryable};
 use futures::{StreamExt, TryStreamExt, stream};
-use oci_client::{Reference, RegistryOperation, manifest::OciDescriptor};
-use sandgate_model::Credentials;
-use tokio::sync::Semaphore;
+use parking_lot::Mutex;
+use sandgate_model::Image;
+use tokio::{io::AsyncReadExt, sync::Semaphore};
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{
     ImagesConfig,
     cache::{Audience, Cache, Held, Scratch},
     error::{ImageError, Result},
     layer::Room,
-    record::Digest,
-    registry::Repository,
 };
-use crate::{Progress, turns::Turns};
+use crate::{
+    Progress, Turns,
+    registry::{Access, Descriptor, Digest, Reference, Repository},
+};
 
 const LAYERS_AT_ONCE_PER_IMAGE: usize = 3;
-const LAYERS_AT_ONCE: usize = 16;
+/// Counted for each key, so that one that names a slow registry holds up only itself.
+const PULLS_AT_ONCE: usize = 8;
 
 /// One registry cannot hold up another's layers, nor one audience another's.
 type LayerKey = (Digest, String, Audience);
@@ -30,7 +36,7 @@ type LayerKey = (Digest, String, Audience);
 pub(super) struct Puller {
     pub cache: Cache,
     pub config: ImagesConfig,
-    downloads: Semaphore,
+    places: Mutex<HashMap<Audience, Arc<Semaphore>>>,
     /// Images that share a layer take turns at it, so that only the first downloads it.
     turns: Turns<LayerKey>,
 }
@@ -38,26 +44,32 @@ pub(super) struct Puller {
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Request {
     pub name: Reference,
-    pub audience: Audience,
-    pub credentials: Option<Credentials>,
+    pub owner: Audience,
+    pub image: Image,
+}
+
+impl Request {
+    fn audience(&self) -> &Audience {
+        if self.image.credentials.is_some() { &self.owner } else { &Audience::Everyone }
+    }
 }
 
 impl Puller {
     pub(super) fn new(cache: Cache, config: ImagesConfig) -> Self {
-        Self { cache, config, downloads: Semaphore::new(LAYERS_AT_ONCE), turns: Turns::default() }
+        Self { cache, config, places: Mutex::default(), turns: Turns::default() }
     }
 
     pub(super) async fn pull(&self, request: &Request, progress: Progress) -> Result<Held> {
-        let Request { name, credentials, .. } = request;
-        let operation = RegistryOperation::Pull;
-        let repository =
-            Repository::sign_in(name, credentials.as_ref(), operation, &self.config).await?;
-        let manifest = repository.manifest().await?;
-        let config = repository.config(&manifest.config).await?;
+        let Request { name, owner, image } = request;
+        let places = self.places_of(owner);
+        let _place = places.acquire().await;
+        progress.send_replace(format!("asking the registry for {name}"));
+        let repository = Repository::open(image, Access::Pull, &self.config.registries()).await?;
+        let (config, layers) = repository.image().await?;
         let image = self.cache.blocking(move |cache| cache.admit(&config)).await?;
-        let layers = image.record.match_layers(manifest.layers)?;
+        let layers = image.record.match_layers(layers)?;
 
-        let sizes = layers.iter().map(|(_, blob)| blob.size.unsigned_abs());
+        let sizes = layers.iter().map(|(_, blob)| blob.size);
         let total = sizes.fold(0, u64::saturating_add);
         Room { limit: self.config.max_size, used: 0 }.take(total)?;
         let pull = Pull {
@@ -72,6 +84,11 @@ impl Puller {
         self.cache.discard(&pull.scratch).await;
         fetched.map(|()| image)
     }
+
+    fn places_of(&self, owner: &Audience) -> Arc<Semaphore> {
+        let new = || Arc::new(Semaphore::new(PULLS_AT_ONCE));
+        self.places.lock().entry(owner.clone()).or_insert_with(new).clone()
+    }
 }
 
 struct Pull<'a> {
@@ -84,7 +101,7 @@ struct Pull<'a> {
 }
 
 impl Pull<'_> {
-    async fn fetch(&self, image: &Held, layers: Vec<(Digest, OciDescriptor)>) -> Result<()> {
+    async fn fetch(&self, image: &Held, layers: Vec<(Digest, Descriptor)>) -> Result<()> {
         self.meter.advance(0);
         stream::iter(layers)
             .map(Ok)
@@ -92,17 +109,17 @@ impl Pull<'_> {
                 self.fetch_layer(digest, blob)
             })
             .await?;
-        let Request { name, audience, .. } = self.request;
+        let (name, audience) = (&self.request.name, self.request.audience());
         self.puller.cache.name_pulled(image, name, audience, &self.scratch)
     }
 
-    async fn fetch_layer(&self, digest: Digest, blob: OciDescriptor) -> Result<()> {
-        let Request { name, audience, .. } = self.request;
+    async fn fetch_layer(&self, digest: Digest, blob: Descriptor) -> Result<()> {
+        let (name, audience) = (&self.request.name, self.request.audience());
         let key = (digest, name.registry().to_owned(), audience.clone());
         let _turn = self.puller.turns.take(key).await;
         let size = match self.puller.cache.reusable_layer(&digest, audience) {
             Some(size) => {
-                self.meter.advance(blob.size.unsigned_abs());
+                self.meter.advance(blob.size);
                 size
             }
             None => {
@@ -115,11 +132,12 @@ impl Pull<'_> {
         Ok(())
     }
 
-    async fn download(&self, digest: Digest, blob: &OciDescriptor) -> Result<u64> {
-        let _permit = self.puller.downloads.acquire().await;
+    async fn download(&self, digest: Digest, blob: &Descriptor) -> Result<u64> {
         let meter = self.meter.clone();
-        let content = self.repository.layer(blob, move |bytes| meter.advance(bytes as u64)).await?;
-        let audience = &self.request.audience;
+        let pieces = self.repository.layer(blob).await?;
+        let pieces = pieces.inspect_ok(move |piece| meter.advance(piece.len() as u64));
+        let content = SyncIoBridge::new(StreamReader::new(pieces).take(blob.size));
+        let audience = self.request.audience();
         self.puller.cache.add_layer(digest, content, audience, self.room(), &self.scratch).await
     }
 

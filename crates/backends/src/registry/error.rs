@@ -1,0 +1,101 @@
+//! Why a registry did not give or take an image.
+
+use reqwest::StatusCode;
+use serde::Deserialize;
+use tokio::task::JoinError;
+
+use super::{MAX_DOCUMENT_BYTES, architecture, reach::Inside};
+use crate::http;
+
+pub(super) type Result<T, E = RegistryError> = std::result::Result<T, E>;
+
+/// No message quotes the body of a reply, because a caller can name any server as a registry.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RegistryError {
+    #[error("the name is not of the form `registry/repository:tag` in lower case ({0})")]
+    Name(#[from] oci_spec::distribution::ParseError),
+    #[error(transparent)]
+    Inside(#[from] Inside),
+    #[error("the registry cannot be reached: {0}")]
+    Unreachable(String),
+    #[error("the download broke off: {0}")]
+    BrokeOff(String),
+    #[error("the registry is busy or failing (HTTP {0})")]
+    Busy(u16),
+    #[error("the registry has no such image")]
+    NotFound,
+    #[error(
+        "the registry denied access: the credentials are missing or wrong, or there is no such image"
+    )]
+    Denied,
+    #[error("the registry refused the request: {0:?}")]
+    Refused(Code),
+    #[error("the registry answered with HTTP {0}")]
+    Status(u16),
+    #[error("the server's answer is not that of an image registry")]
+    NoRegistry,
+    #[error("its manifest, configuration or token is larger than {} MiB", MAX_DOCUMENT_BYTES >> 20)]
+    TooLarge,
+    #[error("its manifest is in neither the OCI format nor Docker's second")]
+    OtherFormat,
+    #[error("it has no build for linux/{}", architecture())]
+    OtherPlatform,
+    #[error("it has a digest that is not SHA-256")]
+    OtherDigest,
+    #[error("the content of {0} does not match that digest")]
+    Corrupt(String),
+    #[error(transparent)]
+    Crashed(#[from] JoinError),
+}
+
+/// The distribution specification's codes that say more than their HTTP status does.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub(crate) enum Code {
+    BlobUnknown,
+    BlobUploadInvalid,
+    BlobUploadUnknown,
+    DigestInvalid,
+    ManifestBlobUnknown,
+    ManifestInvalid,
+    NameInvalid,
+    SizeInvalid,
+    TagInvalid,
+    Unsupported,
+}
+
+#[derive(Deserialize)]
+struct Envelope {
+    errors: Vec<Complaint>,
+}
+
+#[derive(Deserialize)]
+struct Complaint {
+    code: Code,
+}
+
+impl RegistryError {
+    pub(super) fn refusal(status: StatusCode, body: &[u8]) -> Self {
+        let envelope = serde_json::from_slice::<Envelope>(body).ok();
+        match (status.as_u16(), envelope.and_then(|it| it.errors.into_iter().next())) {
+            (401 | 403, _) => Self::Denied,
+            (status @ (408 | 429 | 500..), _) => Self::Busy(status),
+            (_, Some(complaint)) => Self::Refused(complaint.code),
+            (404, None) => Self::NotFound,
+            (status, None) => Self::Status(status),
+        }
+    }
+
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self, Self::Busy(_) | Self::BrokeOff(_))
+    }
+}
+
+impl From<reqwest::Error> for RegistryError {
+    fn from(error: reqwest::Error) -> Self {
+        if http::causes(&error).any(|cause| cause.is::<Inside>()) {
+            return Inside.into();
+        }
+        Self::Unreachable(http::root_cause(&error.without_url()))
+    }
+}

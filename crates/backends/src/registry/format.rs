@@ -1,0 +1,158 @@
+//! The documents that describe an image, as far as the gateway reads them.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    io::{self, Write},
+    str::FromStr,
+};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use super::error::{RegistryError, Result};
+
+pub(crate) mod media_type {
+    pub(crate) const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+    pub(crate) const GZIP_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
+    pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+    pub(crate) const READABLE: &str = "application/vnd.oci.image.manifest.v1+json, \
+        application/vnd.oci.image.index.v1+json, \
+        application/vnd.docker.distribution.manifest.v2+json, \
+        application/vnd.docker.distribution.manifest.list.v2+json, */*";
+}
+
+/// This machine's, and so the embedded agent's, as images and Kubernetes spell it.
+pub(crate) fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+/// An image's, with `config` and `layers`, or an index, whose `manifests` are builds of one image.
+#[derive(Deserialize)]
+pub(crate) struct Manifest {
+    pub config: Option<Descriptor>,
+    #[serde(default)]
+    pub layers: Vec<Descriptor>,
+    #[serde(default)]
+    pub manifests: Vec<Descriptor>,
+}
+
+impl Manifest {
+    pub(super) fn parse(json: &[u8]) -> Result<Self> {
+        serde_json::from_slice(json).map_err(|_| RegistryError::NoRegistry)
+    }
+
+    pub(crate) fn is_index(&self) -> bool {
+        !self.manifests.is_empty()
+    }
+
+    pub(crate) fn build_for_this_machine(&self) -> Option<&Descriptor> {
+        self.manifests.iter().find(|it| it.platform.as_ref().is_some_and(Platform::is_this_machine))
+    }
+}
+
+/// Its `urls` are left unread, since they could send the gateway anywhere.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Descriptor {
+    #[serde(default)]
+    pub media_type: String,
+    pub digest: String,
+    pub size: u64,
+    #[serde(skip_serializing)]
+    pub platform: Option<Platform>,
+    #[serde(skip_serializing)]
+    pub annotations: Option<BTreeMap<String, String>>,
+}
+
+/// What is left unsaid is taken to fit.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Platform {
+    os: String,
+    architecture: String,
+}
+
+impl Platform {
+    pub(crate) fn is_this_machine(&self) -> bool {
+        ["", "linux"].contains(&&*self.os) && ["", architecture()].contains(&&*self.architecture)
+    }
+}
+
+/// What an image's configuration says about the processes that run in it.
+#[derive(Clone, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Process {
+    pub env: Option<Vec<String>>,
+    pub working_dir: Option<String>,
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Digest([u8; 32]);
+
+impl Digest {
+    pub(crate) fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Self(Sha256::digest(bytes).into())
+    }
+
+    pub(crate) fn hex(&self) -> String {
+        hex::encode(self.0)
+    }
+}
+
+impl FromStr for Digest {
+    type Err = RegistryError;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let bytes = text.strip_prefix("sha256:").and_then(|digits| hex::decode(digits).ok());
+        bytes.and_then(|bytes| bytes.try_into().ok()).map(Self).ok_or(RegistryError::OtherDigest)
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = RegistryError;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sha256:{}", self.hex())
+    }
+}
+
+/// Takes the digest of what is written through it.
+pub(crate) struct Digesting<W> {
+    inner: W,
+    hasher: Sha256,
+}
+
+impl<W> Digesting<W> {
+    pub(crate) fn new(inner: W) -> Self {
+        Self { inner, hasher: Sha256::new() }
+    }
+
+    pub(crate) fn finish(self) -> (W, Digest) {
+        (self.inner, Digest(self.hasher.finalize().into()))
+    }
+}
+
+impl<W: Write> Write for Digesting<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.inner.write(bytes)?;
+        self.hasher.update(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}
