@@ -4,13 +4,19 @@
 //! replica can serve any call. What is kept here is a cache of links, which a broken link refreshes.
 //!
 //! Every public operation takes a [`Caller`], which only [`Control::authenticate`] makes.
+//!
+//! | To follow | Read |
+//! |---|---|
+//! | A start | `request`, `start`, `routing`, `admission` (with `room`, `queue` and `pools`), `boot`, `journey` |
+//! | A command | `commands`, `handle`, `links`, `metering` |
+//! | The rest of a life | `pause`, `snapshots`, `deadline`, `stop` |
+//! | What no caller asks for | `upkeep`, `checks`, `condition`, `outage` |
 
 mod access;
 mod accounts;
 mod admission;
 mod boot;
 mod budgets;
-mod builds;
 mod catalogue;
 mod checks;
 mod commands;
@@ -52,7 +58,6 @@ mod usage;
 use std::{collections::HashMap, sync::Arc};
 
 pub use access::{Caller, create_key};
-pub use builds::{BuildStep, Recipe};
 pub use commands::{Command, SessionCommand};
 pub use deadline::TimeLeft;
 pub use error::Error;
@@ -78,6 +83,7 @@ pub use sandgate_store::{
 };
 pub use settings::Settings;
 pub use site::Site;
+pub use templates::{BuildStep, Recipe};
 pub use tokens::{Grant, Ticket};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use usage::{Failures, Period, Receipt};
@@ -122,7 +128,7 @@ pub struct Control {
     /// One thing is done to a machine at a time, so that a snapshot's brief freeze is not taken for a pause.
     machine_locks: sandgate_backends::Turns<SandboxId>,
     deadline_locks: sandgate_backends::Turns<SandboxId>,
-    failed_outputs: builds::FailedOutputs,
+    failed_outputs: templates::FailedOutputs,
     recorder: Arc<metering::Recorder>,
     /// Work that must finish although its caller hung up.
     tasks: TaskTracker,

@@ -1,11 +1,16 @@
 //! Templates: names that a key gives to images and snapshots, each with a size and a login.
 
+mod builds;
+mod steps;
+
 use std::sync::Arc;
 
 use sandgate_model::{
     Build, ByteSize, Contents, Image, Login, SandboxId, Template, TemplateId, TemplateName,
 };
 
+pub(crate) use self::steps::FailedOutputs;
+pub use self::steps::{BuildStep, Recipe};
 use crate::{Caller, Control, Error, Origin, Result, StartRequest, now};
 
 const MAX_TAGS: usize = 32;
@@ -123,7 +128,7 @@ impl Control {
     }
 
     /// Frees the snapshots of earlier builds that no tag leads to any more.
-    pub(crate) async fn drop_superseded(self: &Arc<Self>, caller: &Caller, newest: &Template) {
+    async fn drop_superseded(self: &Arc<Self>, caller: &Caller, newest: &Template) {
         let dropped = async {
             for build in self.store.templates(caller.key(), &newest.name).await? {
                 let hidden = build.tags.iter().all(|tag| newest.tags.contains(tag));

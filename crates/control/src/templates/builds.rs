@@ -1,51 +1,18 @@
 //! Building a template: its steps run in an ordinary sandbox, which is placed and billed like any other.
 
-use std::{collections::VecDeque, path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
-use sandgate_link::calls::{Ending, Env, Program};
 use sandgate_model::{
     Build, Contents, Keeps, Login, Sandbox, SandboxId, State, Template, TemplateId, TemplateName,
-    check_text,
 };
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{
-    Caller, Command, Control, Error, Handle, Origin, Result, StartRequest, now, upkeep::LEASE,
-};
+use super::steps::{BuildStep, Log, MAX_STEPS, Recipe};
+use crate::{Caller, Control, Error, Origin, Result, StartRequest, now, upkeep::LEASE};
 
 /// For the image's pull, and again for the steps.
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
-const MAX_STEPS: usize = 256;
 const MAX_LOG_LINES: usize = 2 * MAX_STEPS;
-const KEPT_OUTPUTS: usize = 64;
-const KEPT_OUTPUT_BYTES: usize = 2048;
-
-pub struct Recipe {
-    /// Where the build starts from.
-    pub base: StartRequest,
-    /// Runs the steps, unless the base or a step names another.
-    pub user: String,
-    pub steps: Vec<BuildStep>,
-}
-
-pub enum BuildStep {
-    Run {
-        script: String,
-        user: Option<String>,
-    },
-    /// For the later steps alone. `$NAME` in a value is expanded.
-    Env(Vec<(String, String)>),
-    /// These two hold for the later steps, and become the template's login.
-    Folder(String),
-    User(String),
-}
-
-/// The end of what each recent failed step wrote. It is not in the record, since output is never stored.
-#[derive(Default)]
-pub(crate) struct FailedOutputs(Mutex<VecDeque<(TemplateId, String)>>);
-
-type Log = mpsc::UnboundedSender<String>;
 
 impl Control {
     /// Returns once the build has begun.
@@ -85,9 +52,7 @@ impl Control {
                 template.build = Build::Failed("the gateway that was building it went away".into());
             }
             Build::Failed(cause) => {
-                let outputs = self.failed_outputs.0.lock();
-                let output = outputs.iter().find(|(failed, _)| failed == id);
-                cause.extend(output.map(|(_, output)| format!(":\n{output}")));
+                cause.extend(self.failed_outputs.of(id).map(|output| format!(":\n{output}")));
             }
             _ => {}
         }
@@ -216,92 +181,4 @@ impl Control {
             }
         }
     }
-
-    async fn run_steps(
-        &self,
-        handle: &Handle,
-        id: &TemplateId,
-        recipe: Recipe,
-        log: &Log,
-    ) -> Result<Login> {
-        let (mut login, mut env) = (handle.sandbox().terms.login.clone(), Env::new());
-        let count = recipe.steps.len();
-        for (number, step) in (1..).zip(recipe.steps) {
-            log.send(format!("step {number} of {count}")).ok();
-            let account = handle.account(login.user.as_ref().unwrap_or(&recipe.user), true).await?;
-            let folder = login.folder.clone().unwrap_or(account.home);
-            let run = async |argv: &[&str], user: Option<&str>, env: &Env| {
-                let command = Command {
-                    program: Program::Argv(argv.iter().map(|word| word.to_string()).collect()),
-                    cwd: Some(folder.clone()),
-                    env: env.clone(),
-                    user: user.map(String::from).or(account.user.clone()),
-                    stdin: None,
-                    timeout: None,
-                    idempotency_key: None,
-                };
-                let outcome = handle.execute(command).await?;
-                let ending = match outcome.ending {
-                    Ending::Exited(0) => return Ok(outcome.stdout),
-                    Ending::Exited(status) => format!("exited with status {status}"),
-                    Ending::OutOfMemory => "ran out of memory".to_owned(),
-                    _ => "was killed".to_owned(),
-                };
-                self.failed_outputs.keep(id, &[outcome.stdout, outcome.stderr].concat());
-                Err(Error::Invalid(format!("step {number} {ending}")))
-            };
-            match step {
-                BuildStep::Run { script, user } => {
-                    run(&["/bin/bash", "-l", "-c", &script], user.as_deref(), &env).await?;
-                }
-                BuildStep::Env(pairs) => {
-                    for (name, value) in pairs {
-                        let value = run(&["/bin/sh", "-c", &expanding(&value)], None, &env).await?;
-                        env.insert(name, String::from_utf8_lossy(&value).into());
-                    }
-                }
-                BuildStep::Folder(path) => {
-                    let path = Path::new(&folder).join(path).display().to_string();
-                    handle.make_folder(path.clone(), account.user.clone()).await?;
-                    login.folder = Some(path);
-                }
-                BuildStep::User(name) => {
-                    handle.account(&name, true).await?;
-                    login.user = Some(name);
-                }
-            }
-        }
-        Ok(login)
-    }
-}
-
-impl Recipe {
-    fn check(&self) -> Result<()> {
-        if self.steps.len() > MAX_STEPS {
-            return Err(Error::invalid("steps", format_args!("at most {MAX_STEPS}")));
-        }
-        for step in &self.steps {
-            if let BuildStep::Folder(stored) | BuildStep::User(stored) = step {
-                check_text("steps", stored)?;
-            }
-        }
-        self.base.check()
-    }
-}
-
-impl FailedOutputs {
-    fn keep(&self, id: &TemplateId, output: &[u8]) {
-        let end =
-            String::from_utf8_lossy(&output[output.len().saturating_sub(KEPT_OUTPUT_BYTES)..]);
-        let mut outputs = self.0.lock();
-        outputs.push_front((id.clone(), end.trim().to_owned()));
-        outputs.truncate(KEPT_OUTPUTS);
-    }
-}
-
-/// A script that prints `value` with its variables expanded, and runs nothing that is in it.
-fn expanding(value: &str) -> String {
-    let quoted =
-        value.replace('\\', r"\\").replace('"', "\\\"").replace('`', r"\`").replace("$(", r"\$(");
-    format!("printf %s \"{quoted}\"")
 }
