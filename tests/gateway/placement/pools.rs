@@ -1,4 +1,4 @@
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fs};
 
 use futures::future::join_all;
 use reqwest::Method;
@@ -143,15 +143,13 @@ async fn a_pool_follows_its_configuration() {
 }
 
 #[tokio::test]
-async fn a_pooled_machine_that_is_gone_is_replaced_within_the_start() {
+async fn a_pooled_machine_that_does_not_answer_is_replaced_within_the_start() {
     let mut gateway = warm(1, "").await;
-    // Lost behind the gateway's back, as when a node goes away: the row names a machine that is not there.
+    // Cut off behind the gateway's back, as when a node goes away: the backend still says that it runs.
     gateway.kill();
-    let machine = "SELECT machine FROM sandboxes";
-    let mut database = gateway.database().await;
-    let machine: String = sqlx::query_scalar(machine).fetch_one(&mut database).await.unwrap();
-    let lose = "UPDATE sandboxes SET machine = 'gone', record = REPLACE(record, $1, 'gone')";
-    sqlx::query(lose).bind(machine).execute(&mut database).await.unwrap();
+    let only_entry = |folder| fs::read_dir(folder).unwrap().next().unwrap().unwrap().path();
+    let machine = only_entry(only_entry(gateway.data_dir().join("local/sandboxes")));
+    fs::remove_file(machine.join("agent.sock")).unwrap();
     gateway.restart();
 
     let sandbox = gateway.sandbox_with(asking(json!({"env": {"A": "1"}}))).await;
