@@ -10,6 +10,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::{
     failure,
@@ -129,4 +130,22 @@ async fn a_key_whose_pulls_hang_holds_up_no_other_key() {
 
     let image = registry.push("task:1", named("task"));
     assert_eq!(name_in(&other, json!({"image": image})).await, "task");
+}
+
+#[tokio::test]
+async fn a_proxy_on_a_private_address_leads_to_the_internet_and_is_no_registry() {
+    let proxy = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = format!("localhost:{}", proxy.local_addr().unwrap().port());
+    let builder = Gateway::builder().env("HTTPS_PROXY", &format!("http://{address}"));
+    let gateway = builder.start().await;
+    let tenant = gateway.with_key(&gateway.key(&["tenant"]).await);
+    let cause = failure(&tenant, json!({"image": format!("{address}/task:1")})).await;
+    assert!(cause.contains("`private_registries`"), "{cause}");
+
+    let first_line = async {
+        let mut lines = BufReader::new(proxy.accept().await.unwrap().0).lines();
+        lines.next_line().await.unwrap().unwrap()
+    };
+    let start = failure(&tenant, json!({"image": "public.invalid/task:1"}));
+    assert_eq!(tokio::join!(first_line, start).0, "CONNECT public.invalid:443 HTTP/1.1");
 }
