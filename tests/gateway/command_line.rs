@@ -1,8 +1,11 @@
 //! The commands that call a gateway.
 
-use std::process::Output;
+use std::{
+    io::{BufRead, BufReader},
+    process::{Output, Stdio},
+};
 
-use crate::harness::{Gateway, Value};
+use crate::harness::{Gateway, Value, eventually};
 
 fn run(gateway: &Gateway, arguments: &[&str]) -> Output {
     gateway.cli(arguments).env("SANDGATE_URL", format!("{}/", gateway.url)).output().unwrap()
@@ -90,4 +93,43 @@ async fn a_new_limit_leaves_a_budget_on_its_experiment() {
         "{budget}"
     );
     assert!(!printed(&gateway, &["budgets", "delete", "sweep"]).contains("sweep"));
+}
+
+#[tokio::test]
+async fn a_pool_may_name_the_default_backend() {
+    let gateway = Gateway::start().await;
+    let file = gateway.folder().join("pool.toml");
+    std::fs::write(&file, "[[pools]]\nbackend = 'local'\nimage = 'host'\nsize = 1").unwrap();
+    let output =
+        run(&gateway, &["doctor", "--config", file.to_str().unwrap(), "--database-url=none"]);
+    assert!(output.stdout.starts_with(b"ok    configuration"), "{output:?}");
+}
+
+#[tokio::test]
+async fn a_slow_start_says_what_it_waits_for() {
+    let one_place = "[backends.only]\nkind = 'local'\nmax_sandboxes = 1";
+    let gateway = Gateway::builder().backends(one_place).start().await;
+    let first = printed(&gateway, &["start", "host"]);
+    let mut start = gateway.cli(&["start", "host", "--url", &gateway.url]);
+    let mut second = start.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut said = BufReader::new(second.stderr.take().unwrap()).lines();
+    let news = said.next().unwrap().unwrap();
+    assert!(news.starts_with("queued, since"), "{news}");
+    eventually("the log says so too", async || gateway.log().contains(&news)).await;
+    printed(&gateway, &["stop", &first]);
+    assert!(second.wait().unwrap().success());
+}
+
+#[tokio::test]
+async fn a_gateway_on_loopback_is_reached_without_certificates_and_past_a_proxy() {
+    let gateway = Gateway::start().await;
+    let mut ls = gateway.cli(&["ls", "--url", &gateway.url]);
+    ls.env("SSL_CERT_FILE", "/dev/null").env("SSL_CERT_DIR", gateway.folder().join("absent"));
+    let output = ls
+        .env("HTTP_PROXY", "http://127.0.0.1:1")
+        .env_remove("NO_PROXY")
+        .env_remove("no_proxy")
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
 }

@@ -25,11 +25,13 @@ async fn a_bad_start_names_its_field_and_leaves_no_row() {
         let detail = gateway.post("/v1/sandboxes", body).await.problem(422, "invalid_request");
         assert!(detail.contains(field), "{field}: {detail}");
     }
-    for body in ["{", "{} x", &"[".repeat(100_000)] {
+    for body in ["{", "{} x", &r#"{"env":"#.repeat(100_000)] {
         let reply =
             Reply::to(gateway.request(Method::POST, "/v1/sandboxes").body(body.to_owned())).await;
         assert!([400, 422].contains(&reply.status), "{reply:?}");
     }
+    let listed = gateway.post("/v1/sandbox-groups", json!([1, {"image": "host"}])).await;
+    assert!(listed.problem(422, "invalid_request").contains("not a list"));
     assert_eq!(gateway.count("SELECT COUNT(*) FROM sandboxes").await, 0);
 }
 
@@ -92,6 +94,11 @@ async fn a_bad_configuration_or_database_stops_the_start_with_its_cause() {
         ("[backends.a]\nkind = 'docker'", "docker"),
         ("[backends.a]\nkind = 'local'\nprice = { vcpu_hour = -1, gib_hour = 0 }", "dollars"),
         ("[routing]\norder = ['absent']", "absent"),
+        ("[sandboxes]\nmemory = 8", "with a unit"),
+        ("[sandboxes]\nmax_output = 16", "max_output"),
+        ("[sandboxes]\nmax_lifetime_s = 0", "max_lifetime_s"),
+        ("[limits]\nmax_upload = 64", "max_upload"),
+        ("[limits]\nheader_timeout_s = 0", "header_timeout_s"),
     ] {
         std::fs::write(&file, config).unwrap();
         let complaint = complaint(&["--config", file.to_str().unwrap()]);

@@ -142,6 +142,10 @@ async fn large_bodies_take_turns_in_a_keys_share_of_the_memory() {
     };
     let too_large = last_words(begin(&gateway, &partly(600_000)).await).await;
     assert!(too_large.contains("half of max_body_memory"), "{too_large}");
+    sandbox.sh("truncate -s 600000 /tmp/large").await;
+    let read = json!({"sandbox_id": sandbox.id, "path": "/tmp/large"});
+    let read = sandbox.client.post("/apis/envs/sandbox/v1/read_file", read).await;
+    assert!(read.text().contains("half of max_body_memory"), "{read:?}");
 
     let stalled = begin(&gateway, &partly(500_000)).await;
     eventually("its share is full", async || exec(&sandbox, 70).await.status == 429).await;

@@ -75,19 +75,24 @@ impl FromRequestParts<App> for Target {
 
 fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = String> {
     let values = KEY_HEADERS.into_iter().flat_map(|name| headers.get_all(name));
-    values.filter_map(|value| key_in(value.to_str().ok()?))
+    values.filter_map(|value| value.to_str().ok()).map(key_in)
 }
 
-pub(crate) fn key_in(value: &str) -> Option<String> {
+pub(crate) fn key_in(value: &str) -> String {
     match value.split_once(' ') {
+        Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => key.to_owned(),
         // A password in the base URL, for clients that can send no header.
-        Some((scheme, login)) if scheme.eq_ignore_ascii_case("basic") => {
-            let login = String::from_utf8(BASE64_STANDARD.decode(login.trim()).ok()?).ok()?;
-            Some(login.split_once(':')?.1.to_owned())
-        }
-        Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => Some(key.to_owned()),
-        _ => Some(value.to_owned()),
+        _ => basic_login(value).map_or_else(|| value.to_owned(), |(_, password)| password),
     }
+}
+
+/// The user and the password in an `Authorization: Basic` value.
+pub(crate) fn basic_login(value: &str) -> Option<(String, String)> {
+    let (_, login) =
+        value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
+    let login = String::from_utf8(BASE64_STANDARD.decode(login.trim()).ok()?).ok()?;
+    let (user, password) = login.split_once(':').unwrap_or((&login, ""));
+    Some((user.to_owned(), password.to_owned()))
 }
 
 /// Without keys, only this stands between a page in the user's browser and a shell: a page can send a

@@ -42,6 +42,10 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
 
 pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    // serde would fill a struct from a list, by the order of its fields.
+    if bytes.trim_ascii_start().starts_with(b"[") {
+        return Err(ApiError::invalid("body", "expected an object, not a list"));
+    }
     let mut json =
         serde_json::Deserializer::from_slice(if bytes.is_empty() { b"{}" } else { bytes });
     let broken = |cause| {
@@ -76,7 +80,7 @@ async fn whole(request: Request, limit: ByteSize) -> Result<Bytes> {
     Ok(bytes.into())
 }
 
-fn chunks(request: Request) -> sandgate_link::Payload {
+pub(crate) fn chunks(request: Request) -> sandgate_link::Payload {
     request.into_body().into_data_stream().map_err(io::Error::other).boxed()
 }
 

@@ -12,6 +12,7 @@ mod extract;
 mod form;
 mod limits;
 mod openapi;
+mod paging;
 mod probes;
 mod proxy;
 mod rock;
@@ -57,10 +58,12 @@ pub fn spec() -> utoipa::openapi::OpenApi {
 }
 
 fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::with_openapi(openapi::preamble())
+    let mut routes = OpenApiRouter::with_openapi(openapi::preamble())
         .merge(v1::routes())
         .merge(rock::routes())
         .merge(e2b::routes())
         .merge(probes::routes())
-        .merge(dashboard::routes())
+        .merge(dashboard::routes());
+    openapi::mark_optional_bodies(routes.get_openapi_mut());
+    routes
 }

@@ -14,6 +14,7 @@ use axum::{
     http::{Extensions, StatusCode, request::Parts},
 };
 use parking_lot::Mutex;
+use sandgate_control::Error;
 use sandgate_model::{ByteSize, Seconds};
 use serde::Deserialize;
 use tokio::{
@@ -25,6 +26,7 @@ use crate::error::{ApiError, Result};
 
 /// A body up to this size is not counted, so a poll never waits behind large ones.
 pub(crate) const SMALL_BODY: u64 = 64 << 10;
+const MIN_SIZE: ByteSize = ByteSize::mib(1);
 
 /// The `[limits]` table of the configuration. Each limit holds for one replica.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -42,6 +44,30 @@ pub struct Limits {
     pub(crate) header_timeout_s: Seconds,
     /// For a client that sends none of its body, or takes none of its reply.
     pub(crate) stall_timeout_s: Seconds,
+}
+
+impl Limits {
+    /// Refuses values that would turn away ordinary calls, such as a size without its unit.
+    pub fn check(&self) -> sandgate_control::Result<()> {
+        for (key, size) in
+            [("max_body_memory", self.max_body_memory), ("max_upload", self.max_upload)]
+        {
+            if size < MIN_SIZE {
+                return Err(Error::invalid(
+                    key,
+                    format_args!("expected at least {MIN_SIZE}, with a unit"),
+                ));
+            }
+        }
+        for (key, time) in
+            [("header_timeout_s", self.header_timeout_s), ("stall_timeout_s", self.stall_timeout_s)]
+        {
+            if time.0.is_zero() {
+                return Err(Error::invalid(key, "must be above zero"));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Default for Limits {
@@ -165,6 +191,12 @@ impl Pass {
         let capacity = &self.0.capacity;
         let declared = Some(self.0.declared_length).filter(|length| *length > 0);
         let needed = declared.map_or(most.min(capacity.bytes_per_key()), |length| length.min(most));
+        self.hold_exactly(needed).await
+    }
+
+    /// Reserves memory for a body, of the request or of its reply, whose length is known.
+    pub(crate) async fn hold_exactly(&self, needed: u64) -> Result<()> {
+        let capacity = &self.0.capacity;
         if needed <= SMALL_BODY || self.0.bytes.lock().is_some() {
             return Ok(());
         }

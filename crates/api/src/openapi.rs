@@ -2,7 +2,10 @@
 
 use utoipa::{
     OpenApi,
-    openapi::security::{HttpAuthScheme, HttpBuilder, SecurityScheme},
+    openapi::{
+        Ref, RefOr, Required, Schema,
+        security::{HttpAuthScheme, HttpBuilder, SecurityScheme},
+    },
 };
 
 #[derive(OpenApi)]
@@ -26,4 +29,24 @@ pub(crate) fn preamble() -> utoipa::openapi::OpenApi {
         .get_or_insert_default()
         .add_security_scheme("key", SecurityScheme::Http(key.build()));
     spec
+}
+
+/// An empty body is read as `{}`, so one with no required field may be left out.
+pub(crate) fn mark_optional_bodies(spec: &mut utoipa::openapi::OpenApi) {
+    let schemas = spec.components.iter().flat_map(|components| &components.schemas);
+    let optional = Vec::from_iter(schemas.filter_map(|(name, schema)| match schema {
+        RefOr::T(Schema::Object(object)) if object.required.is_empty() => {
+            Some(Ref::from_schema_name(name))
+        }
+        _ => None,
+    }));
+    let operations = spec.paths.paths.values_mut().flat_map(|path| [&mut path.post, &mut path.put]);
+    for operation in operations.flatten() {
+        if let Some(RefOr::T(body)) = &mut operation.request_body
+            && let Some(RefOr::T(json)) = body.content.get("application/json")
+            && matches!(&json.schema, Some(RefOr::Ref(named)) if optional.contains(named))
+        {
+            body.required = Some(Required::False);
+        }
+    }
 }

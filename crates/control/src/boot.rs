@@ -3,11 +3,12 @@
 //! Its replica holds a lease on the row: if this gateway dies, another finds the lease lapsed.
 
 use std::{
+    convert::Infallible,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use sandgate_model::{EndReason, MachineState, Sandbox, State};
+use sandgate_model::{EndReason, MachineState, Sandbox, SandboxId, State};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -22,6 +23,8 @@ use crate::{
     site::machine_of,
     upkeep::LEASE,
 };
+
+const LOG_PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 /// A start in progress on this replica.
 pub(crate) struct Pending {
@@ -86,10 +89,12 @@ impl Control {
         pending: &Pending,
     ) -> Result<()> {
         let Pending { progress, cancel, running, .. } = pending;
+        let id = journey.sandbox.id.clone();
         let linked = tokio::select! {
             linked = journey.travel() => linked,
             () = cancel.cancelled() => Err(Failure::new("it was stopped")),
             () = tokio::time::sleep(limit) => Err(timed_out(limit, &progress.borrow())),
+            never = log_progress(&id, progress) => match never {},
         };
         let Journey { sandbox, mut timer, .. } = journey;
         let site = self.site_of(&sandbox)?;
@@ -166,6 +171,19 @@ impl Control {
             _ => reason,
         };
         self.end(sandbox, reason, Some(cause), now()).await.map(drop)
+    }
+}
+
+/// Few SDKs show why a start takes long, so whoever watches the gateway is told.
+async fn log_progress(id: &SandboxId, progress: &watch::Receiver<String>) -> Infallible {
+    let mut logged = String::new();
+    loop {
+        tokio::time::sleep(LOG_PROGRESS_EVERY).await;
+        let news = progress.borrow().clone();
+        if news != logged && !news.is_empty() {
+            tracing::info!(sandbox = %id, progress = news, "still starting");
+            logged = news;
+        }
     }
 }
 

@@ -78,10 +78,7 @@ impl Control {
     pub fn check_pause_keeps(&self, sandbox: &Sandbox, least: Keeps) -> Result<()> {
         let site = self.site(&sandbox.placement.backend)?;
         let enough = site.capabilities.pause >= Some(least);
-        enough.then_some(()).ok_or_else(|| match least {
-            Keeps::Processes => site.unsupported("pause a sandbox with its processes"),
-            _ => site.unsupported("pause a sandbox with all of its files"),
-        })
+        enough.then_some(()).ok_or_else(|| site.unsupported(pause_keeping(least)))
     }
 
     pub(crate) async fn wake_for_call(
@@ -160,5 +157,12 @@ impl Control {
     fn allow(&self, sandbox: &mut Sandbox, ran: Duration, left: Duration) {
         sandbox.terms.run_for = Some(ran + left);
         sandbox.spec.idle_timeout = left.min(self.settings.max_idle_timeout_s.0);
+    }
+}
+
+pub(crate) fn pause_keeping(least: Keeps) -> &'static str {
+    match least {
+        Keeps::Processes => "pause a sandbox with its processes",
+        Keeps::Files | Keeps::Workspace => "pause a sandbox with all of its files",
     }
 }

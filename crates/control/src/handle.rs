@@ -1,6 +1,6 @@
 //! Calls to a running sandbox's agent. No database is on this path while the link holds.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -8,7 +8,7 @@ use sandgate_link::{
     LinkError, Payload,
     calls::{Activity, Call, Measure, Once, Statistics, Status},
 };
-use sandgate_model::{Sandbox, SandboxId};
+use sandgate_model::{Sandbox, SandboxId, State};
 use tokio::time::Instant;
 
 use crate::{
@@ -47,6 +47,23 @@ pub enum Upload {
 }
 
 impl Control {
+    /// As [`Control::settled`], but it runs only if its agent has just answered. This counts as use.
+    pub async fn confirmed(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &SandboxId,
+        patience: Duration,
+    ) -> Result<Sandbox> {
+        let sandbox = self.settled(caller, id, Some(patience)).await?;
+        if sandbox.state != State::Running {
+            return Ok(sandbox);
+        }
+        match async { self.handle(caller, id).await?.touch().await }.await {
+            Err(Error::WrongState { .. }) => self.get(caller, id).await,
+            touch => touch.and(Ok(sandbox)),
+        }
+    }
+
     /// Waits for a sandbox that is starting.
     pub async fn handle(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Handle> {
         let live = match self.links.get(id) {

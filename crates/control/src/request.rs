@@ -43,6 +43,9 @@ pub struct StartRequest {
     /// Keeps the files this long after a stop, where the backend can, so that it can be restarted.
     pub keep_stopped_for: Option<Duration>,
     pub terms: Terms,
+    /// A pause at its deadline must keep its processes, and not only its files.
+    #[serde(skip)]
+    pub pause_keeps_processes: bool,
     pub env: Env,
     pub tags: Tags,
 }

@@ -6,7 +6,10 @@ use sandgate_backends::{Launch, Source};
 use sandgate_model::{Keeps, Placement, Rate, Resources, Verdict, glob};
 use serde::Deserialize;
 
-use crate::{Control, Error, Result, Site, StartRequest, images::in_full, pools::Shelf};
+use crate::{
+    Control, Error, Result, Site, StartRequest, deadline::pause_keeping, images::in_full,
+    pools::Shelf,
+};
 
 /// A backend that takes longer to say whether it has an image keeps its rank.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -111,11 +114,12 @@ impl Control {
         };
         let mut candidates = Vec::new();
         for site in self.allowed(request, pinned, image, launch, placement)? {
-            if request.terms.pause_at_deadline && site.capabilities.pause < Some(Keeps::Files) {
+            let least = if request.pause_keeps_processes { Keeps::Processes } else { Keeps::Files };
+            if request.terms.pause_at_deadline && site.capabilities.pause < Some(least) {
                 placement.note(
                     &site.name,
                     Verdict::Unable,
-                    "it cannot pause a sandbox with all of its files",
+                    format_args!("it cannot {}", pause_keeping(least)),
                 );
                 continue;
             }

@@ -4,6 +4,9 @@ use sandgate_link::calls::Env;
 use sandgate_model::{ByteSize, Seconds};
 use serde::Deserialize;
 
+use crate::{Error, Result, StartRequest, request::check_env};
+
+const MIN_OUTPUT: ByteSize = ByteSize(4 << 10);
 const HOUR: u64 = 3600;
 const DAY: u64 = 24 * HOUR;
 
@@ -35,6 +38,31 @@ pub struct Settings {
     pub grace_s: Seconds,
     /// How long the row of a single call is kept. Percentiles and cost stay for good.
     pub operation_retention_s: Seconds,
+}
+
+impl Settings {
+    /// Refuses values that would fail every start or cut every command's output, such as a size without its unit.
+    pub fn check(&self) -> Result<()> {
+        StartRequest::default().spec(None, self)?;
+        check_env(&self.env)?;
+        for (key, time) in [
+            ("idle_timeout_s", self.idle_timeout_s),
+            ("startup_timeout_s", self.startup_timeout_s),
+            ("max_idle_timeout_s", self.max_idle_timeout_s),
+            ("max_lifetime_s", self.max_lifetime_s),
+        ] {
+            if time.0.is_zero() {
+                return Err(Error::invalid(key, "must be above zero"));
+            }
+        }
+        if self.max_output < MIN_OUTPUT {
+            return Err(Error::invalid(
+                "max_output",
+                format_args!("expected at least {MIN_OUTPUT}, with a unit"),
+            ));
+        }
+        Ok(())
+    }
 }
 
 impl Default for Settings {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use sandgate_model::{Sandbox, SandboxId, Snapshot, SnapshotId, State};
+use sandgate_model::{Keeps, Sandbox, SandboxId, Snapshot, SnapshotId, State};
 
 use crate::{
     Caller, Control, Error, Origin, Result, StartRequest, now, site::machine_of,
@@ -56,6 +56,12 @@ impl Control {
             timer.finish(taken.await)
         })
         .await
+    }
+
+    pub fn check_snapshot_keeps_processes(&self, sandbox: &Sandbox) -> Result<()> {
+        let site = self.site(&sandbox.placement.backend)?;
+        let enough = site.capabilities.snapshot >= Some(Keeps::Processes);
+        enough.then_some(()).ok_or_else(|| site.unsupported("save processes in a snapshot"))
     }
 
     pub async fn snapshots(&self, caller: &Caller) -> Result<Vec<Snapshot>> {

@@ -36,6 +36,20 @@ impl Control {
         .await
     }
 
+    /// Stops it and keeps no files for a restart.
+    pub async fn remove(self: &Arc<Self>, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
+        let (caller, id) = (caller.clone(), id.clone());
+        self.detached(|control| async move {
+            let stopped = control.stop(&caller, &id).await?;
+            if stopped.kept_until().is_some() {
+                control.discard(&caller, &id).await
+            } else {
+                Ok(stopped)
+            }
+        })
+        .await
+    }
+
     /// Stops every sandbox that matches, and returns those that it stopped.
     pub async fn stop_all(
         self: &Arc<Self>,

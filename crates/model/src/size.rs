@@ -39,6 +39,9 @@ impl FromStr for ByteSize {
         let unit = &text[number.len()..];
         let unit = unit.strip_suffix('b').unwrap_or(unit);
         let unit = unit.strip_suffix('i').filter(|prefix| !prefix.is_empty()).unwrap_or(unit);
+        if number.starts_with('-') {
+            return Err(InvalidSize);
+        }
         let power = UNITS.iter().position(|known| *known == unit).ok_or(InvalidSize)?;
         let number: Decimal = number.trim_end().parse().map_err(|_| InvalidSize)?;
         let bytes = number
@@ -58,19 +61,27 @@ impl fmt::Display for ByteSize {
     }
 }
 
+/// Such as `512Mi` or `8G`, or a number of bytes. Units are binary however they are spelled.
+#[derive(Deserialize, utoipa::ToSchema)]
+#[serde(untagged, expecting = "expected a size such as `512Mi` or `8G`, or a number of bytes")]
+enum Written {
+    Text(String),
+    Bytes(u64),
+}
+
+impl utoipa::PartialSchema for ByteSize {
+    fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
+        Written::schema()
+    }
+}
+
+impl utoipa::ToSchema for ByteSize {}
+
 impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(
-            untagged,
-            expecting = "expected a size such as `512Mi` or `8G`, or a number of bytes"
-        )]
-        enum Written {
-            Bytes(u64),
-            Text(String),
-        }
         match Written::deserialize(deserializer)? {
-            Written::Bytes(bytes) => Ok(Self(bytes)),
+            Written::Bytes(bytes) if i64::try_from(bytes).is_ok() => Ok(Self(bytes)),
+            Written::Bytes(_) => Err(de::Error::custom(InvalidSize)),
             Written::Text(text) => text.parse().map_err(de::Error::custom),
         }
     }
@@ -87,9 +98,10 @@ mod tests {
         for text in ["8g", "8G", "8Gi", "8GB", " 8 GiB ", "8.00g", "8192m", "8589934592"] {
             assert_eq!(text.parse::<ByteSize>().unwrap(), ByteSize::gib(8), "{text}");
         }
-        for text in ["lots", "", "g", "-1g", "8x", "8i", "1,5g", "99999999999999t"] {
+        for text in ["lots", "", "g", "-1g", "-0.5", "8x", "8i", "1,5g", "99999999999999t"] {
             assert!(text.parse::<ByteSize>().is_err(), "{text}");
         }
+        assert!(serde_json::from_str::<ByteSize>(&u64::MAX.to_string()).is_err());
     }
 
     proptest! {

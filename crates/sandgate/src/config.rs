@@ -57,23 +57,32 @@ impl Options {
                     .with_context(context)?
             }
         };
-        let routed = config.routing.backends().map(|name| ("[routing]", name));
-        let mut named = routed.chain(config.pools.iter().map(|pool| ("[[pools]]", &pool.backend)));
-        if let Some((table, unknown)) = named.find(|(_, name)| !config.backends.contains_key(*name))
-        {
-            bail!("{table} names `{unknown}`, but there is no [backends.{unknown}]");
-        }
-        drop(named);
+        let or_default = |backends: &mut BTreeMap<_, _>| {
+            if backends.is_empty() {
+                let kind = self.backend.unwrap_or(Kind::Local);
+                backends.insert(kind.name().to_owned(), BackendConfig::default_for(kind)?);
+            }
+            anyhow::Ok(())
+        };
+        or_default(&mut config.backends)?;
+        config.check()?;
         config.backends.retain(|_, backend| self.backend.is_none_or(|kind| kind == backend.kind()));
-        if config.backends.is_empty() {
-            let kind = self.backend.unwrap_or(Kind::Local);
-            config.backends.insert(kind.name().to_owned(), BackendConfig::default_for(kind)?);
-        }
+        or_default(&mut config.backends)?;
         Ok(config)
     }
 }
 
 impl Config {
+    fn check(&self) -> Result<()> {
+        let routed = self.routing.backends().map(|name| ("[routing]", name));
+        let mut named = routed.chain(self.pools.iter().map(|pool| ("[[pools]]", &pool.backend)));
+        if let Some((table, unknown)) = named.find(|(_, name)| !self.backends.contains_key(*name)) {
+            bail!("{table} names `{unknown}`, but there is no [backends.{unknown}]");
+        }
+        self.sandboxes.check().context("[sandboxes]")?;
+        self.limits.check().context("[limits]")
+    }
+
     /// For each backend, a configuration with that backend alone, and no routing, pools or limits on keys.
     pub(crate) fn split_by_backend(self) -> impl Iterator<Item = (String, Self)> {
         let Self { backends, images, sandboxes, .. } = self;

@@ -118,7 +118,7 @@ async fn prepare(
 }
 
 fn listed(text: &str) -> BTreeSet<&str> {
-    let lines = text.trim_start_matches('\u{feff}').lines();
+    let lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']);
     lines
         .filter_map(|line| line.split('#').next())
         .map(str::trim)
@@ -130,7 +130,7 @@ fn listed(text: &str) -> BTreeSet<&str> {
 mod tests {
     #[test]
     fn a_list_may_come_from_any_editor() {
-        let images = super::listed("\u{feff}a:1\r\n\r\n# tasks\r\n  b:2  # big\r\na:1");
+        let images = super::listed("\u{feff}a:1\r\n\r\n# tasks\r  b:2  # big\r\na:1");
         assert_eq!(Vec::from_iter(images), ["a:1", "b:2"]);
     }
 }

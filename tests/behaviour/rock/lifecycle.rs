@@ -128,29 +128,29 @@ async fn statistics_are_shares_of_what_the_sandbox_was_given() {
 async fn a_key_reaches_only_its_own_sandboxes_and_catalogue() {
     let gateway = Gateway::start().await;
     let mut clients = Vec::new();
-    for arguments in [&["ann"][..], &["bob"], &["root", "--admin"]] {
+    for arguments in [&["red"][..], &["blue"], &["root", "--admin"]] {
         clients.push(gateway.with_key(&gateway.key(arguments).await));
     }
-    let [ann, bob, admin] = &clients[..] else { unreachable!() };
-    let sandbox = Rock::start(ann).await;
+    let [red, blue, admin] = &clients[..] else { unreachable!() };
+    let sandbox = Rock::start(red).await;
 
     let keyless = Rock(gateway.attach(&json!(sandbox.0.id))).run("true").await;
     keyless.failure("unauthenticated");
     assert_eq!(keyless.status, 401);
-    let as_bob = Rock(bob.attach(&json!(sandbox.0.id)));
-    as_bob.run("true").await.failure("not_found");
-    as_bob.call("stop", json!({})).await.result();
-    assert_eq!(bob.get(&format!("{ROCK}/sandboxes")).await.result()["total"], 0);
+    let as_blue = Rock(blue.attach(&json!(sandbox.0.id)));
+    as_blue.run("true").await.failure("not_found");
+    as_blue.call("stop", json!({})).await.result();
+    assert_eq!(blue.get(&format!("{ROCK}/sandboxes")).await.result()["total"], 0);
     assert_eq!(sandbox.sh("echo alive").await, "alive");
 
     let named = || json!({"env_name": "swe"});
     admin.post("/env/register", json!({"env_name": "swe", "image": "shared"})).await.ok();
-    ann.post("/env/register", json!({"env_name": "swe", "image": "hers"})).await.ok();
-    assert_eq!(ann.post("/env/get", named()).await.ok()["image"], "hers");
-    assert_eq!(bob.post("/env/get", named()).await.ok()["image"], "shared");
-    bob.post("/env/delete", named()).await.problem(403, "admin_only");
-    ann.post("/env/delete", named()).await.ok();
-    assert_eq!(ann.post("/env/get", named()).await.ok()["image"], "shared");
+    red.post("/env/register", json!({"env_name": "swe", "image": "own"})).await.ok();
+    assert_eq!(red.post("/env/get", named()).await.ok()["image"], "own");
+    assert_eq!(blue.post("/env/get", named()).await.ok()["image"], "shared");
+    blue.post("/env/delete", named()).await.problem(403, "admin_only");
+    red.post("/env/delete", named()).await.ok();
+    assert_eq!(red.post("/env/get", named()).await.ok()["image"], "shared");
     gateway.post("/env/list", json!({})).await.problem(401, "unauthenticated");
 }
 

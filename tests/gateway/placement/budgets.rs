@@ -100,33 +100,33 @@ async fn a_restart_through_rock_is_admitted_like_a_start() {
 async fn a_queued_start_is_checked_when_it_arrives_and_again_at_its_turn() {
     let gateway = with(&[local("own", 1, "max_sandboxes = 1")]).start().await;
     let first = gateway.sandbox_with(asking(json!({}))).await;
-    let (_, reply) = enqueue(&gateway, json!({"user": "ann"})).await;
-    gateway.put("/v1/budgets/ann", json!({"limit_usd": 599, "user": "ann"})).await.ok();
-    start(&gateway, json!({"user": "ann"})).await.problem(402, "budget_exceeded");
+    let (_, reply) = enqueue(&gateway, json!({"user": "red"})).await;
+    gateway.put("/v1/budgets/red", json!({"limit_usd": 599, "user": "red"})).await.ok();
+    start(&gateway, json!({"user": "red"})).await.problem(402, "budget_exceeded");
     first.stop().await;
-    assert!(reply.await.unwrap().problem(402, "budget_exceeded").contains("`ann`"));
+    assert!(reply.await.unwrap().problem(402, "budget_exceeded").contains("`red`"));
 }
 
 #[tokio::test]
 async fn a_budget_binds_what_it_names_and_only_admins_change_it() {
     let gateway = dollar_a_second().start().await;
     let admin = gateway.with_key(&gateway.key(&["admin", "--admin"]).await);
-    let ann = gateway.with_key(&gateway.key(&["ann"]).await);
-    let none = json!({"limit_usd": 0, "key": "ann", "experiment": "big", "period": "day"});
-    ann.put("/v1/budgets/anns", none.clone()).await.problem(403, "admin_only");
-    admin.put("/v1/budgets/anns", none).await.ok();
+    let red = gateway.with_key(&gateway.key(&["red"]).await);
+    let none = json!({"limit_usd": 0, "key": "red", "experiment": "big", "period": "day"});
+    red.put("/v1/budgets/reds", none.clone()).await.problem(403, "admin_only");
+    admin.put("/v1/budgets/reds", none).await.ok();
     set(&admin, 1e6).await;
 
-    let cause = start(&ann, json!({"experiment": "big"})).await.problem(402, "budget_exceeded");
-    assert!(cause.contains("`anns` of $0 a day"), "{cause}");
-    dry_run(&ann, json!({"experiment": "big"})).await.problem(402, "budget_exceeded");
-    start(&ann, json!({"experiment": "small"})).await.ok();
+    let cause = start(&red, json!({"experiment": "big"})).await.problem(402, "budget_exceeded");
+    assert!(cause.contains("`reds` of $0 a day"), "{cause}");
+    dry_run(&red, json!({"experiment": "big"})).await.problem(402, "budget_exceeded");
+    start(&red, json!({"experiment": "small"})).await.ok();
     start(&admin, json!({"experiment": "big"})).await.ok();
 
     assert_eq!(admin.get("/v1/budgets").await.ok()["budgets"].as_array().unwrap().len(), 2);
-    assert_eq!(ann.get("/v1/budgets").await.ok()["budgets"].as_array().unwrap().len(), 1);
-    ann.get("/v1/budgets/team").await.problem(404, "not_found");
-    ann.delete("/v1/budgets/anns").await.problem(403, "admin_only");
+    assert_eq!(red.get("/v1/budgets").await.ok()["budgets"].as_array().unwrap().len(), 1);
+    red.get("/v1/budgets/team").await.problem(404, "not_found");
+    red.delete("/v1/budgets/reds").await.problem(403, "admin_only");
 }
 
 #[tokio::test]

@@ -30,19 +30,19 @@ async fn warm(size: u32, settings: &str) -> Gateway {
 async fn a_taken_sandbox_is_its_owners_alone_and_its_idle_time_is_the_pools() {
     let gateway = warm(1, "").await;
     let admin = gateway.with_key(&gateway.key(&["admin", "--admin"]).await);
-    let ann = gateway.with_key(&gateway.key(&["ann"]).await);
+    let red = gateway.with_key(&gateway.key(&["red"]).await);
     let pooled = admin.attach(&filled(&admin, 1).await[0]["id"]);
     pooled.post("/exec", json!({"command": "true"})).await.problem(409, "conflict");
-    assert!(list(&admin, "").await.is_empty() && list(&ann, WARM).await.is_empty());
+    assert!(list(&admin, "").await.is_empty() && list(&red, WARM).await.is_empty());
 
     let fields =
         json!({"env": {"A": "mine"}, "labels": {"run": "7"}, "experiment": "e", "disk": "50G"});
-    let sandbox = ann.sandbox_with(asking(fields)).await;
+    let sandbox = red.sandbox_with(asking(fields)).await;
     assert_eq!(sandbox.sh("echo $A").await, "mine");
     assert_eq!(sandbox.run_in("main", "echo $A").await.success(), "mine");
-    assert_eq!(list(&ann, "label=run%3D7").await[0]["labels"], json!({"run": "7"}));
+    assert_eq!(list(&red, "label=run%3D7").await[0]["labels"], json!({"run": "7"}));
     let (taken, idle) = (sandbox.stop().await, pooled.status().await);
-    assert_eq!((route(&taken).as_str(), &taken["key"]), ("own pooled", &json!("ann")));
+    assert_eq!((route(&taken).as_str(), &taken["key"]), ("own pooled", &json!("red")));
     assert_eq!(sandbox.get("/receipt").await.ok()["charges"][0]["from"], idle["ended_at"]);
 
     filled(&admin, 1).await;
@@ -82,7 +82,7 @@ async fn a_start_that_differs_gets_a_new_machine() {
         json!({"network": false}),
         json!({"image": "other"}),
         json!({"pull": "always"}),
-        json!({"registry_login": {"username": "ann", "password": "secret"}}),
+        json!({"registry_login": {"username": "red", "password": "secret"}}),
     ] {
         assert_eq!(route(&dry_run(&gateway, fields.clone()).await.ok()), "own chosen", "{fields}");
     }

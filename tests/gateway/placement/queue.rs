@@ -28,12 +28,12 @@ async fn a_queued_start_costs_nothing_and_runs_when_room_frees_on_another_replic
 #[tokio::test]
 async fn keys_take_turns_however_much_one_has_queued() {
     let gateway = one_place().start().await;
-    let (ann, bob) = (gateway.key(&["ann"]).await, gateway.key(&["bob"]).await);
+    let (red, sky) = (gateway.key(&["red"]).await, gateway.key(&["sky"]).await);
     let admin = gateway.with_key(&gateway.key(&["admin", "--admin"]).await);
     let replica = gateway.replica();
-    let (ann, bob) = (gateway.with_key(&ann), replica.with_key(&bob));
-    let mut running = start(&ann, json!({})).await.ok();
-    for (client, name) in [(&ann, "a1"), (&ann, "a2"), (&ann, "a3"), (&bob, "b1"), (&bob, "b2")] {
+    let (red, sky) = (gateway.with_key(&red), replica.with_key(&sky));
+    let mut running = start(&red, json!({})).await.ok();
+    for (client, name) in [(&red, "a1"), (&red, "a2"), (&red, "a3"), (&sky, "b1"), (&sky, "b2")] {
         enqueue(client, json!({"user": name})).await;
     }
     for next in ["b1", "a1", "b2", "a2", "a3"] {
@@ -47,19 +47,19 @@ async fn keys_take_turns_however_much_one_has_queued() {
 #[tokio::test]
 async fn a_keys_cap_holds_across_replicas_and_backends_and_binds_no_other_key() {
     let backends = [local("a", 1, ""), local("b", 1, "")];
-    let gateway = with(&backends).config("[keys.ann]\nmax_sandboxes = 2").start().await;
-    let (ann, bob) = (gateway.key(&["ann"]).await, gateway.key(&["bob"]).await);
+    let gateway = with(&backends).config("[keys.red]\nmax_sandboxes = 2").start().await;
+    let (red, sky) = (gateway.key(&["red"]).await, gateway.key(&["sky"]).await);
     let replica = gateway.replica();
     let rollout = async |client: Client, backend| {
         client.sandbox_with(asking(json!({"backend": backend}))).await.stop().await
     };
     let ways = [(&gateway, "a"), (&replica, "b")].repeat(6);
-    join_all(ways.into_iter().map(|(way, backend)| rollout(way.with_key(&ann), backend))).await;
-    assert_eq!(most_at_once(&gateway, "owner = 'ann'").await, 2);
+    join_all(ways.into_iter().map(|(way, backend)| rollout(way.with_key(&red), backend))).await;
+    assert_eq!(most_at_once(&gateway, "owner = 'red'").await, 2);
 
     let three = json!({"count": 3, "sandbox": {"image": "host"}});
-    gateway.with_key(&bob).post("/v1/sandbox-groups", three.clone()).await.ok();
-    let never = gateway.with_key(&ann).post("/v1/sandbox-groups", three).await;
+    gateway.with_key(&sky).post("/v1/sandbox-groups", three.clone()).await.ok();
+    let never = gateway.with_key(&red).post("/v1/sandbox-groups", three).await;
     assert!(never.problem(422, "invalid_request").contains("allows 2 at once"));
 }
 

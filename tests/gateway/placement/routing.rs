@@ -69,21 +69,21 @@ async fn every_rule_that_matches_narrows_the_choice_even_of_a_pinned_start() {
         order = ['dear', 'cheap']
         rules = [
             { images = ['corp.test/*', 'secret:*'], backends = ['cheap'] },
-            { experiments = ['eval-*'], keys = ['ann'], backends = ['dear'] },
+            { experiments = ['eval-*'], keys = ['red'], backends = ['dear'] },
         ]";
     let gateway = two().config(config).start().await;
-    let ann = gateway.with_key(&gateway.key(&["ann"]).await);
-    let bob = gateway.with_key(&gateway.key(&["bob"]).await);
+    let red = gateway.with_key(&gateway.key(&["red"]).await);
+    let blue = gateway.with_key(&gateway.key(&["blue"]).await);
 
     let private =
-        start(&bob, json!({"image": "corp.test/app:1", "experiment": "eval-1"})).await.ok();
+        start(&blue, json!({"image": "corp.test/app:1", "experiment": "eval-1"})).await.ok();
     assert_eq!(route(&private), "dear excluded, cheap chosen");
     let spelled_out = json!({"image": "docker.io/library/secret:2"});
-    assert_eq!(dry_run(&bob, spelled_out).await.ok()["backend"], "cheap");
+    assert_eq!(dry_run(&blue, spelled_out).await.ok()["backend"], "cheap");
 
-    let pinned = start(&ann, json!({"experiment": "eval-1", "backend": "cheap"})).await;
+    let pinned = start(&red, json!({"experiment": "eval-1", "backend": "cheap"})).await;
     assert!(pinned.problem(422, "invalid_request").contains("routing rule 2"));
-    let both = start(&ann, json!({"image": "corp.test/app:1", "experiment": "eval-1"})).await;
+    let both = start(&red, json!({"image": "corp.test/app:1", "experiment": "eval-1"})).await;
     let cause = both.problem(422, "invalid_request");
     assert!(cause.contains("rule 1") && cause.contains("rule 2"), "{cause}");
 }
@@ -94,7 +94,7 @@ async fn a_configuration_that_cannot_be_meant_is_refused() {
     for (config, cause) in [
         ("[routing]\nrules = [{ keys = ['a'], backends = ['b'] }]", "no [backends.b]"),
         ("[routing]\npolicy = 'nearest'", "expected one of"),
-        ("[keys.ann]\nmax_sandbox = 1", "unknown field"),
+        ("[keys.red]\nmax_sandbox = 1", "unknown field"),
         ("[[pools]]\nbackend = 'b'\nimage = 'host'\nsize = 1", "no [backends.b]"),
         ("[[pools]]\nbackend = 'a'\nimage = 'host'\nsize = 3", "2 at most"),
         ("[[pools]]\nbackend = 'a'\nimage = 'host'\nsize = 1\ncpus = 0", "cpus: expected"),

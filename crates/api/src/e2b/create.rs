@@ -7,7 +7,7 @@ use axum::{
     http::{HeaderMap, StatusCode},
 };
 use sandgate_control::{Caller, Control, Error, Origin, StartRequest};
-use sandgate_model::{ByteSize, Image, Keeps, Seconds, Tags, Terms};
+use sandgate_model::{ByteSize, Image, Seconds, Tags, Terms};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -89,16 +89,9 @@ pub(super) async fn create(
     Json(new): Json<NewSandbox>,
 ) -> Result<(StatusCode, Json<Connection>)> {
     let control = &app.control;
-    let pause_keeps = pause_keeps(new.auto_pause_memory);
     let template = template_request(control, &caller, &new.template_id).await?;
     let request = new.over(template, &headers, app.e2b.public_ports || !control.needs_key())?;
     let sandbox = control.running(&caller, &control.start(&caller, request).await?.id).await?;
-    if sandbox.terms.pause_at_deadline
-        && let Err(refusal) = control.check_pause_keeps(&sandbox, pause_keeps)
-    {
-        control.stop(&caller, &sandbox.id).await?;
-        return Err(refusal.into());
-    }
     Ok((StatusCode::CREATED, Json(Connection::new(control, &sandbox, &headers))))
 }
 
@@ -145,11 +138,6 @@ pub(super) async fn template_request(
     Ok(StartRequest { origin, image_name: Some(name.into()), ..StartRequest::default() })
 }
 
-/// What a pause must keep. No caller of E2B's expects to lose a file.
-pub(super) fn pause_keeps(memory: Option<bool>) -> Keeps {
-    if memory == Some(true) { Keeps::Processes } else { Keeps::Files }
-}
-
 pub(super) fn above_zero(timeout: Seconds) -> Result<Duration> {
     let above_zero = Some(timeout.0).filter(|timeout| !timeout.is_zero());
     above_zero.ok_or_else(|| ApiError::invalid("timeout", "must be above zero"))
@@ -177,6 +165,7 @@ impl NewSandbox {
             memory: self.memory_mb.map(|count| ByteSize::mib(count.into())).or(template.memory),
             network: if cut_off { Some(false) } else { self.allow_internet_access },
             idle_timeout: Some(timeout),
+            pause_keeps_processes: self.auto_pause_memory == Some(true),
             terms: Terms {
                 run_for: Some(timeout),
                 pause_at_deadline: self.auto_pause.unwrap_or_default(),

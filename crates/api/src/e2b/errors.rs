@@ -2,7 +2,7 @@
 
 use axum::{
     extract::Request,
-    http::{HeaderValue, StatusCode, header},
+    http::{HeaderValue, StatusCode},
     middleware::Next,
     response::{IntoResponse, Response},
 };
@@ -54,8 +54,6 @@ pub(super) async fn name_unserved(request: Request, next: Next) -> Response {
 pub(super) fn render(mut response: Response, form: impl FnOnce(&ApiError) -> Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<ApiError>() else { return response };
     let mut rendered = form(&error);
-    let wait = response.headers_mut().remove(header::RETRY_AFTER);
-    rendered.headers_mut().extend(wait.map(|wait| (header::RETRY_AFTER, wait)));
     rendered.extensions_mut().insert(error);
     rendered
 }

@@ -1,4 +1,4 @@
-//! One sandbox's state, timeout and use of resources.
+//! One sandbox's state and timeout.
 
 use std::time::Duration;
 
@@ -6,22 +6,21 @@ use axum::{
     extract::State,
     http::{HeaderMap, StatusCode},
 };
-use jiff::Timestamp;
 use sandgate_control::{Caller, Error, TimeLeft};
-use sandgate_model::{Sandbox, SandboxId, Seconds, State as Phase};
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use sandgate_model::{Keeps, Sandbox, SandboxId, Seconds, State as Phase};
+use serde::Deserialize;
+use utoipa::ToSchema;
 
 use super::{
-    create::{DEFAULT_TIMEOUT, above_zero, pause_keeps},
+    create::{DEFAULT_TIMEOUT, above_zero},
     errors::{Failure, unsupported},
-    view::{Connection, Detail, cpu_count},
+    view::{Connection, Detail},
 };
 use crate::{
     App,
     auth::{Authorized, SandboxPath},
     error::{ApiError, Result},
-    extract::{Json, Path, Query},
+    extract::{Json, Path},
 };
 
 const LEAST_REFRESH: Duration = Duration::from_secs(15);
@@ -67,32 +66,8 @@ pub(super) struct Retention {
     paused_retention_seconds: Option<u64>,
 }
 
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub(super) struct Window {
-    /// In seconds since 1970, as is `end`.
-    start: Option<i64>,
-    end: Option<i64>,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-#[schema(as = e2b::Metric)]
-pub(super) struct Metric {
-    #[schema(value_type = String, format = DateTime)]
-    timestamp: Timestamp,
-    timestamp_unix: i64,
-    cpu_count: u32,
-    cpu_used_pct: f64,
-    mem_used: u64,
-    mem_total: u64,
-    mem_cache: u64,
-    disk_used: u64,
-    disk_total: u64,
-}
-
 /// A sandbox that runs or is paused.
-async fn existing(app: &App, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
+pub(super) async fn existing(app: &App, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
     let sandbox = app.control.settled(caller, id, None).await?;
     if sandbox.state.has_ended() {
         Err(not_found(Error::wrong_state(&sandbox)))
@@ -140,7 +115,7 @@ pub(super) async fn kill(
     if sandbox.state.has_ended() {
         return Err(not_found(Error::wrong_state(&sandbox)));
     }
-    app.control.stop(&caller, &id).await?;
+    app.control.remove(&caller, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -249,7 +224,9 @@ pub(super) async fn pause(
     if sandbox.state == Phase::Paused {
         return Err(Error::wrong_state(&sandbox).into());
     }
-    app.control.check_pause_keeps(&sandbox, pause_keeps(memory))?;
+    // No caller of E2B's expects to lose a file.
+    let least = if memory == Some(true) { Keeps::Processes } else { Keeps::Files };
+    app.control.check_pause_keeps(&sandbox, least)?;
     app.control.pause(&caller, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -270,38 +247,4 @@ pub(super) async fn set_retention(
     let time = retention.paused_retention_seconds.map(Duration::from_secs);
     app.control.keep_paused_for(&caller, &id, time).await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-/// Measure a sandbox
-///
-/// Gives one sample, taken now. No history is kept, so a paused sandbox or a window in the past gives none.
-#[utoipa::path(
-    get, path = "/sandboxes/{id}/metrics", tag = "E2B", operation_id = "e2b_metrics", params(SandboxPath, Window),
-    responses((status = OK, description = "The sample", body = Vec<Metric>), Failure),
-)]
-pub(super) async fn metrics(
-    State(app): State<App>,
-    Authorized(caller): Authorized,
-    Path(SandboxPath { id }): Path<SandboxPath>,
-    Query(Window { start, end }): Query<Window>,
-) -> Result<Json<Vec<Metric>>> {
-    let (timestamp, sandbox) = (Timestamp::now(), existing(&app, &caller, &id).await?);
-    let now = timestamp.as_second();
-    // A caller's "now" is rounded down, and a moment old.
-    let window = start.unwrap_or(now)..=end.unwrap_or(now).saturating_add(2);
-    if sandbox.state == Phase::Paused || !window.contains(&now) {
-        return Ok(Json(Vec::new()));
-    }
-    let used = app.control.handle(&caller, &id).await?.statistics().await?;
-    Ok(Json(vec![Metric {
-        timestamp,
-        timestamp_unix: now,
-        cpu_count: cpu_count(&sandbox),
-        cpu_used_pct: (100.0 * used.cpus_busy / sandbox.spec.resources.cpus()).min(100.0),
-        mem_used: used.memory_used,
-        mem_total: sandbox.spec.resources.memory.0,
-        mem_cache: used.memory_cached,
-        disk_used: used.disk_used,
-        disk_total: used.disk_total,
-    }]))
 }

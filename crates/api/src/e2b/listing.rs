@@ -17,6 +17,7 @@ use crate::{
     auth::Authorized,
     error::{ApiError, Result},
     extract::{Json, Query},
+    paging::Limit,
 };
 
 const MAX_LIMIT: u32 = 100;
@@ -75,27 +76,24 @@ pub(super) async fn list(
         ..Filter::default()
     };
     let limit = limit(listing.limit)?;
-    let wanted = Page { after: listing.next_token, skip: 0, limit: limit + 1 };
+    let wanted = Page { after: listing.next_token, skip: 0, limit: limit.to_fetch() };
     let found = app.control.list(&caller, filter, &wanted).await?;
     let token = |last: &_| Cursor::from(last).to_string();
     Ok(page(found, limit, token, |sandbox| Listed::new(&app.control, sandbox)))
 }
 
-pub(super) fn limit(asked: Option<u32>) -> Result<u32> {
-    let limit = Some(asked.unwrap_or(MAX_LIMIT)).filter(|limit| (1..=MAX_LIMIT).contains(limit));
-    limit.ok_or_else(|| ApiError::invalid("limit", format_args!("expected 1 to {MAX_LIMIT}")))
+pub(super) fn limit(asked: Option<u32>) -> Result<Limit> {
+    Limit::new(asked.unwrap_or(MAX_LIMIT), MAX_LIMIT)
 }
 
 /// Shows the first `limit` of what was `found`. If there is more, the last of them gives the next token.
 pub(super) fn page<T, View: Serialize>(
     mut found: Vec<T>,
-    limit: u32,
+    limit: Limit,
     token: impl Fn(&T) -> String,
     view: impl Fn(T) -> View,
 ) -> Response {
-    let more = found.len() > limit as usize;
-    found.truncate(limit as usize);
-    let next = found.last().filter(|_| more).map(|last| ("x-next-token", token(last)));
+    let next = limit.cut(&mut found).map(|last| ("x-next-token", token(last)));
     (AppendHeaders(next), Json(Vec::from_iter(found.into_iter().map(view)))).into_response()
 }
 

@@ -1,11 +1,13 @@
 //! E2B's dialect. One port serves what are three things at E2B: the platform's API, each sandbox's
 //! daemon `envd`, and the proxy to sandboxes' ports.
 
+mod builds;
 mod create;
 mod envd;
 mod errors;
 mod lifecycle;
 mod listing;
+mod metrics;
 mod ports;
 mod snapshots;
 mod templates;
@@ -37,13 +39,13 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(lifecycle::refresh))
         .routes(routes!(lifecycle::pause))
         .routes(routes!(lifecycle::set_retention))
-        .routes(routes!(lifecycle::metrics))
+        .routes(routes!(metrics::metrics))
         .routes(routes!(snapshots::take))
         .routes(routes!(snapshots::fork))
         .routes(routes!(snapshots::list))
         .routes(routes!(templates::add))
-        .routes(routes!(templates::build))
-        .routes(routes!(templates::status))
+        .routes(routes!(builds::build))
+        .routes(routes!(builds::status))
         .routes(routes!(templates::exists))
         .routes(routes!(templates::delete))
         .route_layer(map_response(async |response| errors::render(response, errors::platform)))

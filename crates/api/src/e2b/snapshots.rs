@@ -5,8 +5,8 @@ use axum::{
     http::{HeaderMap, StatusCode},
     response::Response,
 };
-use sandgate_control::{Error, StartRequest};
-use sandgate_model::{Keeps, SandboxId, Seconds, Template, TemplateName, Terms};
+use sandgate_control::StartRequest;
+use sandgate_model::{SandboxId, Seconds, Template, TemplateName, Terms};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -88,12 +88,7 @@ pub(super) async fn take(
     Json(NewSnapshot { name, memory }): Json<NewSnapshot>,
 ) -> Result<(StatusCode, Json<Snapshot>)> {
     if memory == Some(true) {
-        let backend = app.control.running(&caller, &id).await?.placement.backend;
-        if app.control.site(&backend)?.capabilities.snapshot < Some(Keeps::Processes) {
-            return Err(
-                Error::Unsupported { backend, operation: "save processes in a snapshot" }.into()
-            );
-        }
+        app.control.check_snapshot_keeps_processes(&app.control.running(&caller, &id).await?)?;
     }
     Ok((StatusCode::CREATED, Json(app.control.save_template(&caller, &id, name).await?.into())))
 }

@@ -38,8 +38,7 @@ pub(super) fn inward(headers: &mut HeaderMap, sandbox: &Handle, port: u16, prefi
     // The server may have credentials of its own, so only the gateway's are taken out.
     for name in KEY_HEADERS {
         rewrite(headers, HeaderName::from_static(name), |value| {
-            let is_ours = key_in(value).is_some_and(|key| sandbox.is_gateway_key(&key));
-            (!is_ours).then(|| value.to_owned())
+            (!sandbox.is_gateway_key(&key_in(value))).then(|| value.to_owned())
         });
     }
     rewrite(headers, COOKIE, |cookies| {

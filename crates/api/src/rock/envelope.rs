@@ -2,35 +2,51 @@
 
 use axum::{
     http::{HeaderMap, HeaderValue, StatusCode, header},
+    middleware::map_response,
     response::{IntoResponse, Response},
 };
 use heck::ToLowerCamelCase;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
-use utoipa::ToSchema;
+use utoipa::{
+    OpenApi, ToSchema,
+    openapi::{Content, OneOfBuilder, Ref, RefOr, ResponseBuilder},
+};
+use utoipa_axum::router::OpenApiRouter;
 
-use super::is_typescript;
-use crate::error::ApiError;
+use super::{is_typescript, operations};
+use crate::{App, error::ApiError};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = rock::Envelope)]
 pub(super) struct Envelope<T: Serialize> {
-    status: Status,
-    /// On failure, the cause for programs, such as `not_found`, `timeout` or `backend_lost`.
+    #[schema(pattern = "^Success$")]
+    status: &'static str,
+    /// Null.
     message: Option<&'static str>,
-    /// On failure, the cause for people.
-    error: Option<String>,
+    /// Null.
+    error: Option<&'static str>,
     /// Each key with an underscore is also there in camelCase, which the TypeScript SDK 1.2.1 reads.
     #[serde(serialize_with = "in_both_spellings")]
-    result: Option<T>,
+    result: T,
 }
 
 #[derive(Serialize, ToSchema)]
-#[schema(as = rock::Outcome)]
-enum Status {
-    Success,
-    Failed,
+#[schema(as = rock::Failed)]
+pub(super) struct Failed {
+    #[schema(pattern = "^Failed$")]
+    status: &'static str,
+    /// The cause for programs, such as `not_found`, `timeout` or `backend_lost`.
+    message: &'static str,
+    /// The cause for people.
+    error: String,
+    #[serde(serialize_with = "in_both_spellings")]
+    result: Option<Verdict>,
 }
+
+#[derive(OpenApi)]
+#[openapi(components(schemas(Failed)))]
+struct Described;
 
 /// The fields that ROCK's lifecycle results share. They are null on success.
 #[derive(Default, Serialize, ToSchema)]
@@ -76,7 +92,7 @@ impl<T: Serialize> IntoResponse for Bare<T> {
 
 impl<T: Serialize> Envelope<T> {
     pub(super) fn of(result: T) -> Self {
-        Self { status: Status::Success, message: None, error: None, result: Some(result) }
+        Self { status: "Success", message: None, error: None, result }
     }
 }
 
@@ -87,6 +103,27 @@ impl<T: Serialize> IntoResponse for Envelope<T> {
 }
 
 impl Failure {
+    /// Makes these routes fail in this form, and their description say so.
+    pub(super) fn apply(self, mut routes: OpenApiRouter<App>) -> OpenApiRouter<App> {
+        let failed = Ref::from_schema_name(Failed::name());
+        for operation in operations(&mut routes) {
+            let responses = &mut operation.responses.responses;
+            if self != Self::WithStatus
+                && let Some(RefOr::T(ok)) = responses.get_mut("200")
+                && let Some(RefOr::T(content)) = ok.content.get_mut("application/json")
+                && let Some(success) = content.schema.take()
+            {
+                content.schema =
+                    Some(OneOfBuilder::new().item(success).item(failed.clone()).into());
+            }
+            let refusal = ResponseBuilder::new().description("Why the call failed");
+            let refusal = refusal.content("application/json", Content::new(Some(failed.clone())));
+            responses.insert("default".into(), refusal.into());
+        }
+        routes.get_openapi_mut().merge(Described::openapi());
+        routes.route_layer(map_response(move |response| async move { self.rewrite(response) }))
+    }
+
     /// Puts a response that is an [`ApiError`] into ROCK's form.
     pub(super) fn rewrite(self, response: Response) -> Response {
         let Some(error) = response.extensions().get::<ApiError>().cloned() else { return response };
@@ -106,8 +143,8 @@ impl Failure {
             exit_code: None,
             failure_reason: Some(error.message.clone()),
         });
-        let (message, error) = (Some(error.code), Some(error.message));
-        (parts, Envelope { status: Status::Failed, message, error, result }).into_response()
+        let failed = Failed { status: "Failed", message: error.code, error: error.message, result };
+        (parts, axum::Json(failed)).into_response()
     }
 }
 

@@ -8,14 +8,15 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    envelope::Envelope,
-    text::{BadBytes, Codec},
+    codec::{BadBytes, Codec},
+    envelope::{Envelope, Failed},
 };
 use crate::{
     App,
     auth::Authorized,
     error::{ApiError, Result},
     extract::Json,
+    limits::Pass,
 };
 
 /// The reply is JSON, so the whole file is held in memory.
@@ -81,13 +82,14 @@ pub(super) async fn write_file(
     post, path = "/read_file", request_body = Read,
     responses(
         (status = OK, description = "Its text", body = Envelope<Content>),
-        (status = NOT_FOUND, description = "No such file or sandbox", body = Envelope<Content>),
-        (status = UNPROCESSABLE_ENTITY, description = "Not a file, too large, or not text in this encoding", body = Envelope<Content>),
+        (status = NOT_FOUND, description = "No such file or sandbox", body = Failed),
+        (status = UNPROCESSABLE_ENTITY, description = "Not a file, too large, or not text in this encoding", body = Failed),
     ),
 )]
 pub(super) async fn read_file(
     State(app): State<App>,
     Authorized(caller): Authorized,
+    pass: Pass,
     Json(Read { sandbox_id, path, encoding, errors }): Json<Read>,
 ) -> Result<Envelope<Content>> {
     let unreadable = |code, cause: String| {
@@ -100,6 +102,7 @@ pub(super) async fn read_file(
             format!("above {MAX_READ}; GET /v1/sandboxes/{sandbox_id}/files streams any size");
         return Err(unreadable("too_large", cause));
     }
+    pass.hold_exactly(file.length).await?;
     let bytes = axum::body::to_bytes(Body::from_stream(payload), file.length as usize).await;
     let bytes =
         bytes.map_err(|cause| Error::Unreachable(format!("the read broke off: {cause}")))?;

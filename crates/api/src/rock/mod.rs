@@ -2,6 +2,7 @@
 //!
 //! Unknown fields are ignored and `null` means "left out", since the SDKs send plenty of both.
 
+mod codec;
 mod commit;
 mod envelope;
 mod envhub;
@@ -20,8 +21,9 @@ mod status;
 mod text;
 mod upload;
 
-use axum::{http::HeaderMap, middleware::map_response};
+use axum::http::HeaderMap;
 use serde::Deserialize;
+use utoipa::openapi::path::Operation;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use self::envelope::Failure;
@@ -62,9 +64,10 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(upload::upload))
         .routes(routes!(upload::get_token));
     let reads = OpenApiRouter::new().routes(routes!(files::read_file));
-    let sandbox = failing_as(Failure::Coded, lifecycle)
-        .merge(failing_as(Failure::Plain, work))
-        .merge(failing_as(Failure::WithStatus, reads));
+    let sandbox = Failure::Coded
+        .apply(lifecycle)
+        .merge(Failure::Plain.apply(work))
+        .merge(Failure::WithStatus.apply(reads));
 
     let gem = OpenApiRouter::new()
         .routes(routes!(gem::gem_make))
@@ -85,14 +88,14 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
         .nest("/env", tagged("ROCK EnvHub", envhub))
 }
 
-fn failing_as(failure: Failure, routes: OpenApiRouter<App>) -> OpenApiRouter<App> {
-    routes.route_layer(map_response(move |response| async move { failure.rewrite(response) }))
+fn operations(routes: &mut OpenApiRouter<App>) -> impl Iterator<Item = &mut Operation> {
+    let paths = routes.get_openapi_mut().paths.paths.values_mut();
+    paths.flat_map(|path| [&mut path.get, &mut path.post]).flatten()
 }
 
 /// Also keeps the operations' ids apart from those of other dialects.
 fn tagged(tag: &str, mut routes: OpenApiRouter<App>) -> OpenApiRouter<App> {
-    let paths = routes.get_openapi_mut().paths.paths.values_mut();
-    for operation in paths.flat_map(|path| [&mut path.get, &mut path.post]).flatten() {
+    for operation in operations(&mut routes) {
         operation.tags = Some(vec![tag.to_owned()]);
         operation.operation_id = operation.operation_id.take().map(|id| format!("rock_{id}"));
     }

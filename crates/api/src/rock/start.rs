@@ -41,10 +41,8 @@ pub(super) struct Start {
     /// A higher limit than `cpus`, which is then only what is billed.
     limit_cpus: Option<f64>,
     /// `8g` by default.
-    #[schema(value_type = Option<String>)]
     memory: Option<ByteSize>,
     /// A ceiling, where the backend can enforce one.
-    #[schema(value_type = Option<String>)]
     disk: Option<ByteSize>,
     num_gpus: Option<f64>,
     accelerator_type: Option<String>,

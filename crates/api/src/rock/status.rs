@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use axum::extract::State as AppState;
 use jiff::Timestamp;
-use sandgate_control::{Caller, Error};
+use sandgate_control::Error;
 use sandgate_model::{Sandbox, SandboxId, State, Transition};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -134,7 +134,7 @@ pub(super) async fn get_status(
     Authorized(caller): Authorized,
     Query(query): Query<StatusQuery>,
 ) -> Result<Envelope<Status>> {
-    let sandbox = touched(&app, &caller, &query.sandbox_id, POLL_PATIENCE).await?;
+    let sandbox = app.control.confirmed(&caller, &query.sandbox_id, POLL_PATIENCE).await?;
     let active = matches!(sandbox.state, State::Queued | State::Starting | State::Running);
     if !active && query.include_all_states != Some(Flag::True) {
         return Err(Error::wrong_state(&sandbox).into());
@@ -157,30 +157,14 @@ pub(super) async fn is_alive(
     Authorized(caller): Authorized,
     Query(Named { sandbox_id }): Query<Named>,
 ) -> Result<Envelope<Liveness>> {
-    let (is_alive, message) = match touched(&app, &caller, &sandbox_id, Duration::ZERO).await {
-        Ok(sandbox) if sandbox.state == State::Running => (true, sandbox.placement.backend),
-        Ok(sandbox) => (false, Error::wrong_state(&sandbox).to_string()),
-        Err(unknown @ Error::NotFound { .. }) => (false, unknown.to_string()),
-        Err(error) => return Err(error.into()),
-    };
+    let (is_alive, message) =
+        match app.control.confirmed(&caller, &sandbox_id, Duration::ZERO).await {
+            Ok(sandbox) if sandbox.state == State::Running => (true, sandbox.placement.backend),
+            Ok(sandbox) => (false, Error::wrong_state(&sandbox).to_string()),
+            Err(unknown @ Error::NotFound { .. }) => (false, unknown.to_string()),
+            Err(error) => return Err(error.into()),
+        };
     Ok(Envelope::of(Liveness { is_alive, message }))
-}
-
-/// A sandbox is reported running only if its agent has just answered.
-async fn touched(
-    app: &App,
-    caller: &Caller,
-    id: &SandboxId,
-    patience: Duration,
-) -> sandgate_control::Result<Sandbox> {
-    let sandbox = app.control.settled(caller, id, Some(patience)).await?;
-    if sandbox.state != State::Running {
-        return Ok(sandbox);
-    }
-    match async { app.control.handle(caller, id).await?.touch().await }.await {
-        Err(Error::WrongState { .. }) => app.control.get(caller, id).await,
-        touch => touch.and(Ok(sandbox)),
-    }
 }
 
 impl Machine {

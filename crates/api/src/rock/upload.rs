@@ -1,15 +1,6 @@
 //! Files of any size, streamed out of a multipart form.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
-
-use axum::{body::Body, extract::State, http::HeaderMap};
-use futures::{StreamExt, TryStreamExt};
+use axum::extract::{Request, State};
 use sandgate_control::Upload;
 use sandgate_link::calls::WriteFile;
 use sandgate_model::{ByteSize, SandboxId};
@@ -24,8 +15,8 @@ use crate::{
     App,
     auth::Authorized,
     error::{ApiError, Result},
-    extract::header_text,
-    form,
+    extract::{chunks, header_text},
+    form::{self, malformed},
     limits::Pass,
 };
 
@@ -53,6 +44,10 @@ pub(super) struct Uploaded {
     file_name: String,
 }
 
+#[derive(Serialize, ToSchema)]
+#[schema(as = rock::NoToken)]
+pub(super) struct NoToken(Option<String>);
+
 /// Upload a file
 ///
 /// Makes its folders, and replaces the file at once or not at all. It streams at any size if `file` is
@@ -64,12 +59,9 @@ pub(super) struct Uploaded {
 pub(super) async fn upload(
     State(app): State<App>,
     Authorized(caller): Authorized,
-    pass: Pass,
-    headers: HeaderMap,
-    body: Body,
+    request: Request,
 ) -> Result<Envelope<Uploaded>> {
-    let Form { sandbox_id, target_path, file, file_name } =
-        Form::read(&pass, &headers, body).await?;
+    let Form { sandbox_id, target_path, file, file_name } = Form::read(request).await?;
     let sandbox = app.control.handle(&caller, &sandbox_id).await?;
     sandbox.write_file(WriteFile { path: target_path, user: None }, file).await?;
     Ok(Envelope::of(Uploaded { written: WRITTEN, file_name }))
@@ -80,30 +72,29 @@ pub(super) async fn upload(
 /// Always null, on which the SDKs send large files through `upload` too.
 #[utoipa::path(
     get, path = "/get_token",
-    responses((status = OK, description = "Success, with a null result", body = Envelope<String>)),
+    responses((status = OK, description = "Success, with a null result", body = Envelope<NoToken>)),
 )]
-pub(super) async fn get_token(_: Authorized) -> Envelope<()> {
-    Envelope::of(())
+pub(super) async fn get_token(_: Authorized) -> Envelope<NoToken> {
+    Envelope::of(NoToken(None))
 }
 
 impl Form {
     /// Stops at the start of the file, if the other parts have come by then.
-    async fn read(pass: &Pass, headers: &HeaderMap, body: Body) -> Result<Self> {
-        let streaming = Arc::new(AtomicBool::new(false));
-        let content_type = header_text(headers, "content-type").unwrap_or_default();
-        let body = bounded_until(streaming.clone(), body);
-        let mut parts = form::parts(&content_type, body).map_err(malformed)?;
+    async fn read(request: Request) -> Result<Self> {
+        let content_type = header_text(request.headers(), "content-type").unwrap_or_default();
+        let (pass, excess) =
+            (Pass::of(request.extensions()), "`file` must follow `sandbox_id` and `target_path`");
+        let mut parts = form::Form::new(&content_type, chunks(request), MAX_HELD, excess)?;
 
         let (mut sandbox_id, mut target_path, mut file) = (None, None, None);
-        while let Some(part) = parts.next_field().await.map_err(malformed)? {
+        while let Some(part) = parts.next().await? {
             match part.name() {
                 Some("sandbox_id") => sandbox_id = Some(part.text().await.map_err(malformed)?),
                 Some("target_path") => target_path = Some(part.text().await.map_err(malformed)?),
                 Some("file") => {
                     let name = part.file_name().unwrap_or_default().to_owned();
                     if sandbox_id.is_some() && target_path.is_some() {
-                        streaming.store(true, Relaxed);
-                        file = Some((name, Upload::Stream(part.map_err(io::Error::other).boxed())));
+                        file = Some((name, parts.stream(part)));
                         break;
                     }
                     pass.hold(MAX_HELD.0).await?;
@@ -121,27 +112,5 @@ impl Form {
             file,
             file_name,
         })
-    }
-}
-
-fn bounded_until(streaming: Arc<AtomicBool>, body: Body) -> sandgate_link::Payload {
-    let mut read = 0;
-    let chunks = body.into_data_stream().map(move |chunk| {
-        let chunk = chunk.map_err(io::Error::other)?;
-        read += chunk.len() as u64;
-        if read > MAX_HELD.0 && !streaming.load(Relaxed) {
-            let cause =
-                format!("above {MAX_HELD}, `file` must follow `sandbox_id` and `target_path`");
-            return Err(io::Error::other(cause));
-        }
-        Ok(chunk)
-    });
-    chunks.boxed()
-}
-
-fn malformed(cause: multer::Error) -> ApiError {
-    match cause {
-        multer::Error::StreamReadFailed(cause) => ApiError::invalid("the multipart form", cause),
-        cause => ApiError::invalid("the multipart form", cause),
     }
 }

@@ -9,8 +9,19 @@ use axum::response::{
 use futures::{Stream, StreamExt};
 use serde::Serialize;
 use serde_json::json;
+use utoipa::ToSchema;
 
 use crate::error::ApiError;
+
+/// One server-sent event.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "only for the OpenAPI document")]
+pub(super) struct ServerEvent {
+    event: String,
+    /// JSON.
+    data: String,
+    id: Option<String>,
+}
 
 pub(super) fn event(name: &str, data: impl Serialize) -> Event {
     Event::default().event(name).json_data(data).expect("events are plain data")

@@ -15,7 +15,7 @@ use serde_json::json;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
-    events::{self, event},
+    events::{self, ServerEvent, event},
     processes::timestamp,
 };
 use crate::{
@@ -228,7 +228,7 @@ struct Tar(Vec<u8>);
 /// stream ends with `error`.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{id}/changes", tag = "Files", operation_id = "watch_folder", params(SandboxPath, Tree),
-    responses((status = OK, description = "The events", body = String, content_type = "text/event-stream"), Problem),
+    responses((status = OK, description = "The events", body = ServerEvent, content_type = "text/event-stream"), Problem),
 )]
 pub(super) async fn watch(
     Target(sandbox): Target,

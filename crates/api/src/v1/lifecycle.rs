@@ -37,11 +37,7 @@ pub(super) async fn stop(
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<Json<SandboxView>> {
-    let mut sandbox = app.control.stop(&caller, &id).await?;
-    if sandbox.kept_until().is_some() {
-        sandbox = app.control.discard(&caller, &id).await?;
-    }
-    Ok(Json(sandbox.into()))
+    Ok(Json(app.control.remove(&caller, &id).await?.into()))
 }
 
 /// Pause a sandbox

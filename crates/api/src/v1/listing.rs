@@ -12,6 +12,7 @@ use crate::{
     auth::Authorized,
     error::{ApiError, Problem, Result},
     extract::{Json, Query},
+    paging::Limit,
 };
 
 const DEFAULT_PAGE: u32 = 100;
@@ -61,10 +62,7 @@ pub(super) async fn list(
     Authorized(caller): Authorized,
     Query(listing): Query<Listing>,
 ) -> Result<Json<Sandboxes>> {
-    let limit = listing.limit.unwrap_or(DEFAULT_PAGE);
-    if !(1..=MAX_PAGE).contains(&limit) {
-        return Err(ApiError::invalid("limit", format_args!("expected 1 to {MAX_PAGE}")));
-    }
+    let limit = Limit::new(listing.limit.unwrap_or(DEFAULT_PAGE), MAX_PAGE)?;
     let states = listing.state.iter().flat_map(|states| states.split(',')).map(|state| {
         state
             .trim()
@@ -79,12 +77,9 @@ pub(super) async fn list(
         tags: Tags { user: listing.user, ..tags(listing.experiment, listing.label)? },
         ..Filter::default()
     };
-    // One more than is shown tells whether there is a next page.
-    let page = Page { after: listing.cursor, skip: 0, limit: limit + 1 };
+    let page = Page { after: listing.cursor, skip: 0, limit: limit.to_fetch() };
     let mut found = app.control.list(&caller, filter, &page).await?;
-    let more = found.len() > limit as usize;
-    found.truncate(limit as usize);
-    let next_cursor = found.last().filter(|_| more).map(|last| Cursor::from(last).to_string());
+    let next_cursor = limit.cut(&mut found).map(|last| Cursor::from(last).to_string());
     let mut page = Sandboxes::from(found);
     page.next_cursor = next_cursor;
     Ok(Json(page))

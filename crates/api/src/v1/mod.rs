@@ -14,6 +14,7 @@ mod ports;
 mod processes;
 mod receipt;
 mod snapshots;
+mod splitter;
 mod start;
 mod statistics;
 mod steps;

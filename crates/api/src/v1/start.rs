@@ -32,11 +32,8 @@ pub(super) struct Start {
     /// Pins the backend, by its name.
     backend: Option<String>,
     cpus: Option<f64>,
-    /// Such as `512Mi` or `8G`. Units are binary however they are spelled.
-    #[schema(value_type = Option<String>)]
     memory: Option<ByteSize>,
     /// A ceiling, where the backend has one.
-    #[schema(value_type = Option<String>)]
     disk: Option<ByteSize>,
     gpus: Option<u32>,
     gpu_model: Option<String>,

@@ -89,7 +89,7 @@ pub(super) struct Latency {
 /// `image`, `label:NAME`, `day` or `hour`.
 #[utoipa::path(
     get, path = "/v1/usage/cost", tag = "Usage", params(Report),
-    responses((status = OK, description = "A row for each group", body = Rows<Cost>), Problem),
+    responses((status = OK, description = "A row for each group", content((Rows<Cost> = "application/json"), (String = "text/csv"))), Problem),
 )]
 pub(super) async fn cost(
     State(app): State<App>,
@@ -115,7 +115,7 @@ pub(super) async fn cost(
 /// every hour that the period touches, or every day if it is by image or label.
 #[utoipa::path(
     get, path = "/v1/usage/latency", tag = "Usage", params(Report),
-    responses((status = OK, description = "A row for each group", body = Rows<Latency>), Problem),
+    responses((status = OK, description = "A row for each group", content((Rows<Latency> = "application/json"), (String = "text/csv"))), Problem),
 )]
 pub(super) async fn latency(
     State(app): State<App>,
@@ -185,8 +185,9 @@ fn period(from: &Option<String>, to: &Option<String>) -> Result<Period> {
 
 fn moment(field: &str, text: &str) -> Result<Timestamp> {
     // The `+` of an offset arrives as a space unless it was escaped.
-    let moment = text.replace(' ', "+").parse().or_else(|_| format!("{text}T00:00Z").parse());
-    moment.map_err(|_| {
+    let offset_restored = text.rsplit_once(' ').map(|(time, offset)| format!("{time}+{offset}"));
+    let readings = [Some(text.to_owned()), offset_restored, Some(format!("{text}T00:00Z"))];
+    readings.iter().flatten().find_map(|reading| reading.parse().ok()).ok_or_else(|| {
         ApiError::invalid(
             field,
             "expected a day such as `2027-01-31`, or a time such as `2027-01-31T09:00:00Z`",
@@ -196,4 +197,21 @@ fn moment(field: &str, text: &str) -> Result<Timestamp> {
 
 fn named(dimensions: &[Dimension], group: Group) -> BTreeMap<String, Option<String>> {
     dimensions.iter().map(ToString::to_string).zip(group).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_moment_is_read_as_people_type_it() {
+        let midnight = "2027-01-31T00:00:00Z".parse::<jiff::Timestamp>().unwrap();
+        for text in [
+            "2027-01-31",
+            "2027-01-31 00:00:00Z",
+            "2027-01-31T08:00 08:00",
+            "2027-01-31 08:00:00 08:00",
+        ] {
+            assert_eq!(super::moment("from", text).unwrap(), midnight, "{text}");
+        }
+        assert!(super::moment("from", "2027-01-31 09:00").is_err());
+    }
 }

@@ -40,6 +40,7 @@ pub(crate) struct Bench {
     /// For each sandbox of the rollout
     #[arg(long, default_value_t = 20, value_parser = value_parser!(u32).range(1..=1_000_000))]
     steps: u32,
+    /// Of each sandbox
     #[arg(long)]
     cpus: Option<f64>,
     /// Such as 512M or 8G

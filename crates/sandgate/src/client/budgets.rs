@@ -42,14 +42,16 @@ struct Budget {
     /// In dollars
     #[arg(long = "limit", value_name = "USD")]
     limit_usd: f64,
-    /// [default: total]
+    /// When the count begins again [default: total]
     #[arg(long, value_parser = ["total", "day", "month"])]
     period: Option<String>,
-    /// The name of a key
+    /// Only the sandboxes of the key with this name
     #[arg(long)]
     key: Option<String>,
+    /// Only this user's sandboxes
     #[arg(long)]
     user: Option<String>,
+    /// Only this experiment's sandboxes
     #[arg(long)]
     experiment: Option<String>,
 }
@@ -57,18 +59,14 @@ struct Budget {
 impl Budget {
     /// Keeps what is not given, or a new limit alone would make the budget cover everything.
     fn over(&self, budgets: &Value) -> Result<Value> {
-        let mut fields = serde_json::to_value(self)?;
         let known =
             budgets.as_array().into_iter().flatten().find(|known| known["name"] == self.name);
-        for (name, value) in
-            fields.as_object_mut().into_iter().flatten().filter(|(_, value)| value.is_null())
-        {
-            *value = known.map_or(Value::Null, |known| known[name].clone());
+        let mut fields = serde_json::to_value(self)?;
+        for (name, value) in fields.as_object_mut().into_iter().flatten() {
+            if let Some(known) = known.filter(|_| value.is_null()) {
+                *value = known[name].clone();
+            }
         }
-        fields
-            .as_object_mut()
-            .into_iter()
-            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
         Ok(fields)
     }
 }

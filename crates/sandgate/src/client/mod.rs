@@ -8,7 +8,7 @@ pub(crate) mod table;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::{Method, RequestBuilder, Response};
+use reqwest::{Client, Method, RequestBuilder, Response};
 use sandgate_model::HttpUrl;
 use serde::Serialize;
 use serde_json::Value;
@@ -51,13 +51,13 @@ impl Command {
 pub(crate) struct Gateway {
     /// Where the gateway is
     #[arg(
-        long,
+        long = "url",
         env = "SANDGATE_URL",
-        default_value = "http://127.0.0.1:8080",
-        global = true,
-        hide_env_values = true
+        value_name = "URL",
+        default_value = "http://127.0.0.1:8080"
     )]
-    url: HttpUrl,
+    #[arg(value_parser = Endpoint::at, global = true, hide_env_values = true)]
+    at: Endpoint,
     /// Your key, if the gateway needs one
     #[arg(
         long,
@@ -70,21 +70,41 @@ pub(crate) struct Gateway {
     /// Print JSON instead of a table
     #[arg(long, global = true)]
     pub(crate) json: bool,
-    #[arg(skip)]
-    http: reqwest::Client,
+}
+
+#[derive(Clone)]
+struct Endpoint {
+    url: HttpUrl,
+    http: Client,
+}
+
+impl Endpoint {
+    fn at(text: &str) -> Result<Self> {
+        let url: HttpUrl = text.parse()?;
+        let mut http = Client::builder();
+        if url.scheme() == "http" {
+            // A slim image has no certificates, and reading them takes longer than a command does.
+            http = http.tls_certs_only([]);
+        }
+        if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+            // `HTTP_PROXY` would be sent the key, and could not reach this machine's loopback.
+            http = http.no_proxy();
+        }
+        Ok(Self { url, http: http.build().map_err(|cause| anyhow!("{:#}", anyhow!(cause)))? })
+    }
 }
 
 impl Gateway {
     /// `path` follows `/v1`. Each segment is escaped.
     pub(crate) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
-        let url = self.url.join(["v1"].iter().chain(path).copied());
+        let url = self.at.url.join(["v1"].iter().chain(path).copied());
         let key = self.api_key.as_deref().map(str::trim);
-        key.into_iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth)
+        key.into_iter().fold(self.at.http.request(method, url), RequestBuilder::bearer_auth)
     }
 
     /// A refusal becomes an error with the gateway's own words.
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let address = self.url.origin().ascii_serialization();
+        let address = self.at.url.origin().ascii_serialization();
         let silent = || {
             format!(
                 "no answer from {address}; is `sandgate serve` running there? --url names another"

@@ -56,8 +56,7 @@ impl Report {
         ];
         let request = self.gateway.request(Method::GET, &["usage", report]).query(&query);
         if self.csv {
-            print!("{}", self.gateway.send(request).await?.text().await?);
-            return Ok(());
+            return table::write_out(self.gateway.send(request).await?.bytes().await?);
         }
         let columns = Vec::from_iter(
             group_by.split_terminator(',').map(str::trim).chain(figures.iter().copied()),

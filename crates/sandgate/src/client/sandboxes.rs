@@ -1,8 +1,10 @@
 //! `start`, `ls`, `exec` and `stop`.
 
 use std::{
+    convert::Infallible,
     io::{self, Write},
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -10,9 +12,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::Method;
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use super::{Gateway, table};
 
+const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 const COLUMNS: [&str; 8] =
     ["id", "state", "end_reason", "backend", "image", "experiment", "created_at", "cost_usd"];
 
@@ -20,6 +24,7 @@ const COLUMNS: [&str; 8] =
 pub(crate) struct Start {
     /// An OCI image, or `host` on the local backend
     image: String,
+    /// Such as 0.5 or 4
     #[arg(long)]
     cpus: Option<f64>,
     /// Such as 512M or 8G
@@ -28,6 +33,7 @@ pub(crate) struct Start {
     /// Pin the backend of this name
     #[arg(long)]
     backend: Option<String>,
+    /// Groups it with others in reports and budgets
     #[arg(long)]
     experiment: Option<String>,
     #[command(flatten)]
@@ -58,6 +64,7 @@ struct Selection {
 
 #[derive(clap::Args)]
 pub(crate) struct Exec {
+    /// The sandbox, as `start` printed it
     id: String,
     /// One string for the shell, or a program and its arguments. It gets no standard input
     #[arg(required = true, trailing_var_arg = true)]
@@ -65,6 +72,7 @@ pub(crate) struct Exec {
     /// Run it in the shell of this name, which keeps its state
     #[arg(long)]
     session: Option<String>,
+    /// Then all that it started is killed [default: 1200]
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<f64>,
     #[command(flatten)]
@@ -73,6 +81,7 @@ pub(crate) struct Exec {
 
 #[derive(clap::Args)]
 pub(crate) struct Stop {
+    /// The sandboxes, unless --experiment or --label selects them
     #[arg(required_unless_present = "Selection", conflicts_with = "Selection")]
     ids: Vec<String>,
     #[command(flatten)]
@@ -84,13 +93,38 @@ pub(crate) struct Stop {
 impl Start {
     pub(super) async fn run(self) -> Result<()> {
         let gateway = &self.gateway;
-        let sandbox =
-            gateway.call(gateway.request(Method::POST, &["sandboxes"]).json(&self)).await?;
+        let sandbox = tokio::select! {
+            started = gateway.call(gateway.request(Method::POST, &["sandboxes"]).json(&self)) => started?,
+            never = self.show_progress() => match never {},
+        };
         match sandbox["id"].as_str() {
             Some(id) if !gateway.json => println!("{id}"),
             _ => println!("{sandbox:#}"),
         }
         Ok(())
+    }
+
+    async fn show_progress(&self) -> Infallible {
+        let mut shown = None;
+        loop {
+            sleep(PROGRESS_EVERY).await;
+            if let Some(news) = self.progress().await.filter(|news| Some(news) != shown.as_ref()) {
+                eprintln!("{}", table::printable(&news));
+                shown = Some(news);
+            }
+        }
+    }
+
+    /// The id comes only with the reply, so this is of the newest start of the same image, which shares its pull.
+    async fn progress(&self) -> Option<String> {
+        let gateway = &self.gateway;
+        let filter = [("state", "queued,starting"), ("image", self.image.trim()), ("limit", "1")];
+        let pending =
+            gateway.call(gateway.request(Method::GET, &["sandboxes"]).query(&filter)).await.ok()?;
+        let path = ["sandboxes", pending["sandboxes"][0]["id"].as_str()?];
+        let sandbox = gateway.call(gateway.request(Method::GET, &path)).await.ok()?;
+        let lead = if sandbox["state"] == "queued" { "queued, since " } else { "" };
+        Some(format!("{lead}{}", sandbox["detail"].as_str()?))
     }
 }
 
@@ -132,11 +166,11 @@ impl Exec {
         let request = self.gateway.request(Method::POST, &["sandboxes", &self.id, "exec"]);
         let result = self.gateway.call(request.json(&body)).await?;
         if self.gateway.json {
-            println!("{result:#}");
+            table::write_out(format!("{result:#}\n"))?;
         } else {
             let stream =
                 |name: &str| BASE64_STANDARD.decode(result[name].as_str().unwrap_or_default());
-            io::stdout().write_all(&stream("stdout")?)?;
+            table::write_out(stream("stdout")?)?;
             io::stderr().write_all(&stream("stderr")?)?;
             if let Some(ending @ ("timeout" | "out_of_memory")) = result["ended"].as_str() {
                 eprintln!("sandgate: the command was ended by: {ending}");

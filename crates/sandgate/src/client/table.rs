@@ -13,8 +13,12 @@ pub(crate) fn print(rows: &Value, columns: &[&str], json: bool) -> Result<()> {
     } else {
         table(rows.as_array().map_or(&[], |rows| rows), columns)
     };
-    match writeln!(io::stdout(), "{text}") {
-        // As after `| head`.
+    write_out(text + "\n")
+}
+
+/// A reader that has left, as `| head` does, is no error.
+pub(crate) fn write_out(bytes: impl AsRef<[u8]>) -> Result<()> {
+    match io::stdout().write_all(bytes.as_ref()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),
     }
@@ -38,8 +42,7 @@ fn cell(name: &str, value: &Value) -> String {
     match (value, name.rsplit('_').next()) {
         (Value::Null, _) => "-".to_owned(),
         (Value::String(time), Some("at")) => format!("{:.19}Z", time),
-        // Other people's text must not drive the terminal.
-        (Value::String(text), _) => text.replace(char::is_control, "\u{fffd}"),
+        (Value::String(text), _) => printable(text),
         (Value::Number(number), unit) if number.is_f64() => {
             let number = number.as_f64().unwrap_or_default();
             match unit {
@@ -50,4 +53,9 @@ fn cell(name: &str, value: &Value) -> String {
         }
         (other, _) => other.to_string(),
     }
+}
+
+/// Other people's text must not drive the terminal.
+pub(super) fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
 }

@@ -6,18 +6,19 @@ use axum::{
     extract::FromRequestParts,
     http::{HeaderMap, StatusCode, request::Parts},
 };
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use constant_time_eq::constant_time_eq;
 use jiff::Timestamp;
 use sandgate_control::{Error, Grant, Handle, Ticket};
 use sandgate_link::{RefusalKind, calls::FoundAccount};
 use sandgate_model::SandboxId;
 use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
 use utoipa::IntoParams;
 
 use super::{DEFAULT_USER, PORT, files::FileQuery};
 use crate::{
     App,
+    auth::basic_login,
     error::{ApiError, Result},
     extract::header_text,
     limits::Pass,
@@ -183,7 +184,7 @@ async fn check_signature(
     let start = Sha256::new_with_prefix(format!("{path}:{operation}:{user}:"));
     let end = query.signature_expiration.map(|expiry| format!(":{expiry}")).unwrap_or_default();
     let signs = |token: &str| {
-        start.clone().chain_update(token).chain_update(&end).finalize()[..].ct_eq(&given).into()
+        constant_time_eq(&start.clone().chain_update(token).chain_update(&end).finalize(), &given)
     };
     let named = Address::of(headers)?.map(|address| address.id);
     app.control.find_by_token(named, signs).await?.ok_or_else(wrong)
@@ -191,11 +192,8 @@ async fn check_signature(
 
 /// The name selects a user, and is no credential.
 fn basic_user(headers: &HeaderMap) -> Option<String> {
-    let login = BASE64_STANDARD
-        .decode(header_text(headers, "authorization")?.strip_prefix("Basic ")?)
-        .ok()?;
-    Some(String::from_utf8_lossy(&login).split(':').next()?.to_owned())
-        .filter(|name| !name.is_empty())
+    let (user, _) = basic_login(&header_text(headers, "authorization")?)?;
+    Some(user).filter(|name| !name.is_empty())
 }
 
 fn unauthenticated(message: impl ToString) -> ApiError {
@@ -208,14 +206,14 @@ mod tests {
 
     #[test]
     fn relative_paths_start_at_home() {
-        let actor = Actor { user: None, home: "/home/ann".into(), folder: Some("/app".into()) };
+        let actor = Actor { user: None, home: "/home/red".into(), folder: Some("/app".into()) };
         for (given, meant) in [
             ("", "/app"),
-            ("~", "/home/ann"),
-            (".", "/home/ann"),
-            ("~//a/", "/home/ann/a"),
-            ("./a", "/home/ann/a"),
-            ("~a", "/home/ann/~a"),
+            ("~", "/home/red"),
+            (".", "/home/red"),
+            ("~//a/", "/home/red/a"),
+            ("./a", "/home/red/a"),
+            ("~a", "/home/red/~a"),
             ("/etc", "/etc"),
         ] {
             assert_eq!(actor.resolve(given), meant);

@@ -1,12 +1,6 @@
 //! Reading and writing whole files.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::io;
 
 use axum::{
     body::Body,
@@ -17,6 +11,7 @@ use axum::{
 use futures::{StreamExt, TryStreamExt, stream};
 use sandgate_control::{Error, Upload};
 use sandgate_link::{Payload, calls::WriteFile};
+use sandgate_model::ByteSize;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -30,12 +25,12 @@ use crate::{
     e2b::errors::{Failure, unsupported},
     error::{ApiError, Result},
     extract::{Content, Json, Query, header_text},
-    form,
+    form::{Form, malformed},
     limits::Pass,
 };
 
 /// The form's parser holds all that lies between two files' contents.
-const MAX_UNPARSED_BYTES: usize = 32 << 20;
+const MAX_HELD: ByteSize = ByteSize::mib(32);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -129,12 +124,11 @@ async fn write_form(
     content_type: &str,
     content: Upload,
 ) -> Result<Vec<Written>> {
-    let malformed = |cause| ApiError::invalid("form", cause);
-    let (small, unparsed) = (matches!(content, Upload::Whole(_)), Arc::new(AtomicUsize::new(0)));
-    let body = bounded(as_stream(content), unparsed.clone());
-    let mut parts = form::parts(content_type, body).map_err(malformed)?;
+    let small = matches!(content, Upload::Whole(_));
+    let mut parts =
+        Form::new(content_type, as_stream(content), MAX_HELD, "it has too much outside any file")?;
     let mut written = Vec::new();
-    while let Some(part) = parts.next_field().await.map_err(malformed)? {
+    while let Some(part) = parts.next().await? {
         if part.name() != Some("file") {
             continue;
         }
@@ -147,10 +141,7 @@ async fn write_form(
         let content = if small {
             Upload::Whole(part.bytes().await.map_err(malformed)?)
         } else {
-            let unparsed = unparsed.clone();
-            Upload::Stream(
-                part.inspect(move |_| unparsed.store(0, Relaxed)).map_err(io::Error::other).boxed(),
-            )
+            parts.stream(part)
         };
         written.push(write_one(envd, actor, &target, content).await?);
     }
@@ -175,14 +166,4 @@ fn as_stream(content: Upload) -> Payload {
         Upload::Whole(bytes) => stream::iter([Ok(bytes)]).boxed(),
         Upload::Stream(payload) => payload,
     }
-}
-
-/// Fails once too much has gone in since `unparsed` was last reset.
-fn bounded(body: Payload, unparsed: Arc<AtomicUsize>) -> Payload {
-    let admit = move |chunk: io::Result<bytes::Bytes>| {
-        let chunk = chunk?;
-        let fits = unparsed.fetch_add(chunk.len(), Relaxed) <= MAX_UNPARSED_BYTES;
-        fits.then_some(chunk).ok_or_else(|| io::Error::other("it has 32 MiB outside any file"))
-    };
-    body.map(admit).boxed()
 }

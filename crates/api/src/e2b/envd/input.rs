@@ -14,7 +14,8 @@ use utoipa::ToSchema;
 
 use super::{
     access::{Envd, EnvdHeaders},
-    rpc::{self, Empty, Frame, Frames, RpcFailure},
+    frame::Frame,
+    rpc::{self, Empty, Frames, RpcFailure},
 };
 use crate::{
     error::{ApiError, Result},

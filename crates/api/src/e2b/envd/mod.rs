@@ -3,6 +3,7 @@
 mod access;
 mod files;
 mod folders;
+mod frame;
 mod gzip;
 mod input;
 mod processes;

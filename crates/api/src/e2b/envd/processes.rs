@@ -19,8 +19,9 @@ use utoipa::ToSchema;
 
 use super::{
     access::{Envd, EnvdHeaders},
+    frame::Frame,
     input::{Selected, Terminal},
-    rpc::{self, Frame, Frames, RpcFailure},
+    rpc::{self, Frames, RpcFailure},
 };
 use crate::{
     error::{ApiError, Result},

@@ -1,46 +1,57 @@
 //! The Connect protocol, in its JSON form, which is all that E2B's SDKs speak.
 //!
-//! A plain call is a JSON body each way. A stream is a run of frames: a flag byte, a 4-byte length and a
-//! message. Its last frame says whether it failed, since its HTTP status is 200 regardless.
+//! A plain call is a JSON body each way. A stream is a run of frames, whose last says whether it failed,
+//! since its HTTP status is 200 regardless.
 
-use std::{convert::Infallible, io, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use axum::{
-    body::{Body, HttpBody},
+    body::Body,
     extract::{FromRequest, Request},
     http::{HeaderMap, StatusCode, header},
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use bytes::{Bytes, BytesMut};
-use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
+use bytes::BytesMut;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use sandgate_control::Error;
-use serde::{Serialize, de::DeserializeOwned};
+use sandgate_link::Payload;
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
-use tokio_util::{codec::LengthDelimitedCodec, io::StreamReader};
-use utoipa::{IntoResponses, ToSchema};
+use utoipa::{
+    IntoResponses, ToSchema,
+    openapi::{ObjectBuilder, Type, schema::SchemaType},
+};
 
+use super::frame::{Frame, MAX_MESSAGE_BYTES, take_message};
 use crate::{
     e2b::errors::{self, not_running},
     error::{ApiError, Result},
-    extract::{Json, header_text, parse_json},
-    limits::Pass,
+    extract::{Json, chunks, header_text, parse_json},
+    limits::{Pass, SMALL_BODY},
 };
 
 const STREAM_TYPE: &str = "application/connect+json";
-const PREFIX_LENGTH: usize = 5;
-const LAST_FRAME: u8 = 2;
-const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const KEEPALIVE_SECONDS: u64 = 50;
 
 #[derive(Serialize, ToSchema, IntoResponses)]
 #[response(status = "default", description = "Why the call failed")]
 #[schema(as = e2b::RpcError)]
 pub(super) struct RpcFailure {
-    /// One of Connect's codes, such as `not_found`.
+    #[schema(schema_with = code_or_status)]
     code: &'static str,
     message: String,
+}
+
+fn code_or_status() -> ObjectBuilder {
+    let meaning = "One of Connect's codes, such as `not_found`, or the HTTP status if the call did not get as far as the sandbox.";
+    ObjectBuilder::new()
+        .schema_type(SchemaType::from_iter([Type::String, Type::Integer]))
+        .description(Some(meaning))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -48,10 +59,11 @@ pub(super) struct RpcFailure {
 pub(super) struct Empty {}
 
 /// The messages of a request that is a stream.
-pub(super) struct Frames(BoxStream<'static, io::Result<BytesMut>>);
-
-/// One message of a reply that is a stream.
-pub(super) struct Frame(Bytes);
+pub(super) struct Frames {
+    body: Payload,
+    unread: BytesMut,
+    pass: Pass,
+}
 
 /// Refuses other encodings, and gives failures Connect's form.
 pub(super) async fn speak(request: Request, next: Next) -> Response {
@@ -72,7 +84,7 @@ pub(super) async fn speak(request: Request, next: Next) -> Response {
             // At E2B these come from in front of envd, and so are plain HTTP errors.
             errors::sandbox(error)
         } else if kind.starts_with(STREAM_TYPE) {
-            ([(header::CONTENT_TYPE, STREAM_TYPE)], Frame::last(Some(error)).0).into_response()
+            ([(header::CONTENT_TYPE, STREAM_TYPE)], last_frame(Some(error)).0).into_response()
         } else {
             (status, Json(failure)).into_response()
         }
@@ -111,59 +123,46 @@ pub(super) fn time_limit(headers: &HeaderMap) -> Result<Option<Duration>> {
 }
 
 impl<S: Sync> FromRequest<S> for Frames {
-    type Rejection = ApiError;
+    type Rejection = Infallible;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let declared = request.body().size_hint().lower();
-        Pass::of(request.extensions()).hold(declared.min(MAX_MESSAGE_BYTES as u64)).await?;
-        let body =
-            StreamReader::new(request.into_body().into_data_stream().map_err(io::Error::other));
-        let mut framing = LengthDelimitedCodec::builder();
-        framing.length_field_offset(1).num_skip(PREFIX_LENGTH).max_frame_length(MAX_MESSAGE_BYTES);
-        Ok(Self(framing.new_read(body).boxed()))
+    async fn from_request(request: Request, _: &S) -> std::result::Result<Self, Infallible> {
+        let pass = Pass::of(request.extensions());
+        Ok(Self { body: chunks(request), unread: BytesMut::new(), pass })
     }
 }
 
 impl Frames {
     pub(super) async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        let frame = self.0.try_next().await.map_err(|cause| {
-            Error::invalid("body", format_args!("expected Connect frames of up to 16 MiB: {cause}"))
-        })?;
-        frame.map(|frame| parse_json(&frame)).transpose()
+        let too_long = |cause| ApiError::invalid("body", cause);
+        loop {
+            if let Some(message) = take_message(&mut self.unread).map_err(too_long)? {
+                return parse_json(&message).map(Some);
+            }
+            if self.unread.len() as u64 > SMALL_BODY {
+                self.pass.hold(MAX_MESSAGE_BYTES as u64).await?;
+            }
+            match self.body.try_next().await.map_err(Error::Upload)? {
+                Some(chunk) => self.unread.extend_from_slice(&chunk),
+                None if self.unread.is_empty() => return Ok(None),
+                None => return Err(ApiError::invalid("body", "it ends inside a Connect frame")),
+            }
+        }
     }
 
     /// Reads to the end, or else the connection could not be used again.
     pub(super) async fn only<T: DeserializeOwned>(mut self) -> Result<T> {
-        match (self.next().await?, self.0.next().await) {
+        let messages = (self.next().await?, self.next::<IgnoredAny>().await?);
+        // The reply may last as long as a process runs.
+        self.pass.hold_only(0);
+        match messages {
             (Some(message), None) => Ok(message),
             _ => Err(ApiError::invalid("body", "expected one Connect frame")),
         }
     }
 }
 
-impl Frame {
-    pub(super) fn json(message: &impl Serialize) -> Self {
-        Self::of(0, &[&serde_json::to_vec(message).unwrap_or_default()])
-    }
-
-    /// For bulk data, whose base64 needs no second pass to escape it.
-    pub(super) fn joined(parts: &[&[u8]]) -> Self {
-        Self::of(0, parts)
-    }
-
-    fn last(error: Option<&ApiError>) -> Self {
-        let ending = error.map_or(json!({}), |error| json!({"error": classify(error).1}));
-        Self::of(LAST_FRAME, &[ending.to_string().as_bytes()])
-    }
-
-    fn of(flags: u8, parts: &[&[u8]]) -> Self {
-        let length: usize = parts.iter().map(|part| part.len()).sum();
-        let mut bytes = Vec::with_capacity(PREFIX_LENGTH + length);
-        bytes.push(flags);
-        bytes.extend((length as u32).to_be_bytes());
-        parts.iter().for_each(|part| bytes.extend_from_slice(part));
-        Self(bytes.into())
-    }
+fn last_frame(error: Option<&ApiError>) -> Frame {
+    Frame::last(&error.map_or(json!({}), |error| json!({"error": classify(error).1})))
 }
 
 /// Sends `messages` up to the first failure or the `limit`, and `keepalive` whenever they fall silent.
@@ -191,8 +190,8 @@ pub(super) fn reply(
         };
         Some(match next {
             Ok(Some(Ok(message))) => (message, Some(messages)),
-            Ok(Some(Err(error))) => (Frame::last(Some(&error)), None),
-            Ok(None) => (Frame::last(None), None),
+            Ok(Some(Err(error))) => (last_frame(Some(&error)), None),
+            Ok(None) => (last_frame(None), None),
             Err(_) => (Frame::joined(&[keepalive.as_bytes()]), Some(messages)),
         })
     });
@@ -211,6 +210,19 @@ mod tests {
     use http_body_util::BodyExt;
 
     use super::*;
+    use crate::limits::{Capacity, Limits};
+
+    #[tokio::test]
+    async fn a_stream_that_ends_inside_a_frame_is_not_whole() {
+        let whole = example(&["1", "22"]);
+        for length in 7..whole.len() {
+            let body = stream::iter([Ok(whole[..length].to_owned().into())]).boxed();
+            let pass = Capacity::new(Limits::default()).pass(0);
+            let mut frames = Frames { body, unread: BytesMut::new(), pass };
+            assert_eq!(frames.next().await.unwrap(), Some(1));
+            assert!(frames.next::<u8>().await.is_err(), "{length}");
+        }
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_silent_stream_is_kept_alive_until_its_limit() {

@@ -10,7 +10,8 @@ use utoipa::ToSchema;
 use super::{
     access::{Envd, EnvdHeaders},
     folders::EntryView,
-    rpc::{self, Empty, Frame, Frames, RpcFailure},
+    frame::Frame,
+    rpc::{self, Empty, Frames, RpcFailure},
 };
 use crate::{error::Result, extract::Json};
 
