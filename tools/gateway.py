@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import urlsplit
 
 PATIENCE_S = 60
@@ -60,15 +60,16 @@ class Gateway:
 
 
 @contextmanager
-def serve(executable: Path, config: str = "", address: str = "") -> Iterator[Gateway]:
-    """A gateway that is ready, configured by the TOML text `config`. It logs to our stderr."""
+def serve(executable: Path, config: str = "", address: str = "", log: IO[str] | None = None) -> Iterator[Gateway]:
+    """A gateway that is ready, configured by the TOML text `config`. It logs to `log`, or else to our stderr."""
     with tempfile.TemporaryDirectory(prefix="sandgate-") as folder, database() as database_url:
         data_dir, config_file = Path(folder, "data"), Path(folder, "sandgate.toml")
         address = address or f"127.0.0.1:{free_port()}"
         config_file.write_text(config)
         flags = {"listen": address, "data-dir": data_dir, "database-url": database_url, "config": config_file}
         argv = [str(executable), "serve", *(f"--{flag}={value}" for flag, value in flags.items())]
-        with subprocess.Popen(argv, stdout=subprocess.DEVNULL, env={"RUST_LOG": "warn", **os.environ}) as process:
+        env = {"RUST_LOG": "warn", **os.environ}
+        with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=log, env=env) as process:
             try:
                 await_url(f"http://{address}/ready", process)
                 gateway = Gateway(f"http://{address}", executable, process, data_dir, database_url)
