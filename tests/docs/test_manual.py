@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from gateway import await_url
+from image_archive import with_libraries, write_archive
 
 REPOSITORY = Path(__file__).parents[2]
 EXECUTABLE = Path(os.environ.get("SANDGATE_TEST_BIN", REPOSITORY / "target/debug/sandgate"))
@@ -44,12 +45,30 @@ def run(tmp_path):
     )
 
 
+@pytest.fixture
+def images(tmp_path):
+    """`python.tar`, and a real registry that the gateway's `mirror.toml` puts in place of `registry.example.com`."""
+    host, archive = "127.0.0.1:5000", tmp_path / "python.tar"
+    write_archive(archive, "python:3.11", with_libraries(["/bin/sh"]), [])
+    (tmp_path / "mirror.toml").write_text(f'images."registry.example.com/*" = "{host}/*"')
+    (tmp_path / "registry.yaml").write_text(f"version: 0.1\nstorage: inmemory\nhttp: {{addr: '{host}'}}")
+    with subprocess.Popen(["docker-registry", "serve", tmp_path / "registry.yaml"]) as registry:
+        try:
+            await_url(f"http://{host}/v2/", registry)
+            push = ["skopeo", "--insecure-policy", "copy", "--dest-tls-verify=false"]
+            subprocess.run([*push, f"docker-archive:{archive}", f"docker://{host}/tasks/django:4711"], check=True)
+            yield "--config mirror.toml"
+        finally:
+            registry.terminate()
+
+
 @pages_with("sh", "python")
-def test_a_pages_examples_run_in_order(page, run):
+def test_a_pages_examples_run_in_order(page, run, request):
+    flags = request.getfixturevalue("images") if page.stem == "images" else ""
     steps = [
         code if kind == "sh" else f"python - <<'END'\n{code}END\n" for kind, code in examples(page, "sh", "python")
     ]
-    with run("exec sandgate serve") as gateway:
+    with run(f"exec sandgate serve {flags}") as gateway:
         try:
             await_url("http://127.0.0.1:8080/ready", gateway)
             script = run(GIVEN + "".join(steps))

@@ -12,8 +12,8 @@ from gateway import await_url, free_port
 from images import SHELL_IMAGE, import_shell_image
 
 pytestmark = [pytest.mark.anyio, pytest.mark.local]
-USER, PASSWORD = "ada", "lovelace"
-PASSWORD_BCRYPT = "$2b$04$qWct2PFQTMvT0fUISB5R3.0c.bh3mM7jonTmytgBnGQuAZs39Wsa."
+USER, PASSWORD = "pusher", "registry-password"
+PASSWORD_BCRYPT = "$2y$04$as4lKQHbpIMzJNevsW1cD.T/4tRDffyzf4MHTGtqK8PND5dG85Nm."
 
 
 @pytest.fixture(scope="module")

@@ -51,7 +51,7 @@ def test_a_job_runs_and_is_accounted_for(job, gateway, backend, image, experimen
     [sandbox] = gateway.sql(
         "SELECT id, user_name, backend, state, end_reason FROM sandboxes WHERE experiment = :'name'", name=experiment
     )
-    assert list(sandbox.values()) == [seen["id"], "ada", backend, "stopped", "requested"]
+    assert list(sandbox.values()) == [seen["id"], "lab", backend, "stopped", "requested"]
 
     [interval] = gateway.sql("SELECT * FROM cost_intervals WHERE sandbox_id = :'id'", id=seen["id"])
     assert began_ms <= interval["started_at"] < interval["ended_at"] <= ended_ms

@@ -106,7 +106,7 @@ def test_a_token_opens_its_own_sandbox_alone_and_is_not_stored(gateway, create, 
 
 @pytest.fixture
 def keyed(gateway, backend, image, monkeypatch):
-    """A gateway of its own, with the keys `ann` and `bob`."""
+    """A gateway of its own, with the keys `red` and `blue`."""
     config = f'backends.{backend}.kind = "{backend}"\nimages.base = "{image}"'
     with serve(gateway.executable, config) as own:
         for name in ("E2B_API_URL", "E2B_SANDBOX_URL"):
@@ -122,29 +122,29 @@ def keyed(gateway, backend, image, monkeypatch):
 
 def test_keys_keep_tenants_apart(keyed, eventually):
     own, keys = keyed
-    ann, bob = keys("create", "ann"), keys("create", "bob")
-    eventually(lambda: is_known(own, bob))
+    red, blue = keys("create", "red"), keys("create", "blue")
+    eventually(lambda: is_known(own, blue))
     with pytest.raises(AuthenticationException):
         Sandbox.create()
 
-    Template.build(Template().from_template("base"), "anns", api_key=ann)
-    sandbox = Sandbox.create("anns", api_key=ann)
+    Template.build(Template().from_template("base"), "reds", api_key=red)
+    sandbox = Sandbox.create("reds", api_key=red)
     with pytest.raises(SandboxException, match="404"):
-        Sandbox.create("anns", api_key=bob)
+        Sandbox.create("reds", api_key=blue)
     with pytest.raises(SandboxNotFoundException):
-        Sandbox.connect(sandbox.sandbox_id, api_key=bob)
-    assert Sandbox.list(api_key=bob).next_items() == []
-    assert Sandbox.kill(sandbox.sandbox_id, api_key=bob) is False
+        Sandbox.connect(sandbox.sandbox_id, api_key=blue)
+    assert Sandbox.list(api_key=blue).next_items() == []
+    assert Sandbox.kill(sandbox.sandbox_id, api_key=blue) is False
     assert not is_known(own, sandbox._envd_access_token)
 
     listen(sandbox)
     assert visit(own, sandbox).status_code == 403
-    seen = visit(own, sandbox, e2b_traffic_access_token=sandbox.traffic_access_token, x_api_key=ann)
+    seen = visit(own, sandbox, e2b_traffic_access_token=sandbox.traffic_access_token, x_api_key=red)
     assert seen.status_code == 200
-    assert ann not in seen.text
+    assert red not in seen.text
 
-    keys("revoke", "ann")
-    eventually(lambda: not is_known(own, ann))
+    keys("revoke", "red")
+    eventually(lambda: not is_known(own, red))
     with pytest.raises(AuthenticationException):
         sandbox.commands.run("true")
 

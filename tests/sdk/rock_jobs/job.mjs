@@ -6,7 +6,7 @@ import { fileURLToPath } from "node:url";
 const [sdk, baseUrl, image, experimentId] = process.argv.slice(2);
 const { Sandbox } = await import(sdk);
 
-const sandbox = new Sandbox({ baseUrl, image, cpus: 0.5, memory: "512m", userId: "ada", experimentId });
+const sandbox = new Sandbox({ baseUrl, image, cpus: 0.5, memory: "512m", userId: "lab", experimentId });
 await sandbox.start();
 const alive = await sandbox.isAlive();
 

@@ -11,7 +11,7 @@ from rock.sdk.sandbox.config import SandboxConfig
 
 
 async def job(url, image, experiment):
-    config = SandboxConfig(base_url=url, image=image, cpus=0.5, memory="512m", user_id="ada", experiment_id=experiment)
+    config = SandboxConfig(base_url=url, image=image, cpus=0.5, memory="512m", user_id="lab", experiment_id=experiment)
     sandbox = Sandbox(config)
     await sandbox.start()
     alive = await sandbox.is_alive()
