@@ -1,13 +1,12 @@
 """One client for the three servers, which take the same calls. Every reply is checked, so no failure is timed."""
 
 import http.client
-import itertools
 import json
 import os
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +20,15 @@ ROCK_PREFIX = "/apis/envs/sandbox/v1"
 MIB = 1 << 20
 RANDOM_MIB = os.urandom(MIB)
 TEXT = "0123456789abcde\n" * 256
+
+
+def form(file: list[bytes], **fields: str) -> tuple[list[bytes], str]:
+    """A multipart body, and its content type."""
+    boundary = "7f3c9a1e5b2d4c68a0e1f2d3c4b5a697"
+    part = f"--{boundary}\r\nContent-Disposition: form-data; name="
+    head = "".join(f'{part}"{name}"\r\n\r\n{value}\r\n' for name, value in fields.items())
+    head += f'{part}"file"; filename="data"\r\n\r\n'
+    return [head.encode(), *file, f"\r\n--{boundary}--\r\n".encode()], f"multipart/form-data; boundary={boundary}"
 
 
 @dataclass
@@ -72,13 +80,7 @@ class Client:
         return str(self.call("/execute", command=["sh", "-c", script])["stdout"])
 
     def upload(self, path: str, mib: int) -> None:
-        fields = {"target_path": path, "sandbox_id": self.sandbox_id}
-        boundary = "7f3c9a1e5b2d4c68a0e1f2d3c4b5a697"
-        part = f"--{boundary}\r\nContent-Disposition: form-data; name="
-        head = "".join(f'{part}"{name}"\r\n\r\n{value}\r\n' for name, value in fields.items())
-        head += f'{part}"file"; filename="data"\r\n\r\n'
-        body = [head.encode(), *itertools.repeat(RANDOM_MIB, mib), f"\r\n--{boundary}--\r\n".encode()]
-        content_type = f"multipart/form-data; boundary={boundary}"
+        body, content_type = form([RANDOM_MIB] * mib, target_path=path, sandbox_id=self.sandbox_id)
         self.send("POST", "/upload", body, {"Content-Type": content_type, "Content-Length": str(sum(map(len, body)))})
 
     def check_and_remove(self, path: str, mib: int) -> None:
@@ -108,6 +110,13 @@ def keyed_gateway(executable: Path, config: str = "") -> Iterator[Gateway]:
         # It reads its keys once a second.
         time.sleep(1.5)
         yield gateway
+
+
+def in_front_of(peer: Gateway, url: str, config: str = "") -> AbstractContextManager[Gateway]:
+    """A gateway whose E2B is `peer`, which it reaches at `url`."""
+    os.environ["PEER_KEY"] = peer.key
+    backend = f"backends.e2b = {{ kind = 'e2b', api_url = '{url}', sandbox_url = '{url}', api_key_env = 'PEER_KEY' }}"
+    return keyed_gateway(peer.executable, f"{backend}\n{config}")
 
 
 class Field:

@@ -10,7 +10,9 @@ from pathlib import Path
 from contenders import Field, keyed_gateway
 from measure import HEADER
 
-SUITES = sorted(path.stem for path in Path(__file__).with_name("suites").glob("*.py"))
+# The comparisons come first, so that `memory` looks at servers that have all done the same work.
+COMPARISONS = ["commands", "files", "start", "memory"]
+SUITES = COMPARISONS + sorted({path.stem for path in Path(__file__).with_name("suites").glob("*.py")} - {*COMPARISONS})
 
 
 def main() -> None:

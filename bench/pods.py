@@ -2,27 +2,42 @@
 
 import secrets
 import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kubernetes import client, config, stream, watch
 
-from contenders import MIB, Client
-from gateway import Gateway, serve
+import sweep
+from contenders import MIB, RANDOM_MIB, Client, keyed_gateway
+from gateway import Gateway
 from measure import HEADER, Row, elapsed_ms, medians, status_mib
 
 IMAGE = "python:3.11"
 NAMESPACE = "default"
 STARTS = 9
 AT_ONCE = 100
+UPLOAD_MIB = 200
+# Only a start of this size takes from the pool.
+POOLED_MEMORY = "3Gi"
 # With these requests the crowd fits on one node of two cores.
-CONFIG = """
+CONFIG = f"""
+images.base = "{IMAGE}"
+
 [backends.cluster]
 kind = "kubernetes"
-requests = { cpu = 0.01, memory = 0.01 }
+requests = {{ cpu = 0.01, memory = 0.01 }}
+
+[[pools]]
+backend = "cluster"
+image = "{IMAGE}"
+size = 2
+memory = "{POOLED_MEMORY}"
 """
 
 
@@ -43,12 +58,21 @@ class PlainPod:
         if output != "hi\n":
             raise RuntimeError(f"the exec gave {output!r}")
 
+    def upload_rate(self) -> float:
+        """Through one exec stream, with a client in Go."""
+        argv = ["kubectl", "exec", "--stdin", self.name, "--", "sh", "-c", "cat >/tmp/large; wc -c </tmp/large"]
+        content, began = RANDOM_MIB * UPLOAD_MIB, time.perf_counter()
+        if int(subprocess.check_output(argv, input=content)) != len(content):
+            raise RuntimeError("the exec stream lost bytes")
+        return len(content) / 1e6 / (time.perf_counter() - began)
+
     def delete(self) -> None:
         self.api.delete_namespaced_pod(self.name, NAMESPACE)
 
 
-def start(gateway: Gateway) -> Client:
-    return Client(gateway.url, sandbox_id=gateway.api("POST", "/v1/sandboxes", {"image": IMAGE})["id"])
+def start(gateway: Gateway, **wishes: object) -> Client:
+    started = gateway.api("POST", "/v1/sandboxes", {"image": IMAGE} | wishes)
+    return replace(Client.of(gateway), sandbox_id=started["id"])
 
 
 def commands(gateway: Gateway) -> Iterator[Row]:
@@ -57,33 +81,31 @@ def commands(gateway: Gateway) -> Iterator[Row]:
     yield Row("`execute` of `echo hi`", "ms", medians(samplers, seconds=5))
 
     def upload_rate() -> float:
-        elapsed = elapsed_ms(lambda: sandbox.upload("/tmp/large", mib=200))
-        sandbox.check_and_remove("/tmp/large", mib=200)
-        return 200 * MIB / 1000 / elapsed
+        elapsed = elapsed_ms(lambda: sandbox.upload("/tmp/large", mib=UPLOAD_MIB))
+        sandbox.check_and_remove("/tmp/large", mib=UPLOAD_MIB)
+        return UPLOAD_MIB * MIB / 1000 / elapsed
 
-    yield Row("Upload", "MB/s", medians({"sandgate": upload_rate}), more_is_better=True)
+    rates = medians({"sandgate": upload_rate, "`kubectl exec`": pod.upload_rate})
+    yield Row("Upload", "MB/s", rates, more_is_better=True)
     sandbox.call("/stop")
     pod.delete()
 
 
 def starts(gateway: Gateway) -> Iterator[Row]:
-    ours, plain = [], []
-    for turn in range(STARTS):
+    def first_command_ms(make: Callable[[], Client | PlainPod], turn: int) -> float:
         # The kubelet looks at its containers once a second, so the starts are spread over that second.
-        time.sleep(turn / STARTS)
+        time.sleep(1 + turn / STARTS)
         began = time.perf_counter()
-        (sandbox := start(gateway)).echo()
-        ours.append(time.perf_counter() - began)
-        sandbox.call("/stop")
+        (machine := make()).echo()
+        elapsed = (time.perf_counter() - began) * 1000
+        machine.delete() if isinstance(machine, PlainPod) else machine.call("/stop")
+        return elapsed
 
-        time.sleep(turn / STARTS)
-        began = time.perf_counter()
-        (pod := PlainPod()).echo()
-        plain.append(time.perf_counter() - began)
-        pod.delete()
-        time.sleep(2)
-    figures = {"sandgate": statistics.median(ours), "a plain pod": statistics.median(plain)}
-    yield Row("Start to first command", "s", figures)
+    makers = partial(start, gateway), partial(start, gateway, memory=POOLED_MEMORY), PlainPod
+    turns = [[first_command_ms(make, turn) for make in makers] for turn in range(STARTS)]
+    cold, pooled, plain = map(statistics.median, zip(*turns, strict=True))
+    yield Row("Start to first command", "ms", {"sandgate": cold, "a plain pod": plain})
+    yield Row("The same, from a pool", "ms", {"sandgate": pooled, "a plain pod": plain})
 
 
 def crowd(gateway: Gateway) -> Iterator[Row]:
@@ -100,12 +122,17 @@ def crowd(gateway: Gateway) -> Iterator[Row]:
         list(pool.map(lambda sandbox: sandbox.call("/stop"), sandboxes))
 
 
+def routes(gateway: Gateway) -> Iterator[Row]:
+    return sweep.run(gateway, IMAGE)
+
+
 def main() -> None:
+    suites = {suite.__name__: suite for suite in (commands, starts, routes, crowd)}
     config.load_kube_config()
-    with serve(Path(sys.argv[1]), CONFIG) as gateway:
+    with keyed_gateway(Path(sys.argv[1]), CONFIG) as gateway:
         print(HEADER)
-        for suite in (commands, starts, crowd):
-            for row in suite(gateway):
+        for name in sys.argv[2:] or suites:
+            for row in suites[name](gateway):
                 print(row, flush=True)
 
 

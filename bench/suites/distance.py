@@ -1,6 +1,5 @@
 """Round trips toward E2B. Its stand-in is the other gateway, behind a relay that delays each direction by 15 ms."""
 
-import os
 import queue
 import socket
 import threading
@@ -10,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from urllib.parse import urlsplit
 
-from contenders import Client, Field, keyed_gateway
+from contenders import Client, Field, in_front_of
 from measure import Row, elapsed_ms, medians
 
 ROUND_TRIP_MS = 30
@@ -55,25 +54,17 @@ def far_away(url: str) -> Iterator[str]:
 
 
 def run(field: Field) -> Iterator[Row]:
-    os.environ["PEER_KEY"] = field.gateway.key
-    with far_away(field.gateway.url) as url:
-        config = f"""
-            [backends.e2b]
-            kind = "e2b"
-            api_url = "{url}"
-            sandbox_url = "{url}"
-            api_key_env = "PEER_KEY"
-        """
-        with (
-            keyed_gateway(field.gateway.executable, config) as gateway,
-            Client.of(gateway).sandbox("template:host") as sandbox,
-        ):
+    with (
+        far_away(field.gateway.url) as url,
+        in_front_of(field.gateway, url) as gateway,
+        Client.of(gateway).sandbox("template:host") as sandbox,
+    ):
 
-            def step() -> None:
-                reply = gateway.api("POST", f"/v1/sandboxes/{sandbox.sandbox_id}/steps", {"actions": ACTIONS})
-                if not reply["ok"]:
-                    raise RuntimeError(f"a step failed: {reply}")
+        def step() -> None:
+            reply = gateway.api("POST", f"/v1/sandboxes/{sandbox.sandbox_id}/steps", {"actions": ACTIONS})
+            if not reply["ok"]:
+                raise RuntimeError(f"a step failed: {reply}")
 
-            for name, call in {"`execute`": sandbox.echo, "A step of command, write and read": step}.items():
-                figures = medians({"sandgate": partial(elapsed_ms, call)})
-                yield Row(f"{name}, with E2B {ROUND_TRIP_MS} ms away", "ms", figures)
+        for name, call in {"`execute`": sandbox.echo, "A step of command, write and read": step}.items():
+            figures = medians({"sandgate": partial(elapsed_ms, call)})
+            yield Row(f"{name}, with E2B {ROUND_TRIP_MS} ms away", "ms", figures)

@@ -50,7 +50,7 @@ def run(field: Field) -> Iterator[Row]:
         paced = [wrk(ours, file.name, delay_ms) for _ in range(ROUNDS)]
         at_half = f"p99 at {median(paced, 'rate'):,.0f} a second"
         yield Row(f"{at_half}, as `wrk` sees it", "ms", {"sandgate": median(paced, "p99_ms")})
-        yield Row(f"{at_half}, in the gateway's handlers", "ms", {"sandgate": median(paced, "gateway_p99_ms")})
+        yield Row(f"{at_half}, less each call's time with the agent", "ms", {"sandgate": median(paced, "added_p99_ms")})
 
     query = "SELECT count(*) FROM operations WHERE sandbox_id = :'id' AND operation = 'read_file' AND outcome = 'ok'"
     recorded = field.gateway.sql(query, id=ours.sandbox_id)[0]["count"]

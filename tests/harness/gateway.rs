@@ -104,7 +104,9 @@ impl Builder {
     fn command(&self, shared: &Shared) -> Command {
         let config = shared.folder.path().join(format!("{:08x}.toml", rand::random::<u32>()));
         fs::write(&config, format!("{}\n{}\n{}", self.backends, self.config, self.pools)).unwrap();
-        let mut command = (self.adjust)(Command::new(env!("CARGO_BIN_EXE_sandgate")));
+        let executable = env::var("SANDGATE_TEST_BIN");
+        let executable = executable.as_deref().unwrap_or(env!("CARGO_BIN_EXE_sandgate"));
+        let mut command = (self.adjust)(Command::new(executable));
         command
             .env("SANDGATE_LISTEN", "127.0.0.1:0")
             .env("SANDGATE_CONFIG", config)

@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | `SANDGATE_TEST_BACKEND` | the backend's `kind`; `e2b` is a [`Hosted`] unless the settings give URLs | `local` |
 //! | `SANDGATE_TEST_BACKEND_SETTINGS` | more lines for its table | |
+//! | `SANDGATE_TEST_BIN` | the executable, such as a release build | the one built with the tests |
 //! | `SANDGATE_TEST_IMAGE` | the image of `Gateway::sandbox` | `host` |
 //! | `SANDGATE_TEST_POSTGRES` | a server on which each test makes a database | SQLite |
 #![allow(dead_code, unreachable_pub, unused_imports, reason = "each suite uses a part of it")]
