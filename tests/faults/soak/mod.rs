@@ -168,8 +168,11 @@ async fn nothing_is_lost_leaked_or_run_twice() {
     for tenant in tenants {
         tenant.await.unwrap();
     }
-    let Tally { counts, broken_promises, counted_usd, billed_usd } =
-        std::mem::take(&mut *world.tally.lock().unwrap());
+    let tally = std::mem::take(&mut *world.tally.lock().unwrap());
+    let (counted_usd, Tally { counts, broken_promises, .. }) = (tally.usd(), tally);
+    let report = world.replicas[0].get("/v1/usage/cost?group_by=backend").await.json();
+    let rows = report["rows"].as_array().unwrap();
+    let billed_usd: f64 = rows.iter().map(|row| row["cost_usd"].as_f64().unwrap()).sum();
     let error = (billed_usd / counted_usd - 1.0) * 100.0;
     let (halfway, at_the_end) = (memory[0], memory[memory.len() - 1]);
     println!("seed {seed}, {size} sandboxes for {length:?}\n{faults:?}\n{counts:#?}");

@@ -37,8 +37,15 @@ pub(super) struct World {
 pub(super) struct Tally {
     pub counts: BTreeMap<&'static str, u64>,
     pub broken_promises: Vec<String>,
-    pub counted_usd: f64,
-    pub billed_usd: f64,
+    /// By backend.
+    seconds: BTreeMap<&'static str, f64>,
+    usd_per_hour: BTreeMap<&'static str, f64>,
+}
+
+impl Tally {
+    pub(super) fn usd(&self) -> f64 {
+        self.seconds.iter().map(|(backend, time)| time / 3600.0 * self.usd_per_hour[backend]).sum()
+    }
 }
 
 pub(super) struct Tenant {
@@ -102,6 +109,10 @@ impl Tenant {
         *self.world.tally.lock().unwrap().counts.entry(what).or_default() += 1;
     }
 
+    fn count_time(&self, backend: &'static str, seconds: f64) {
+        *self.world.tally.lock().unwrap().seconds.entry(backend).or_default() += seconds;
+    }
+
     /// Sends it to one replica or the other, with one idempotency key, until there is a final answer.
     async fn call(&mut self, method: Method, path: &str, body: Value) -> (Reply, Window) {
         let (key, sent) = (self.random.random::<u64>(), Instant::now());
@@ -133,6 +144,7 @@ impl Tenant {
         let (started, mut on) = self.call(Method::POST, "/v1/sandboxes", start).await;
         if started.json()["code"] == "start_failed" {
             self.count("failed starts");
+            self.count_time(backend, (on.answered - on.sent).as_secs_f64());
             return Ok(());
         }
         demand(started.status < 300, "a start", &started)?;
@@ -154,9 +166,8 @@ impl Tenant {
         let fair = (books.least - SLACK_S..books.most + SLACK_S).contains(&figure("billed_s"));
         demand(fair, "a bill", &(&books, &stopped))?;
         self.count("sandboxes");
-        let mut tally = self.world.tally.lock().unwrap();
-        tally.counted_usd += books.counted / 3600.0 * figure("usd_per_hour");
-        tally.billed_usd += figure("cost_usd");
+        self.count_time(backend, books.counted);
+        self.world.tally.lock().unwrap().usd_per_hour.insert(backend, figure("usd_per_hour"));
         Ok(())
     }
 
