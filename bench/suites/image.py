@@ -20,7 +20,7 @@ def run(field: Field) -> Iterator[Row]:
         subprocess.run(make, shell=True, cwd=folder, check=True)
         files = with_libraries(["/bin/sh", "/bin/echo"]) | {f"{folder}/data"}
         archive = image_archive(Path(folder), IMAGE, files, [])
-        argv = [gateway.executable, "images", "import", archive, "--data-dir", gateway.data_dir]
+        argv = [str(gateway.executable), "images", "import", str(archive), f"--data-dir={gateway.data_dir}"]
         unpack = "mkdir plain && tar -C plain -xf layer.tar && sync -f plain"
         subprocess.run(["sync"], check=True)
         figures = {
