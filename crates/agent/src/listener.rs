@@ -14,7 +14,7 @@ use std::{
 use futures::FutureExt;
 use hyper::{server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use sandgate_link::wire;
+use sandgate_link::{unix::Socket, wire};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{UnixListener, UnixStream},
@@ -52,7 +52,9 @@ impl Listener {
     pub(crate) async fn serve(self, agent: &'static Agent) {
         loop {
             match self.socket.accept().await {
-                Ok((stream, _)) if self.admits(&stream) => drop(tokio::spawn(link(agent, stream))),
+                Ok((stream, _)) if self.admits(&stream) => {
+                    drop(Socket::new(stream).map(|socket| tokio::spawn(link(agent, socket))))
+                }
                 Ok(_) => {}
                 Err(_) => tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await,
             }

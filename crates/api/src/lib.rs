@@ -24,7 +24,7 @@ mod v1;
 
 use std::sync::Arc;
 
-use axum::{Router, extract::FromRef};
+use axum::{Router, body::Bytes, extract::FromRef, http::header::CONTENT_TYPE, routing::get};
 pub use e2b::Config as E2bConfig;
 pub use limits::Limits;
 pub use rock::RockConfig;
@@ -42,10 +42,13 @@ pub struct App {
 
 pub fn router(app: App) -> Router {
     let (router, spec) = routes().split_for_parts();
+    // As text it takes a fraction of the memory.
+    let spec = Bytes::from(serde_json::to_vec(&{ spec }).expect("the document is plain data"));
     // By default the page would send the spec's address to Swagger's validator.
-    let offline = utoipa_swagger_ui::Config::default().validator_url("none");
+    let offline = utoipa_swagger_ui::Config::from("/openapi.json").validator_url("none");
     let router = router
-        .merge(SwaggerUi::new("/docs").url("/openapi.json", spec).config(offline))
+        .route("/openapi.json", get(([(CONTENT_TYPE, "application/json")], spec)))
+        .merge(SwaggerUi::new("/docs").config(offline))
         .method_not_allowed_fallback(error::no_such_method);
     stray_slashes::forgive(router, app.clone())
         .layer(axum::middleware::from_fn_with_state(app.clone(), e2b::intercept))

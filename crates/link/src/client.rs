@@ -1,14 +1,12 @@
 //! The gateway's end of a link.
 
-use std::{io, sync::Arc, task::Poll, time::Duration};
+use std::{io, sync::Arc, task::Poll};
 
 use futures::{
     StreamExt,
     stream::{self, AbortHandle, Abortable},
 };
-use http::{Request, StatusCode};
-use hyper::client::conn::http2::{Builder, SendRequest};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use http::StatusCode;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::oneshot,
@@ -17,12 +15,10 @@ use tokio::{
 use crate::{
     Payload, Refusal,
     calls::{Call, Hello},
-    wire::{self, Outgoing, WireError},
+    connection::{Connection, PATIENCE},
+    wire::{self, WireError},
 };
 
-const PING_INTERVAL: Duration = Duration::from_secs(15);
-/// Generous, because the agent shares its sandbox's CPU limit with the workload.
-const PATIENCE: Duration = Duration::from_secs(30);
 const REFUSAL_LIMIT: usize = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -39,8 +35,8 @@ pub enum LinkError {
     Payload(io::Error),
 }
 
-impl From<hyper::Error> for LinkError {
-    fn from(error: hyper::Error) -> Self {
+impl From<h2::Error> for LinkError {
+    fn from(error: h2::Error) -> Self {
         Self::Dropped(wire::with_causes(&error))
     }
 }
@@ -59,7 +55,7 @@ impl From<WireError> for LinkError {
 /// Carries any number of calls at once. It closes when its last clone and its last call are gone.
 #[derive(Clone, Debug)]
 pub struct Link {
-    sender: SendRequest<Outgoing>,
+    connection: Connection,
     boot_id: Arc<str>,
 }
 
@@ -74,19 +70,7 @@ impl Link {
     async fn greet(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<Self, LinkError> {
-        let (sender, connection) = Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .initial_stream_window_size(wire::STREAM_WINDOW)
-            .initial_connection_window_size(wire::CONNECTION_WINDOW)
-            .max_frame_size(wire::FRAME_SIZE)
-            .keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PATIENCE)
-            .keep_alive_while_idle(true)
-            .handshake(TokioIo::new(stream))
-            .await?;
-        tokio::spawn(connection);
-
-        let link = Self { sender, boot_id: Arc::default() };
+        let link = Self { connection: Connection::open(stream).await?, boot_id: Arc::default() };
         let greeting = link.call(&Hello {}).await?;
         if greeting.version != wire::VERSION {
             let (theirs, ours) = (greeting.version, wire::VERSION);
@@ -101,7 +85,7 @@ impl Link {
     }
 
     pub fn is_closed(&self) -> bool {
-        self.sender.is_closed()
+        self.connection.is_closed()
     }
 
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, LinkError> {
@@ -128,10 +112,7 @@ impl Link {
         call: &C,
         upload: Option<Payload>,
     ) -> Result<(C::Reply, Payload), LinkError> {
-        let request = Request::post(["http://agent", C::PATH].concat())
-            .body(wire::encode(call, upload))
-            .expect("every call's path is valid");
-        let response = self.sender.clone().send_request(request).await?;
+        let response = self.connection.post(C::PATH, wire::encode(call, upload)).await?;
         match response.status() {
             StatusCode::OK => Ok(wire::decode(response.into_body(), call.reply_limit()).await?),
             wire::REFUSED => {
@@ -142,7 +123,7 @@ impl Link {
     }
 }
 
-/// Keeps hold of an upload after hyper has taken it: to learn why it failed, and to end it when dropped.
+/// Keeps hold of an upload after the connection has taken it: to learn why it failed, and to end it when dropped.
 struct UploadWatch {
     failure: oneshot::Receiver<io::Error>,
     abort: Option<AbortHandle>,

@@ -2,8 +2,10 @@
 
 pub mod calls;
 mod client;
+mod connection;
 pub mod records;
 mod refusal;
+pub mod unix;
 pub mod websocket;
 pub mod wire;
 

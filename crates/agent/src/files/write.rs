@@ -89,9 +89,11 @@ impl Draft {
     pub(crate) fn commit(mut self, owner: &Account) -> io::Result<()> {
         match (&self.existing, self.target.parent()) {
             // Writing has cleared the set-id bits.
-            (Some(old), _) => self.file.set_permissions(old.permissions())?,
+            (Some(old), _) if old.mode() & (libc::S_ISUID | libc::S_ISGID) != 0 => {
+                self.file.set_permissions(old.permissions())?;
+            }
             (None, Some(folder)) => create_folders(folder, owner)?,
-            (None, None) => {}
+            _ => {}
         }
         match self.path.as_ref().map(|path| fs::rename(&path.0, &self.target)) {
             Some(Err(error)) if cannot_be_replaced(&error) => {}

@@ -14,6 +14,7 @@ use rustix::{
 };
 use sandgate_jail::{Cgroup, Root, entry};
 use sandgate_link::calls::exit_status;
+use sandgate_link::unix::Socket;
 use sandgate_model::{EndReason, Resources, SandboxId};
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -90,10 +91,11 @@ impl Sandbox {
         })
     }
 
-    pub(super) async fn connect(&self) -> io::Result<UnixStream> {
+    pub(super) async fn connect(&self) -> io::Result<Socket> {
         // A socket's path may have only 107 bytes, and the data folder's can be longer.
         let folder = File::open(&self.folder)?;
-        UnixStream::connect(format!("/proc/self/fd/{}/{}", folder.as_raw_fd(), entry::SOCKET)).await
+        let path = format!("/proc/self/fd/{}/{}", folder.as_raw_fd(), entry::SOCKET);
+        Socket::new(UnixStream::connect(path).await?)
     }
 
     /// The sandbox's first process, unless it has ended.
