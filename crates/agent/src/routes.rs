@@ -29,6 +29,7 @@ fn route(path: &str, call: Arrival) -> Answer {
         OpenSession::PATH => call.plain(session::open),
         RunInSession::PATH => call.plain(session::run),
         CloseSession::PATH => call.plain(session::close),
+        AwaitJob::PATH => call.plain(session::await_job),
         ReadFile::PATH => call.streamed(files::read),
         WriteFile::PATH => call.streamed(files::write),
         Step::PATH => call.plain(step::step),

@@ -17,7 +17,7 @@ use std::{
 use parking_lot::Mutex;
 use sandgate_link::{
     Refusal, RefusalKind,
-    calls::{CloseSession, OpenSession, Outcome, RunInSession, SessionOptions},
+    calls::{AwaitJob, CloseSession, OpenSession, Outcome, RunInSession, SessionOptions},
 };
 use tokio_util::sync::CancellationToken;
 

@@ -47,3 +47,11 @@ pub struct CloseSession {
     pub name: String,
 }
 call!(CloseSession, "/sessions/close" => ());
+
+/// Answers once no process has this number, or after `patience`. It is for a job that a shell started.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct AwaitJob {
+    pub pid: i32,
+    pub patience: Duration,
+}
+call!(AwaitJob, "/sessions/await-job" => ());
