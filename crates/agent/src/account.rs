@@ -116,8 +116,8 @@ mod tests {
     use super::*;
 
     fn find(spec: &str) -> Result<String, String> {
-        let passwd = "# users\nann:x:1000:100:Ann:/home/ann:/bin/sh\r\n";
-        let groups = "users:x:100:\nwheel:x:10:bob,ann\n";
+        let passwd = "# users\nann:x:1000:100:App:/home/app:/bin/sh\r\n";
+        let groups = "users:x:100:\nwheel:x:10:web,app\n";
         let user = Account::find(spec, passwd, groups).map_err(|refusal| refusal.message)?;
         let groups: Vec<_> = user.groups.iter().map(|gid| gid.as_raw()).collect();
         Ok(format!("{} {} {groups:?} {}", user.name, user.uid.as_raw(), user.home))
@@ -125,16 +125,16 @@ mod tests {
 
     #[test]
     fn users_and_groups_go_by_name_or_number() {
-        assert_eq!(find("ann").unwrap(), "ann 1000 [100, 10] /home/ann");
-        assert_eq!(find("1000:7").unwrap(), "ann 1000 [7, 10] /home/ann");
+        assert_eq!(find("app").unwrap(), "app 1000 [100, 10] /home/app");
+        assert_eq!(find("1000:7").unwrap(), "app 1000 [7, 10] /home/app");
         assert_eq!(find("42:wheel").unwrap(), "42 42 [10] /");
         assert_eq!(find("root").unwrap(), "root 0 [0] /root");
     }
 
     #[test]
     fn an_unknown_name_is_named() {
-        assert_eq!(find("bob").unwrap_err(), r#"the sandbox has no user "bob""#);
-        assert_eq!(find("ann:staff").unwrap_err(), r#"the sandbox has no group "staff""#);
+        assert_eq!(find("web").unwrap_err(), r#"the sandbox has no user "web""#);
+        assert_eq!(find("app:staff").unwrap_err(), r#"the sandbox has no group "staff""#);
         assert!(find("4294967295").is_err());
     }
 }

@@ -1,11 +1,11 @@
 //! The state that all calls share, and the calls about the sandbox as a whole.
 
-use std::time::Duration;
 use std::{
     error::Error,
     hash::{BuildHasher, RandomState},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use sandgate_link::{
@@ -15,9 +15,9 @@ use sandgate_link::{
 };
 
 use crate::{
-    account::Account, background, clock::Clock, environment::Environment, folders::Watchers,
-    ledger::Ledger, oom::OomCounter, options::Options, process::Children, scratch::Scratch,
-    session::Sessions,
+    account::Account, background, clock::Clock, environment::Environment, files::Replaced,
+    folders::Watchers, ledger::Ledger, oom::OomCounter, options::Options, process::Children,
+    scratch::Scratch, session::Sessions,
 };
 
 pub(crate) struct Agent {
@@ -27,6 +27,7 @@ pub(crate) struct Agent {
     pub ledger: Ledger,
     pub oom: OomCounter,
     pub processes: background::Table,
+    pub replaced: Replaced,
     pub scratch: Scratch,
     pub sessions: Sessions,
     pub watchers: Watchers,
@@ -49,6 +50,7 @@ impl Agent {
             ledger: Ledger::open(&options.state_dir),
             oom: OomCounter::open(options.oom_counter),
             processes: background::Table::default(),
+            replaced: Replaced::new(),
             scratch: Scratch::new(&options.state_dir),
             sessions: Sessions::new(&options.state_dir),
             watchers: Watchers::default(),

@@ -22,6 +22,7 @@ mod port;
 mod process;
 mod readiness;
 mod routes;
+mod scheduling;
 mod scratch;
 mod session;
 mod statistics;
@@ -67,6 +68,7 @@ async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
         tokio::spawn(listener.serve(agent));
         agent
     };
+    scheduling::ask_for_short_turns();
     termination::obey_the_runtime();
     let status = agent.clock.run_out().await;
     std::process::exit(status)

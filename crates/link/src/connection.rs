@@ -32,7 +32,6 @@ const PING_INTERVAL: Duration = Duration::from_secs(15);
 /// Generous, because the agent shares its sandbox's CPU limit with the workload.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 const HEADER_LIMIT: u32 = 16 << 10;
-const SEND_BUFFER: usize = 1 << 20;
 /// This much of a body is queued without waiting for room, which a stream has none of until its head has left.
 const HEAD_START: usize = 64 << 10;
 
@@ -54,7 +53,7 @@ impl Connection {
             .initial_connection_window_size(wire::CONNECTION_WINDOW)
             .max_frame_size(wire::FRAME_SIZE)
             .max_header_list_size(HEADER_LIMIT)
-            .max_send_buffer_size(SEND_BUFFER)
+            .max_send_buffer_size(wire::FRAME_SIZE as usize)
             .enable_push(false)
             .handshake(InspectReader::new(stream, move |_| hearing.store(true, Relaxed)))
             .await?;

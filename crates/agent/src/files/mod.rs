@@ -4,9 +4,11 @@
 //! comes from or goes to the page cache, in less time than a hand-over to another thread takes.
 
 mod read;
+mod replaced;
 mod write;
 
 pub(crate) use read::read;
+pub(crate) use replaced::Replaced;
 pub(crate) use write::{create_folders, write};
 
 fn not_a_file(metadata: &std::fs::Metadata) -> std::io::Error {

@@ -36,7 +36,11 @@ pub(crate) async fn write(
             bytes += chunk.len() as u64;
             tokio::task::consume_budget().await;
         }
-        if bytes <= QUICK_TO_REPLACE {
+        let old_bytes = draft.existing.as_ref().map(Metadata::len);
+        if bytes.max(old_bytes.unwrap_or(0)) <= QUICK_TO_REPLACE {
+            if old_bytes.is_some() {
+                agent.replaced.hold(&draft.target);
+            }
             draft.commit(&owner)?;
         } else {
             crate::blocking::run(move || draft.commit(&owner)).await?;
