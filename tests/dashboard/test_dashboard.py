@@ -73,6 +73,7 @@ def test_the_overview_shows_everything_and_names_stay_text(page, gateway):
         expect(spend.locator(".legend")).to_contain_text(MARKUP)
         assert max(float(height) for height in spend.locator("rect").evaluate_all(HEIGHTS)) > 10
     expect(card(page, "Live sandboxes").get_by_role("cell", name=MARKUP)).to_be_visible()
+    expect(card(page, "Cost of each experiment").get_by_role("row", name="=1+1")).to_contain_text("$")
     expect(card(page, "Budgets")).to_contain_text("$200.00")
     expect(card(page, "Failures by cause")).to_contain_text("timeout")
     expect(card(page, "Latency").get_by_role("row", name="execute").locator("rect")).to_have_count(3)

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use sandgate_link::{
     Refusal,
     calls::{
-        Action, Call, CloseSession, Done, Ending, Env, Execute, Once, OpenSession, Outcome,
-        Program, RunInSession, SessionOptions, Step,
+        Action, AwaitJob, Call, CloseSession, Done, Ending, Env, Execute, Once, OpenSession,
+        Outcome, Program, RunInSession, SessionOptions, Step,
     },
 };
 
@@ -85,6 +85,12 @@ impl Handle {
             output_cap: self.output_cap(),
         };
         self.run("run_in_session", call, |call| &mut call.once).await
+    }
+
+    /// Gives a session's background job this long to end. It only saves time, so it cannot fail.
+    pub async fn await_job(&self, pid: i32, patience: Duration) {
+        let ended = self.send(AwaitJob { pid, patience }, Resend::Never, Upload::None);
+        tokio::time::timeout(patience, ended).await.ok();
     }
 
     pub async fn close_session(&self, name: String) -> Result<()> {

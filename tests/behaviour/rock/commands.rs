@@ -205,3 +205,13 @@ async fn a_command_resent_with_its_idempotency_key_runs_once() {
     }
     assert_eq!(sandbox.sh("cat /tmp/n").await, "execute\nrun_in_session");
 }
+
+#[tokio::test]
+async fn the_first_poll_of_a_short_job_finds_it_finished() {
+    let gateway = Gateway::start().await;
+    let sandbox = Rock::start(&gateway).await;
+    let long = sandbox.sh("nohup sleep 600 >/dev/null 2>&1 & echo $!; disown").await;
+    let short = sandbox.sh("nohup sleep 0.2 >/dev/null 2>&1 & echo $!; disown").await;
+    sandbox.run(&format!("kill -0 {short}")).await.failure("command_failed");
+    sandbox.run(&format!("kill -0 {long}")).await.result();
+}

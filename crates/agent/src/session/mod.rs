@@ -11,10 +11,14 @@ use std::{
     io::ErrorKind,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
+use rustix::{
+    io::Errno,
+    process::{Pid, test_kill_process},
+};
 use sandgate_link::{
     Refusal, RefusalKind,
     calls::{AwaitJob, CloseSession, OpenSession, Outcome, RunInSession, SessionOptions},
@@ -92,6 +96,16 @@ pub(crate) async fn close(agent: &Agent, call: CloseSession) -> Result<(), Refus
     let shell = session.shell.lock().await.take();
     if let Some(shell) = shell {
         shell.hang_up().await;
+    }
+    Ok(())
+}
+
+/// The job is its shell's child and not the agent's, so its end can only be polled for.
+pub(crate) async fn await_job(_: &Agent, call: AwaitJob) -> Result<(), Refusal> {
+    let Some(pid) = Pid::from_raw(call.pid.max(0)) else { return Ok(()) };
+    let began = Instant::now();
+    while test_kill_process(pid) != Err(Errno::SRCH) && began.elapsed() < call.patience {
+        tokio::time::sleep(Duration::from_millis(1).max(began.elapsed() / 10)).await;
     }
     Ok(())
 }

@@ -45,6 +45,7 @@ export async function overview(days) {
     failuresCard(failures),
     latencyCard(latency.rows),
     wideCard("Ended lately", sandboxTable(ended.sandboxes)),
+    experimentsCard(cost.rows),
   ];
 }
 
@@ -96,6 +97,17 @@ function sandboxTable(sandboxes) {
     dollars(sandbox.cost_usd),
   ]);
   return table(["Sandbox", "State", "Backend", "Image", "Experiment", "Created", "Billed", "Cost"], rows, "None.");
+}
+
+/** @param {Cost[]} costs */
+function experimentsCard(costs) {
+  /** @type {Map<string, number>} */
+  const totals = new Map();
+  for (const { experiment, cost_usd } of costs) {
+    totals.set(experiment ?? "none", (totals.get(experiment ?? "none") ?? 0) + cost_usd);
+  }
+  const rows = [...totals].sort(([, a], [, b]) => b - a).map(([name, total]) => [name, dollars(total)]);
+  return wideCard("Cost of each experiment", table(["Experiment", "Cost"], rows, "None in this period."));
 }
 
 /** @param {Budget[]} budgets */

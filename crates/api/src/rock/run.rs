@@ -26,6 +26,8 @@ use crate::{
 };
 
 const NEW_SHELL: &str = "the session's shell ended, and a fresh one takes its place";
+/// The SDK polls a nohup job at once and then sleeps for 10 s, so a quick answer would make short jobs slow.
+const POLL_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize, ToSchema)]
 #[schema(as = rock::Run, example = json!({"sandbox_id": "demo", "command": "cd /tmp && pwd"}))]
@@ -110,7 +112,12 @@ pub(super) async fn run_in_session(
 impl Run {
     async fn in_shell(self, sandbox: &Handle, key: Option<String>) -> Result<Observation> {
         let (session, timeout) = (or_default(self.session), self.timeout.map(Duration::from));
-        let is_poll = self.command.starts_with("kill -0 ");
+        let polled = self.command.strip_prefix("kill -0 ");
+        let is_poll = polled.is_some();
+        // A poll with a timeout is TypeScript's, which takes a few silent milliseconds for the job's end.
+        if let (Some(pid), None) = (polled.and_then(|pid| pid.parse().ok()), timeout) {
+            sandbox.await_job(pid, POLL_PATIENCE).await;
+        }
         let command = SessionCommand {
             open_with: opened_on_use(&session),
             session,
