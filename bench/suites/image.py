@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from contenders import Field
-from images import image_archive, with_libraries
+from image_archive import with_libraries, write_archive
 from measure import Row, elapsed_ms
 
 IMAGE = "large:1"
@@ -19,9 +19,9 @@ def run(field: Field) -> Iterator[Row]:
         make = f"mkdir data && head -c {FILES * FILE_SIZE} /dev/urandom | split -b {FILE_SIZE} -a 4 - data/"
         subprocess.run(make, shell=True, cwd=folder, check=True)
         files = with_libraries(["/bin/sh", "/bin/echo"]) | {f"{folder}/data"}
-        archive = image_archive(Path(folder), IMAGE, files, [])
+        write_archive(archive := Path(folder, "image.tar"), IMAGE, files, [])
         argv = [str(gateway.executable), "images", "import", str(archive), f"--data-dir={gateway.data_dir}"]
-        unpack = "mkdir plain && tar -C plain -xf layer.tar && sync -f plain"
+        unpack = "mkdir plain && tar -Oxf image.tar layer.tar | tar -C plain -x && sync -f plain"
         subprocess.run(["sync"], check=True)
         figures = {
             "sandgate": elapsed_ms(lambda: subprocess.run(argv, check=True, capture_output=True)),

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from contenders import Field
-from images import import_image, with_libraries
+from image_archive import with_libraries
+from images import import_image
 from measure import Row, elapsed_ms
 
 JOBS, IMAGES = 500, 100

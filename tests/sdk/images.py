@@ -31,4 +31,4 @@ def import_image(gateway, reference, files, env):
     with tempfile.NamedTemporaryFile(suffix=".tar") as archive:
         write_archive(Path(archive.name), reference, files, env)
         argv = [gateway.executable, "images", "import", archive.name, "--data-dir", gateway.data_dir]
-        subprocess.run(argv, check=True)
+        subprocess.check_output(argv)
