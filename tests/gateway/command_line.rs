@@ -80,6 +80,21 @@ async fn the_doctor_tries_every_backend_and_gives_the_fix() {
 }
 
 #[tokio::test]
+async fn the_doctor_finds_what_is_wrong_with_pools_and_names() {
+    let gateway = Gateway::start().await;
+    let file = gateway.folder().join("doubtful.toml");
+    for (text, finding) in [
+        ("[keys.trainr]\nmax_sandboxes = 1", "no stored key is named `trainr`"),
+        ("max_sandboxes = 1\n[[pools]]\nbackend = 'test'\nimage = 'host'\nsize = 5", "1 at most"),
+        ("max_sandbox = 3", "also takes `kind`, `price` and `max_sandboxes`"),
+    ] {
+        std::fs::write(&file, format!("[backends.test]\nkind = 'local'\n{text}")).unwrap();
+        let output = run(&gateway, &["doctor", "--config", file.to_str().unwrap()]);
+        assert!(String::from_utf8_lossy(&output.stdout).contains(finding), "{output:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_new_limit_leaves_a_budget_on_its_experiment() {
     let gateway = Gateway::start().await;
     printed(
@@ -92,6 +107,7 @@ async fn a_new_limit_leaves_a_budget_on_its_experiment() {
         budget["limit_usd"] == 1.0 && budget["experiment"] == "a" && budget["period"] == "day",
         "{budget}"
     );
+    assert!(printed(&gateway, &["budgets", "list"]).contains("sweep"));
     assert!(!printed(&gateway, &["budgets", "delete", "sweep"]).contains("sweep"));
 }
 

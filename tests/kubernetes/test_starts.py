@@ -1,5 +1,7 @@
 """What a pod is made of, and what a start says when the cluster will not have it."""
 
+import subprocess
+
 import pytest
 
 from client import Client, RefusedError
@@ -43,6 +45,24 @@ def test_an_image_that_cannot_be_pulled_fails_the_start(connect, namespace, reso
     with pytest.raises(RefusedError, match=r"ErrImagePull.*localhost/absent"):
         connect(resource=resource).start("localhost/absent:1")
     eventually(lambda: not namespace.list("pods"))
+
+
+def test_the_image_host_is_not_looked_for_in_a_registry(connect):
+    with pytest.raises(RefusedError, match="local backend only"):
+        connect().start("host")
+
+
+def test_the_doctor_misses_a_namespace(serve_with, namespace, tmp_path):
+    def findings(name):
+        config = tmp_path / "doctor.toml"
+        config.write_text(f'backends.cluster = {{ kind = "kubernetes", namespace = "{name}" }}')
+        argv = [executable, "doctor", "--config", config, "--data-dir", tmp_path]
+        return subprocess.run(argv, capture_output=True, text=True).stdout
+
+    executable = serve_with().executable
+    assert "ok    backend cluster" in findings(namespace.name)
+    assert "there is no namespace `absent`" in findings("absent")
+    assert namespace.list("pods") == []
 
 
 def test_a_pod_that_fits_no_node_fails_the_start(connect):

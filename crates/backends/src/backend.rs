@@ -61,7 +61,9 @@ pub trait Backend: Send + Sync {
     }
 
     /// Fetches an image ahead of the starts that will want it, for every key's use.
-    async fn prepare(&self, image: &Image, size: &Resources, progress: &Progress) -> Result<()>;
+    async fn prepare(&self, _image: &Image, _size: &Resources, _progress: &Progress) -> Result<()> {
+        Err(BackendError::unsupported("prepare an image"))
+    }
 
     /// Stops the machine from running, keeping what [`Capabilities::pause`] says.
     async fn pause(&self, _machine: &Machine) -> Result<()> {

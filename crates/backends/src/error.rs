@@ -23,6 +23,10 @@ pub enum ErrorKind {
 }
 
 impl BackendError {
+    pub(crate) fn host_is_local() -> Self {
+        Self::permanent("the image `host` exists on the local backend only")
+    }
+
     pub fn permanent(cause: impl Display) -> Self {
         Self::new(ErrorKind::Permanent, cause)
     }

@@ -129,7 +129,7 @@ impl Control {
             let placement = &mut sandbox.placement;
             // A sweep may be about to remove what an earlier try left under the same name.
             placement.machine = placement.may_have_tried(&option.site.name).then(SandboxId::random);
-            placement.note(&option.site.name, Verdict::Chosen, option.why);
+            placement.note(&option.site.name, Verdict::Chosen, &option.why);
         }
     }
 

@@ -22,6 +22,10 @@ struct Limits {
 }
 
 impl KeyLimits {
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys().filter(|name| *name != "*")
+    }
+
     pub(crate) fn max_sandboxes(&self, key: Option<&str>) -> Option<u32> {
         self.find(key, |limits| limits.max_sandboxes).filter(|_| key != Some(POOL_OWNER))
     }

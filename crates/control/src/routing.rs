@@ -54,11 +54,12 @@ pub(crate) struct Candidate {
     /// Where a pool keeps such machines.
     pub(crate) pool: Option<Arc<Shelf>>,
     /// What to tell of it if it is chosen.
-    pub(crate) why: &'static str,
+    pub(crate) why: String,
 }
 
 impl Candidate {
-    pub(crate) fn new(site: &Arc<Site>, resources: Resources, why: &'static str) -> Self {
+    pub(crate) fn new(site: &Arc<Site>, resources: Resources, why: &str) -> Self {
+        let why = why.to_owned();
         Self { site: site.clone(), rate: site.price.rate(&resources), resources, pool: None, why }
     }
 }
@@ -126,7 +127,14 @@ impl Control {
             match site.backend.allocate(launch) {
                 Ok(resources) => {
                     let pool = self.pools.serving(site, launch, &resources);
-                    candidates.push(Candidate { pool, ..Candidate::new(site, resources, why) });
+                    let mut candidate = Candidate { pool, ..Candidate::new(site, resources, why) };
+                    if self.pools.have_image(site, launch) {
+                        candidate.why += match candidate.pool {
+                            Some(_) => "; its pool was empty",
+                            None => "; its pool of this image differs in size, network or login",
+                        };
+                    }
+                    candidates.push(candidate);
                 }
                 Err(refusal) => placement.note(&site.name, Verdict::Unable, refusal),
             }

@@ -47,6 +47,13 @@ pub struct Image {
     pub vouched: bool,
 }
 
+impl Image {
+    /// Whether it is the local backend's built-in image of the machine's own programs.
+    pub fn is_host(&self) -> bool {
+        matches!(self.reference.trim(), "host" | "host:latest")
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PullPolicy {

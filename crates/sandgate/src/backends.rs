@@ -55,22 +55,30 @@ impl Kind {
 }
 
 impl TryFrom<Table> for BackendConfig {
-    type Error = toml::de::Error;
+    type Error = String;
 
     fn try_from(Table { kind, price, max_sandboxes, own }: Table) -> Result<Self, Self::Error> {
         let settings = own.clone();
         let own = match kind {
-            Kind::Local => OwnConfig::Local(own.try_into()?),
-            Kind::Kubernetes => OwnConfig::Kubernetes(own.try_into()?),
-            Kind::E2b => OwnConfig::E2b(own.try_into()?),
+            Kind::Local => own.try_into().map(OwnConfig::Local),
+            Kind::Kubernetes => own.try_into().map(OwnConfig::Kubernetes),
+            Kind::E2b => own.try_into().map(OwnConfig::E2b),
         };
+        let own = own.map_err(|error| match error.message().starts_with("unknown field") {
+            true => format!(
+                "{}; any backend also takes `kind`, `price` and `max_sandboxes`",
+                error.to_string().trim()
+            ),
+            false => error.to_string(),
+        })?;
         Ok(Self { kind, price, max_sandboxes, own, settings })
     }
 }
 
 impl BackendConfig {
     pub(crate) fn default_for(kind: Kind) -> Result<Self> {
-        Ok(Table { kind, price: None, max_sandboxes: None, own: toml::Table::new() }.try_into()?)
+        let table = Table { kind, price: None, max_sandboxes: None, own: toml::Table::new() };
+        table.try_into().map_err(anyhow::Error::msg)
     }
 
     pub(crate) fn kind(&self) -> Kind {
@@ -95,7 +103,10 @@ impl BackendConfig {
         };
         let price = self.price.unwrap_or(list_price);
         let mut site = Site::new(name, self.kind.name(), price, &self.settings, backend);
-        site.paid = !matches!(self.kind, Kind::Local | Kind::Kubernetes);
+        site.paid = match self.kind {
+            Kind::Local | Kind::Kubernetes => false,
+            Kind::E2b => true,
+        };
         site.max_sandboxes = self.max_sandboxes;
         Ok(site)
     }

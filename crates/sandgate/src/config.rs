@@ -30,7 +30,7 @@ pub(crate) struct Options {
 pub(crate) struct Config {
     backends: BTreeMap<String, BackendConfig>,
     routing: Routing,
-    keys: KeyLimits,
+    pub(crate) keys: KeyLimits,
     pools: Vec<PoolConfig>,
     images: ImageAliases,
     sandboxes: Settings,
@@ -83,13 +83,14 @@ impl Config {
         self.limits.check().context("[limits]")
     }
 
-    /// For each backend, a configuration with that backend alone, and no routing, pools or limits on keys.
+    /// For each backend, a configuration with that backend and its pools alone.
     pub(crate) fn split_by_backend(self) -> impl Iterator<Item = (String, Self)> {
-        let Self { backends, images, sandboxes, .. } = self;
+        let Self { backends, pools, images, sandboxes, .. } = self;
         backends.into_iter().map(move |(name, backend)| {
             let (backends, images, sandboxes) =
                 ([(name.clone(), backend)].into(), images.clone(), sandboxes.clone());
-            (name, Self { backends, images, sandboxes, ..Self::default() })
+            let pools = pools.iter().filter(|pool| pool.backend == name).cloned().collect();
+            (name, Self { backends, pools, images, sandboxes, ..Self::default() })
         })
     }
 

@@ -51,8 +51,17 @@ impl Doctor {
         let database = self.options.storage.open().await;
         let (store, _) = findings.check("database", database, |(_, name)| name.clone())?;
 
+        let keys = store.keys().await.map_err(Into::into);
+        let keys = findings.check("keys", keys, |keys| format!("{} stored", keys.len()))?;
+        let config = config?;
+        for name in config.keys.names().filter(|name| keys.iter().all(|key| key.name != **name)) {
+            println!(
+                "warn  configuration: no stored key is named `{name}`; check [keys.{name}] against `sandgate keys list`"
+            );
+        }
+
         // One at a time, so that a backend that cannot be set up hides nothing about the others.
-        for (name, config) in config?.split_by_backend() {
+        for (name, config) in config.split_by_backend() {
             let (subject, key) =
                 (format!("backend {name}"), format!("{:032x}", rand::random::<u128>()));
             let access = Access { admin_key: Some(key.clone()), ..Access::default() };

@@ -39,7 +39,9 @@ impl Keys {
             Self::Create { name, admin, storage } => {
                 let (store, database) = storage.open().await?;
                 println!("{}", sandgate_control::create_key(&store, &name, admin).await?);
-                eprintln!("This key works on gateways whose database is {database}");
+                eprintln!(
+                    "Within a second or two, this key works on gateways whose database is {database}"
+                );
             }
             Self::List { json, storage } => {
                 let keys = storage.open().await?.0.keys().await?.into_iter().map(|key| {

@@ -86,6 +86,8 @@ async fn a_start_that_differs_gets_a_new_machine() {
     ] {
         assert_eq!(route(&dry_run(&gateway, fields.clone()).await.ok()), "own chosen", "{fields}");
     }
+    let missed = dry_run(&gateway, json!({"cpus": 2})).await.ok()["route"][0]["detail"].to_string();
+    assert!(missed.contains("its pool of this image differs"), "{missed}");
     assert_eq!(route(&dry_run(&gateway, json!({"idle_timeout_s": 5})).await.ok()), "own pooled");
     assert_eq!(list(&gateway, "key=(pool)").await.len(), 1);
 }

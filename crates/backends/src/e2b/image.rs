@@ -17,8 +17,8 @@ struct Configuration {
 }
 
 pub(super) fn parse(image: &Image) -> Result<Reference> {
-    if image.reference == "host" {
-        return Err(BackendError::permanent("the image `host` exists on the local backend only"));
+    if image.is_host() {
+        return Err(BackendError::host_is_local());
     }
     registry::parse(image)
 }

@@ -35,6 +35,8 @@ async fn build(config: &KubernetesConfig) -> Result<Client, BoxError> {
     let options = KubeConfigOptions { context: config.context.clone(), ..Default::default() };
     let cluster = match &config.kubeconfig {
         Some(path) => {
+            let in_home = path.strip_prefix("~").ok().zip(std::env::home_dir());
+            let path = in_home.map_or_else(|| path.clone(), |(rest, home)| home.join(rest));
             Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
         }
         None if config.context.is_some() => Config::from_kubeconfig(&options).await?,

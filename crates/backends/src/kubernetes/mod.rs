@@ -184,6 +184,7 @@ impl Backend for KubernetesBackend {
 
 fn image_of(launch: &Launch) -> Result<&Image> {
     match &launch.source {
+        Source::Image(image) if image.is_host() => Err(BackendError::host_is_local()),
         Source::Image(image) => Ok(image),
         Source::Snapshot(_) => Err(BackendError::unsupported("start from a snapshot")),
     }

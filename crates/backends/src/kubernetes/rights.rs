@@ -1,6 +1,6 @@
 //! Asks the cluster whether the gateway may do what every start and stop needs.
 
-use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
+use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, core::v1::Pod};
 use kube::{Api, Client, api::PostParams};
 use serde_json::json;
 
@@ -18,7 +18,25 @@ const FOR_SANDBOXES: [Rule; 3] = [
     ("agents.x-k8s.io", "sandboxes", "", &["get", "list", "watch", "create", "patch", "delete"]),
 ];
 
+/// The gateway may have no right to read namespaces, but a dry run in one that is missing says so.
+async fn check_namespace(client: Client) -> Result<()> {
+    let namespace = client.default_namespace().to_owned();
+    let spec = json!({"containers": [{"name": "main", "image": "unused"}]});
+    let pod: Pod =
+        manifest(json!({"metadata": {"generateName": "sandgate-doctor-"}, "spec": spec}));
+    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+    match Api::default_namespaced(client).create(&dry_run, &pod).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => {
+            Err(BackendError::permanent(format_args!(
+                "there is no namespace `{namespace}`. Make it with `kubectl create namespace {namespace}`"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
 pub(super) async fn check(client: Client, mode: Resource) -> Result<()> {
+    check_namespace(client.clone()).await?;
     let (namespace, reviews) =
         (client.default_namespace().to_owned(), Api::<SelfSubjectAccessReview>::all(client));
     let rules = if mode == Resource::Pod { &FOR_PODS[..] } else { &FOR_SANDBOXES };

@@ -66,7 +66,7 @@ impl LocalBackend {
                 .borrow(&snapshot_id(handle)?, pins)
                 .map_err(cannot("read the snapshot"))?
                 .ok_or_else(|| BackendError::permanent("the snapshot is not on this machine")),
-            Source::Image(image) if host::is_named(image) => {
+            Source::Image(image) if image.is_host() => {
                 self.host.borrow(pins).await.map_err(cannot("build the image `host`"))
             }
             Source::Image(image) => {
@@ -173,7 +173,7 @@ impl Backend for LocalBackend {
     }
 
     async fn prepare(&self, image: &Image, _: &Resources, progress: &Progress) -> Result<()> {
-        if !host::is_named(image) {
+        if !image.is_host() {
             self.images.acquire(image, None, None, progress).await?;
         }
         Ok(())

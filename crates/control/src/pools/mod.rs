@@ -93,6 +93,10 @@ impl Pools {
         Ok(Self(pools))
     }
 
+    pub(crate) fn have_image(&self, site: &Site, launch: &Launch) -> bool {
+        self.0.iter().flat_map(|pool| &pool.shelves).any(|shelf| shelf.has_image(site, launch))
+    }
+
     /// The shelf whose machines are just what this launch would get. A pool that names that size comes first.
     pub(crate) fn serving(
         &self,

@@ -81,20 +81,24 @@ impl Shelf {
         })
     }
 
-    /// Whether its machines are just what this launch would get, which is `resources`.
-    pub(super) fn serves(&self, site: &Site, launch: &Launch, resources: &Resources) -> bool {
-        let warm = &self.launch;
-        let (Source::Image(has), Source::Image(wanted)) = (&warm.source, &launch.source) else {
+    pub(super) fn has_image(&self, site: &Site, launch: &Launch) -> bool {
+        let (Source::Image(has), Source::Image(wanted)) = (&self.launch.source, &launch.source)
+        else {
             return false;
         };
-        self.site.name == site.name
+        self.site.name == site.name && in_full(&has.reference) == in_full(&wanted.reference)
+    }
+
+    /// Whether its machines are just what this launch would get, which is `resources`.
+    pub(super) fn serves(&self, site: &Site, launch: &Launch, resources: &Resources) -> bool {
+        let (warm, Source::Image(wanted)) = (&self.launch, &launch.source) else { return false };
+        self.has_image(site, launch)
             && wanted.credentials.is_none()
             && wanted.pull != PullPolicy::Always
             // The SDKs ask for a disk ceiling unasked, so it keeps no start from a pool.
             && self.resources == Resources { disk: self.resources.disk, ..resources.clone() }
             && (warm.spec.network, warm.spec.own_kernel)
                 == (launch.spec.network, launch.spec.own_kernel)
-            && in_full(&has.reference) == in_full(&wanted.reference)
             && site.backend.interchangeable(warm, launch)
     }
 

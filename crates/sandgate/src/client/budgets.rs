@@ -29,6 +29,8 @@ pub(crate) struct Budgets {
 
 #[derive(clap::Subcommand)]
 enum Change {
+    /// Show the budgets, as with no command
+    List,
     /// Make a budget, or change the parts that are given. A new one without --key, --user and --experiment covers everything
     Set(Budget),
     /// Remove a budget
@@ -79,14 +81,15 @@ impl Budgets {
                 gateway.call(gateway.request(Method::GET, &["budgets"])).await?["budgets"].take(),
             )
         };
-        if let Some(change) = &self.change {
-            let request = match change {
-                Change::Set(budget) => gateway
-                    .request(Method::PUT, &["budgets", &budget.name])
-                    .json(&budget.over(&list().await?)?),
-                Change::Delete { name } => gateway.request(Method::DELETE, &["budgets", name]),
-            };
-            gateway.send(request).await?;
+        match &self.change {
+            None | Some(Change::List) => {}
+            Some(Change::Set(budget)) => {
+                let request = gateway.request(Method::PUT, &["budgets", &budget.name]);
+                gateway.send(request.json(&budget.over(&list().await?)?)).await?;
+            }
+            Some(Change::Delete { name }) => {
+                gateway.send(gateway.request(Method::DELETE, &["budgets", name])).await?;
+            }
         }
         table::print(&list().await?, &COLUMNS, gateway.json)
     }

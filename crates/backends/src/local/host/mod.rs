@@ -15,7 +15,7 @@ use std::{
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use sandgate_jail::{Ids, Overlay, Root};
-use sandgate_model::{Image, SnapshotId};
+use sandgate_model::SnapshotId;
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
@@ -23,10 +23,6 @@ use self::survey::{Entry, Survey};
 use super::{blocking, jail::Jail, storage::Storage};
 
 const SNAPSHOT_PREFIX: &str = "host.";
-
-pub(super) fn is_named(image: &Image) -> bool {
-    matches!(image.reference.trim(), "host" | "host:latest")
-}
 
 pub(super) struct Host {
     builder: Builder,

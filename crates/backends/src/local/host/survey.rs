@@ -256,13 +256,13 @@ mod tests {
     fn a_hidden_folder_takes_its_contents_with_it_and_only_shared_ones_need_hiding() {
         let mut survey =
             Survey { mounts: vec!["/".into(), "/usr".into()], entries: BTreeMap::new() };
-        survey.add("/usr/people/ann/bin", Entry::Folder(0o755));
-        for path in ["/usr/people/ann", "/usr/people/ann/data", "/home/bob", "/usr", "/"] {
+        survey.add("/usr/people/app/bin", Entry::Folder(0o755));
+        for path in ["/usr/people/app", "/usr/people/app/data", "/home/web", "/usr", "/"] {
             survey.hide(Path::new(path));
         }
         let listed =
             |target| format!("{:?}", survey.entries_of(Path::new(target)).collect::<Vec<_>>());
-        assert_eq!(listed("/usr"), r#"[("people", Folder(493)), ("people/ann", Hidden)]"#);
+        assert_eq!(listed("/usr"), r#"[("people", Folder(493)), ("people/app", Hidden)]"#);
         assert_eq!(listed("/"), r#"[("usr", Folder(493))]"#);
     }
 
