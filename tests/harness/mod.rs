@@ -23,7 +23,7 @@ pub use client::{Client, Reply};
 pub use events::Events;
 pub use gateway::{Builder, Gateway};
 pub use hosted::{Hosted, Seen};
-pub use registry::SYSTEM_IMAGE;
+pub use registry::{SYSTEM_IMAGE, publish};
 pub use sandbox::{Output, Sandbox};
 pub use serde_json::{Value, json};
 
