@@ -10,7 +10,7 @@ def primes_below(limit):
 
 
 if __name__ == "__main__":
-    # Long enough that an SDK which stops waiting at its first poll finds no result.
-    time.sleep(1)
+    # It outlasts the first poll, so an SDK which stops waiting then finds no result.
+    time.sleep(2.5)
     Path("result.txt").write_text(f"{sum(primes_below(int(sys.argv[1])))}\n")
     print("written")
