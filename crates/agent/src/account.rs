@@ -116,7 +116,7 @@ mod tests {
     use super::*;
 
     fn find(spec: &str) -> Result<String, String> {
-        let passwd = "# users\nann:x:1000:100:App:/home/app:/bin/sh\r\n";
+        let passwd = "# users\napp:x:1000:100:App:/home/app:/bin/sh\r\n";
         let groups = "users:x:100:\nwheel:x:10:web,app\n";
         let user = Account::find(spec, passwd, groups).map_err(|refusal| refusal.message)?;
         let groups: Vec<_> = user.groups.iter().map(|gid| gid.as_raw()).collect();
