@@ -76,7 +76,10 @@ async fn a_move_works_between_file_systems_and_out_of_the_image() {
     let check = "cd /dev/shm/new/a; cat l; readlink l; stat -c %a b/f; ls b; ls -A .. /tmp | grep -x -e a -e made -e '.sand.*'";
     assert_eq!(sandbox.sh(check).await, "hi\nb/f\n700\nf\na");
 
-    let from_image = sandbox.sh("ls -dr /root/ /usr/share/*/ 2>/dev/null | head -n 1").await;
+    // Under an ordinary user's gateway, the `/usr` of `host` cannot be changed.
+    let last_writable =
+        "for it in /root/ /usr/share/*/; do [ -w $it ] && last=$it; done; echo $last";
+    let from_image = sandbox.sh(last_writable).await;
     rename(&from_image, "/tmp/moved").await.ok();
     sandbox.sh(&format!("test -d /tmp/moved && ! test -e {from_image}")).await;
 }
