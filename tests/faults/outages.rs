@@ -202,3 +202,20 @@ async fn a_nohup_job_arrives_whole_through_cut_links_a_rolling_restart_and_a_los
     sandbox.write("/tmp/go", "").await.ok();
     assert_eq!(sdk.await.unwrap(), "began\nended");
 }
+
+#[tokio::test]
+async fn a_long_command_outlasts_more_links_than_a_call_gets_quick_tries() {
+    let hosted = Hosted::start().await;
+    let gateway = Gateway::builder().backends("").e2b("cloud", &hosted).start().await;
+    let sandbox = gateway.sandbox_with(json!({"image": "template:host"})).await;
+    let command =
+        sandbox.sh("echo >>/tmp/runs; until [ -e /tmp/go ]; do sleep 0.5; done; wc -l </tmp/runs");
+    let cuts = async {
+        for _ in 0..55 {
+            sleep(Duration::from_millis(1100)).await;
+            hosted.habits.drop_links(None);
+        }
+        sandbox.sh("touch /tmp/go").await;
+    };
+    assert_eq!(tokio::join!(command, cuts).0, "1");
+}

@@ -16,10 +16,8 @@ use crate::{
     links::Live,
     lookup::check_owner,
     metering::{Timer, waited_for_sandbox},
+    retry::Tries,
 };
-
-/// A workload can make its agent drop every link, so sending again has an end.
-pub(crate) const MAX_RESENDS: u32 = 50;
 
 /// The right to use one sandbox, which was running when this was made.
 #[derive(Clone)]
@@ -162,7 +160,8 @@ impl Handle {
         // When it first left, and for which agent.
         let mut first: Option<(Instant, String)> = None;
         let mut cause = String::new();
-        for _ in 0..MAX_RESENDS {
+        let mut tries = Tries::new();
+        while tries.allow_another() {
             let relink = async {
                 if live.retired.is_cancelled() {
                     live = self.control.live(self.control.load(&live.sandbox.id).await?)?;

@@ -15,7 +15,7 @@ use sandgate_link::{
     records,
 };
 
-use crate::{Error, Handle, Resend, Result, Upload, handle::MAX_RESENDS};
+use crate::{Error, Handle, Resend, Result, Upload, retry::Tries};
 
 impl Handle {
     /// See [`StartProcess`] for `await_reader`. A repeat with the same key gives the first process.
@@ -95,7 +95,8 @@ struct OutputReader {
 impl OutputReader {
     async fn next(&mut self) -> Result<Option<OutputEvent>> {
         let mut cause = String::new();
-        for _ in 0..MAX_RESENDS {
+        let mut tries = Tries::new();
+        while tries.allow_another() {
             match self.events.next().await.transpose() {
                 Ok(event) => {
                     if let Some(OutputEvent::Data { channel, offset, data }) = &event {
