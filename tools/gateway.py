@@ -55,7 +55,9 @@ class Gateway:
 
     def stop_sandboxes(self) -> None:
         """Sandboxes outlive the gateway, so whoever ends it for good must end them first."""
-        for sandbox in self.sql("SELECT id FROM sandboxes WHERE check_at IS NOT NULL"):
+        # A pool's would only be replaced, and end themselves once the gateway has gone.
+        unended = "SELECT id FROM sandboxes WHERE check_at IS NOT NULL AND owner IS DISTINCT FROM '(pool)'"
+        for sandbox in self.sql(unended):
             self.api("DELETE", f"/v1/sandboxes/{sandbox['id']}")
 
 
