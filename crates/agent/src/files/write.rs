@@ -68,7 +68,8 @@ impl Draft {
         if target.as_os_str().as_bytes().ends_with(b"/") {
             return Err(ErrorKind::IsADirectory.into());
         }
-        let folder = target.ancestors().skip(1).find(|folder| folder.exists());
+        let folder =
+            target.ancestors().skip(1).find(|folder| existing.is_some() || folder.exists());
         let name = draft_name();
         let path = folder.ok_or(ErrorKind::NotFound)?.join(name);
         let (file, path) = match File::create_new(&path) {
@@ -82,8 +83,11 @@ impl Draft {
         };
         match &existing {
             Some(old) => {
-                account::set_owner(&file, Uid::from_raw(old.uid()), Gid::from_raw(old.gid()))?;
-                file.set_permissions(old.permissions())?;
+                let access = |file: &Metadata| (file.uid(), file.gid(), file.mode());
+                if access(&file.metadata()?) != access(old) {
+                    account::set_owner(&file, Uid::from_raw(old.uid()), Gid::from_raw(old.gid()))?;
+                    file.set_permissions(old.permissions())?;
+                }
             }
             None => owner.take(&file)?,
         }
@@ -101,7 +105,10 @@ impl Draft {
         }
         match self.path.as_ref().map(|path| fs::rename(&path.0, &self.target)) {
             Some(Err(error)) if cannot_be_replaced(&error) => {}
-            Some(result) => return result,
+            // Its name has gone, so there is nothing to remove.
+            Some(result) => {
+                return result.inspect(|()| self.path.into_iter().for_each(ScratchPath::forget));
+            }
             None => {}
         }
         self.file.rewind()?;
