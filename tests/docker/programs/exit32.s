@@ -1,0 +1,6 @@
+# exit(0)
+.globl _start
+_start:
+    mov $1, %eax
+    xor %ebx, %ebx
+    int $0x80
