@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -60,7 +60,7 @@ class Client:
         response = self.connection.getresponse()
         reply = json.loads(response.read())
         self.used_at = time.monotonic()
-        if response.status != 200 or (self.prefix and reply["status"] != "Success"):
+        if response.status not in (200, 201) or (self.prefix and reply["status"] != "Success"):
             raise RuntimeError(f"{self.url} failed {route}: {reply}")
         return reply["result"] if self.prefix else reply
 
@@ -125,8 +125,14 @@ class Field:
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.sandgate = Client.of(gateway)
-        self.rock = Client(os.environ["ROCK_PEER_URL"])
-        self.swerex = Client(os.environ["SWEREX_PEER_URL"], prefix="", headers={"X-API-Key": "peer"})
+
+    @cached_property
+    def rock(self) -> Client:
+        return Client(os.environ["ROCK_PEER_URL"])
+
+    @cached_property
+    def swerex(self) -> Client:
+        return Client(os.environ["SWEREX_PEER_URL"], prefix="", headers={"X-API-Key": "peer"})
 
     @contextmanager
     def sandboxes(self) -> Iterator[dict[str, Client]]:
