@@ -30,7 +30,7 @@ def rows_of_the_manual():
     manual = (HERE.parents[1] / "docs/local.md").read_text()
     section = manual.partition("\n## Differences from Docker\n")[2].partition("\n#")[0]
     # The first two lines of a table are its head.
-    return {cell.strip() for cell in re.findall(r"(?m)^\|([^|]*)\|", section)[2:]}
+    return {cell.strip().replace("`", "") for cell in re.findall(r"(?m)^\|([^|]*)\|", section)[2:]}
 
 
 def script_of(probe):

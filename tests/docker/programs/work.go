@@ -1,4 +1,3 @@
-// It imports little, since each package is compiled anew on one CPU.
 package main
 
 import (
