@@ -7,9 +7,11 @@ mod session;
 #[expect(dead_code, reason = "this target needs only a part")]
 mod text;
 
-use session::of_session;
-
 const ESCAPE: u8 = 0x1b;
+
+fn of_session(bytes: &[u8]) -> String {
+    text::escaped(&session::of_session(bytes.to_vec().into()))
+}
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let cleaned = of_session(bytes);

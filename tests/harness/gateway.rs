@@ -42,7 +42,7 @@ pub struct Builder {
     config: String,
     pools: String,
     env: Vec<(String, String)>,
-    adjust: fn(Command) -> Command,
+    setup: String,
     /// Kept for as long as the gateway, which cleans up on it.
     hosted: Option<Arc<Hosted>>,
 }
@@ -76,9 +76,10 @@ impl Builder {
         self
     }
 
-    /// Changes or wraps the executable's command, before its variables and arguments are added.
-    pub fn adjust(self, adjust: fn(Command) -> Command) -> Self {
-        Self { adjust, ..self }
+    /// Runs this bash script before the executable and before any earlier script, in a mount namespace of
+    /// their own. `$scratch` is the folder that holds the configuration. It needs root.
+    pub fn first(self, script: &str) -> Self {
+        Self { setup: format!("{script}\n{}", self.setup), ..self }
     }
 
     pub async fn start(mut self) -> Gateway {
@@ -106,7 +107,14 @@ impl Builder {
         fs::write(&config, format!("{}\n{}\n{}", self.backends, self.config, self.pools)).unwrap();
         let executable = env::var("SANDGATE_TEST_BIN");
         let executable = executable.as_deref().unwrap_or(env!("CARGO_BIN_EXE_sandgate"));
-        let mut command = (self.adjust)(Command::new(executable));
+        let mut command = Command::new(executable);
+        if !self.setup.is_empty() {
+            let setup = &self.setup;
+            let script =
+                format!("scratch=$(dirname \"$SANDGATE_CONFIG\")\n{setup}\nexec \"$0\" \"$@\"");
+            command = Command::new("unshare");
+            command.args(["--mount", "bash", "-ec", &script, executable]);
+        }
         command
             .env("SANDGATE_LISTEN", "127.0.0.1:0")
             .env("SANDGATE_CONFIG", config)
@@ -148,7 +156,7 @@ impl Gateway {
             config: String::new(),
             pools: String::new(),
             env: Vec::new(),
-            adjust: |command| command,
+            setup: String::new(),
             hosted: None,
         }
     }
@@ -168,7 +176,8 @@ impl Gateway {
     }
 
     pub fn data_dir(&self) -> PathBuf {
-        self.folder().join("data")
+        let chosen = self.builder.env.iter().rfind(|(name, _)| name == "SANDGATE_DATA_DIR");
+        chosen.map_or_else(|| self.folder().join("data"), |(_, folder)| folder.into())
     }
 
     pub fn database_url(&self) -> &str {

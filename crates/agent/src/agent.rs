@@ -15,8 +15,8 @@ use sandgate_link::{
 };
 
 use crate::{
-    account::Account, background, clock::Clock, environment::Environment, files::Replaced,
-    folders::Watchers, ledger::Ledger, oom::OomCounter, options::Options, process::Children,
+    account::Account, background, buffers, clock::Clock, environment::Environment, files::Replaced,
+    folders::Watchers, ledger::Ledger, limits::Limits, options::Options, process::Children,
     scratch::Scratch, session::Sessions,
 };
 
@@ -25,7 +25,7 @@ pub(crate) struct Agent {
     pub clock: Clock,
     pub environment: Environment,
     pub ledger: Ledger,
-    pub oom: OomCounter,
+    pub limits: Limits,
     pub processes: background::Table,
     pub replaced: Replaced,
     pub scratch: Scratch,
@@ -38,7 +38,7 @@ pub(crate) struct Agent {
 
 impl Agent {
     /// The agent lives as long as the process, so its tasks simply borrow it.
-    pub(crate) fn start(options: Options) -> Result<&'static Self, Box<dyn Error>> {
+    pub(crate) fn start(mut options: Options) -> Result<&'static Self, Box<dyn Error>> {
         let user = match &options.user {
             Some(user) => Account::look_up(user)?,
             None => Account::current(),
@@ -48,7 +48,7 @@ impl Agent {
             clock: Clock::new(options.deadline),
             environment: Environment::load(&options.state_dir, &user),
             ledger: Ledger::open(&options.state_dir),
-            oom: OomCounter::open(options.oom_counter),
+            limits: Limits::new(&mut options)?,
             processes: background::Table::default(),
             replaced: Replaced::new(),
             scratch: Scratch::new(&options.state_dir),
@@ -93,6 +93,16 @@ pub(crate) async fn hello(agent: &Agent, _: Hello) -> Result<Greeting, Refusal> 
 
 pub(crate) async fn configure(agent: &Agent, call: Configure) -> Result<(), Refusal> {
     agent.environment.extend(call.env)?;
+    call.cpus.into_iter().for_each(|cpus| agent.environment.fit_to(cpus));
+    call.memory_bytes.into_iter().for_each(buffers::fit_to);
+    if let Some(bytes) = call.disk_bytes {
+        agent
+            .limits
+            .disk
+            .limit_to(bytes)
+            .await
+            .map_err(|error| Refusal::cannot("limit the disk", error))?;
+    }
     agent.clock.limit(
         call.idle_timeout.saturating_add(call.grace),
         call.lifetime_left.saturating_add(call.grace),

@@ -110,9 +110,10 @@ impl Clock {
     }
 
     /// Drives the clocks until one passes its limit, and gives the status to exit with.
-    pub(crate) async fn run_out(&self) -> i32 {
+    pub(crate) async fn run_out(&self, mut each_tick: impl FnMut()) -> i32 {
         loop {
             tokio::time::sleep(TICK).await;
+            each_tick();
             let mut state = self.0.lock();
             (state.time_at_last_tick, state.last_tick) = (state.now(), Instant::now());
             if state.now() >= state.end_of_life {
@@ -154,7 +155,7 @@ mod tests {
         let (clock, started) = (Clock::new(None), Instant::now());
         clock.limit(MINUTE, 10 * MINUTE);
         let _busy = clock.busy();
-        assert_eq!(clock.run_out().await, exit_status::LIFETIME);
+        assert_eq!(clock.run_out(|| ()).await, exit_status::LIFETIME);
         assert_eq!(started.elapsed(), 10 * MINUTE);
     }
 
@@ -162,7 +163,7 @@ mod tests {
     async fn a_freeze_does_not_count() {
         let clock = Clock::new(Some(MINUTE));
         advance(60 * MINUTE).await;
-        assert!(timeout(MINUTE - 2 * LONGEST_TICK, clock.run_out()).await.is_err());
-        assert_eq!(timeout(4 * LONGEST_TICK, clock.run_out()).await, Ok(exit_status::IDLE));
+        assert!(timeout(MINUTE - 2 * LONGEST_TICK, clock.run_out(|| ())).await.is_err());
+        assert_eq!(timeout(4 * LONGEST_TICK, clock.run_out(|| ())).await, Ok(exit_status::IDLE));
     }
 }

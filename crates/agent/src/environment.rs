@@ -10,12 +10,26 @@ use std::{
 
 use parking_lot::Mutex;
 use rustix::fs::Uid;
-use sandgate_link::{Refusal, calls::Env};
+use sandgate_link::{
+    Refusal,
+    calls::{Env, check_env},
+};
 
 use crate::account::Account;
 
 pub(crate) const DEFAULT_PATH: &str =
     "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// By these, OpenMP and the numerical libraries, `nproc`, Go, Python, pytest and joblib choose how
+/// many workers to start.
+const CPU_COUNT_VARIABLES: [&str; 6] = [
+    "OMP_NUM_THREADS",
+    "GOMAXPROCS",
+    "PYTHON_CPU_COUNT",
+    "PYTEST_XDIST_AUTO_NUM_WORKERS",
+    "LOKY_MAX_CPU_COUNT",
+    "NUMEXPR_NUM_THREADS",
+];
 
 pub(crate) type Variables = BTreeMap<OsString, OsString>;
 
@@ -24,6 +38,8 @@ pub(crate) struct Environment {
     image_user: Uid,
     sandbox: Mutex<Env>,
     saved_at: PathBuf,
+    /// Set if programs see more CPUs than the sandbox may use.
+    cpus: Mutex<Option<u32>>,
 }
 
 impl Environment {
@@ -35,20 +51,26 @@ impl Environment {
             image_user: image_user.uid,
             sandbox: Mutex::new(saved.unwrap_or_default()),
             saved_at,
+            cpus: Mutex::default(),
         }
     }
 
     pub(crate) fn extend(&self, more: Env) -> Result<(), Refusal> {
-        check(&more)?;
         let mut sandbox = self.sandbox.lock();
         let mut extended = sandbox.clone();
         extended.extend(more);
+        check_env(&extended)?;
         if extended != *sandbox {
             let failed = |error| Refusal::cannot("save the sandbox's variables", error);
             self.save(&extended).map_err(failed)?;
             *sandbox = extended;
         }
         Ok(())
+    }
+
+    pub(crate) fn fit_to(&self, cpus: u32) {
+        let visible = rustix::thread::sched_getaffinity(None).map_or(0, |set| set.count());
+        *self.cpus.lock() = (visible > cpus).then_some(cpus);
     }
 
     fn save(&self, env: &Env) -> io::Result<()> {
@@ -80,30 +102,17 @@ impl Environment {
         user: &Account,
         own: &Env,
     ) -> Result<Variables, Refusal> {
-        check(own)?;
+        check_env(own)?;
         for (name, value) in [("HOME", &*user.home), ("USER", &user.name), ("PATH", DEFAULT_PATH)] {
             base.entry(name.into()).or_insert_with(|| value.into());
+        }
+        if let Some(cpus) = *self.cpus.lock() {
+            for name in CPU_COUNT_VARIABLES {
+                base.entry(name.into()).or_insert_with(|| cpus.to_string().into());
+            }
         }
         let sandbox = self.sandbox.lock();
         base.extend(sandbox.iter().chain(own).map(|(name, value)| (name.into(), value.into())));
         Ok(base)
     }
-}
-
-fn check(env: &Env) -> Result<(), Refusal> {
-    /// Linux starts no program that has a longer one.
-    const LENGTH_LIMIT: usize = (128 << 10) - 2;
-    for (name, value) in env {
-        let fault = if name.is_empty() || name.contains(['=', '\0']) {
-            "has a name that is empty or holds '=' or NUL"
-        } else if value.contains('\0') {
-            "holds a NUL byte"
-        } else if name.len() + value.len() > LENGTH_LIMIT {
-            "is longer than 128 KiB"
-        } else {
-            continue;
-        };
-        return Err(Refusal::invalid(format!("the environment variable {name:?} {fault}")));
-    }
-    Ok(())
 }

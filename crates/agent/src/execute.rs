@@ -31,7 +31,7 @@ pub(crate) async fn execute(agent: &'static Agent, call: Execute) -> Result<Outc
 }
 
 async fn run(agent: &Agent, call: Execute) -> Result<Outcome, Refusal> {
-    let (started, oom_kills) = (Instant::now(), agent.oom.kills());
+    let (started, baseline) = (Instant::now(), agent.limits.baseline());
     let failed = |error| Refusal::cannot("make the command's pipes", error);
     let (mut output, writers) = capture(call.output_cap).map_err(failed)?;
     let (stdin, feeding) = call.stdin.map(feed).transpose().map_err(failed)?.unzip();
@@ -52,7 +52,7 @@ async fn run(agent: &Agent, call: Execute) -> Result<Outcome, Refusal> {
 
     let ending = output.during(wait(agent, &child, call.timeout)).await;
     drop(feeding);
-    Ok(output.into_outcome(agent.oom.explain(ending, oom_kills), started.elapsed()))
+    Ok(output.into_outcome(agent.limits.judge(ending, baseline)?, started.elapsed()))
 }
 
 /// Starts a caller's program. The file that holds a long script must be kept while it runs.
@@ -68,7 +68,7 @@ pub(crate) fn start(
     let env = &agent.environment.for_command(user, env)?;
     let cwd = &agent.start_dir(cwd);
     let spawn = |program: &std::path::Path, argv: &[&str]| {
-        agent.children.spawn(&Spawn { program, argv, env, cwd, user, stdio })
+        agent.children.spawn(&Spawn { program, argv, env, cwd, user, stdio }, &agent.limits)
     };
     match program {
         Program::Argv(argv) => {

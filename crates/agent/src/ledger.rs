@@ -18,13 +18,13 @@ use sandgate_link::{
 };
 use tokio::{sync::oneshot, time::Instant};
 
-use crate::agent::Agent;
+use crate::{agent::Agent, buffers};
 
 /// Running or queued.
 const COMMANDS_AT_ONCE: usize = 2048;
 /// Of each kind: ids that callers chose, and ids that the gateway chose.
 const IDS_KEPT: usize = 4096;
-/// The sandbox's memory pays for this. The latest result is kept whatever its size.
+/// At most, since the sandbox's memory pays for this. The latest result is kept whatever its size.
 const OUTPUT_KEPT: usize = 16 << 20;
 /// Allows for the time that a repeat spent on its way here.
 const TRANSIT: Duration = Duration::from_secs(5);
@@ -71,7 +71,7 @@ pub(crate) fn fingerprint(command: impl Hash) -> u64 {
 
 /// Runs what `begin` returns, unless the id is known. It goes on if this future is dropped.
 ///
-/// A refusal means that nothing ran, so the id stays free.
+/// A refusal means that nothing ran, so the id stays free. A withheld result is kept like any other.
 pub(crate) async fn once<T: Kept + Clone, F>(
     agent: &'static Agent,
     once: Once,
@@ -145,7 +145,7 @@ struct Entry {
 
 enum State {
     Running(Vec<oneshot::Sender<Verdict>>),
-    Finished(Arc<dyn Kept>),
+    Finished(Verdict),
     Expired,
 }
 
@@ -171,7 +171,7 @@ impl Book {
                     waiters.retain(|waiter| !waiter.is_closed());
                     waiters.push(waiter);
                 }
-                State::Finished(outcome) => drop(waiter.send(Ok(outcome.clone()))),
+                State::Finished(verdict) => drop(waiter.send(verdict.clone())),
                 State::Expired => return Err(expired()),
             }
             return Ok(false);
@@ -197,15 +197,19 @@ impl Book {
         if let State::Running(waiters) = entry.state {
             waiters.into_iter().for_each(|waiter| drop(waiter.send(verdict.clone())));
         }
-        let Ok(outcome) = verdict else { return };
-        let (kind, size) = (usize::from(once.chosen_by_caller), outcome.size());
+        let size = match &verdict {
+            Ok(outcome) => outcome.size(),
+            Err(refusal) if refusal.kind == RefusalKind::MachineShortage => 0,
+            Err(_) => return,
+        };
+        let kind = usize::from(once.chosen_by_caller);
         self.make_room(kind);
         if size > 0 {
             self.held_bytes += size;
             self.holding[kind].push_back(once.id);
         }
         self.finished[kind].push_back(once.id);
-        entry.state = State::Finished(outcome);
+        entry.state = State::Finished(verdict);
         self.entries.insert(once.id, entry);
     }
 
@@ -218,7 +222,7 @@ impl Book {
             let arrived = self.entries.remove(&id).map(|entry| entry.arrived);
             self.latest_forgotten_arrival = self.latest_forgotten_arrival.max(arrived);
         }
-        while self.held_bytes > OUTPUT_KEPT
+        while self.held_bytes > buffers::COMMANDS.for_ended(OUTPUT_KEPT)
             && let Some(id) = self.holding.iter_mut().find_map(VecDeque::pop_front)
         {
             self.expire(id);
@@ -227,7 +231,8 @@ impl Book {
 
     fn expire(&mut self, id: Id) {
         if let Some(entry) = self.entries.get_mut(&id)
-            && let State::Finished(outcome) = std::mem::replace(&mut entry.state, State::Expired)
+            && let State::Finished(Ok(outcome)) =
+                std::mem::replace(&mut entry.state, State::Expired)
         {
             self.held_bytes -= outcome.size();
         }

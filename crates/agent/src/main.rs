@@ -7,13 +7,16 @@ mod agent;
 mod background;
 mod blocking;
 mod bridge;
+mod buffers;
 mod clock;
+mod disk;
 mod enrol;
 mod environment;
 mod execute;
 mod files;
 mod folders;
 mod ledger;
+mod limits;
 mod listener;
 mod oom;
 mod options;
@@ -25,9 +28,9 @@ mod routes;
 mod scheduling;
 mod scratch;
 mod session;
+mod signals;
 mod statistics;
 mod step;
-mod termination;
 mod web;
 
 use std::{error::Error, process::ExitCode};
@@ -36,7 +39,7 @@ use crate::{agent::Agent, listener::Listener, options::Options, web::WebListener
 
 const USAGE: &str = "usage: sandgate-agent connect
        sandgate-agent serve [--listen-fd N | --listen-port N] [--user USER[:GROUP]] [--state-dir DIR]
-                            [--oom-counter-fd N] [--deadline SECONDS]";
+                            [--deadline SECONDS]";
 
 fn main() -> ExitCode {
     let Err(error) = run() else { return ExitCode::SUCCESS };
@@ -69,7 +72,7 @@ async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
         agent
     };
     scheduling::ask_for_short_turns();
-    termination::obey_the_runtime();
-    let status = agent.clock.run_out().await;
+    signals::listen();
+    let status = agent.clock.run_out(|| agent.limits.end_sandbox_if_a_process_was_lost()).await;
     std::process::exit(status)
 }

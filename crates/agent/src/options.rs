@@ -2,31 +2,33 @@
 
 use std::{
     error::Error,
+    fs::File,
     os::fd::{FromRawFd, OwnedFd, RawFd},
     path::PathBuf,
     time::Duration,
 };
 
+#[derive(Default)]
 pub(crate) struct Options {
     pub listener: Option<OwnedFd>,
     pub port: Option<u16>,
     pub user: Option<String>,
     pub state_dir: PathBuf,
-    pub oom_counter: Option<OwnedFd>,
     /// How long to wait for the first `Configure`.
     pub deadline: Option<Duration>,
+
+    // The local backend passes these. `limits`, `oom` and `disk` say what they are.
+    pub keeper: Option<File>,
+    pub oom_counter: Option<File>,
+    pub oom_events: Option<File>,
+    pub outer_oom_events: Option<File>,
+    pub all_pids: Option<File>,
+    pub all_pids_max: Option<File>,
 }
 
 impl Options {
     pub(crate) fn parse(mut arguments: impl Iterator<Item = String>) -> Result<Self, String> {
-        let mut options = Self {
-            listener: None,
-            port: None,
-            user: None,
-            state_dir: "/.sandgate".into(),
-            oom_counter: None,
-            deadline: None,
-        };
+        let mut options = Self { state_dir: "/.sandgate".into(), ..Self::default() };
         while let Some(flag) = arguments.next() {
             let value = arguments.next().ok_or_else(|| format!("{flag} needs a value"))?;
             options.set(&flag, &value).map_err(|error| format!("{flag} {value}: {error}"))?;
@@ -34,13 +36,24 @@ impl Options {
         Ok(options)
     }
 
+    /// An agent that listens on a port is in a virtual machine, whose memory and disk are all its own.
+    pub(crate) fn shares_machine(&self) -> bool {
+        self.port.is_none()
+    }
+
     fn set(&mut self, flag: &str, value: &str) -> Result<(), Box<dyn Error>> {
+        let file = || Ok::<_, Box<dyn Error>>(Some(inherited(value.parse()?)?.into()));
         match flag {
             "--listen-fd" => self.listener = Some(inherited(value.parse()?)?),
             "--listen-port" => self.port = Some(value.parse()?),
             "--user" => self.user = Some(value.to_owned()).filter(|user| !user.is_empty()),
             "--state-dir" => self.state_dir = std::path::absolute(value)?,
-            "--oom-counter-fd" => self.oom_counter = Some(inherited(value.parse()?)?),
+            "--keeper-fd" => self.keeper = file()?,
+            "--oom-counter-fd" => self.oom_counter = file()?,
+            "--oom-events-fd" => self.oom_events = file()?,
+            "--outer-oom-events-fd" => self.outer_oom_events = file()?,
+            "--all-pids-fd" => self.all_pids = file()?,
+            "--all-pids-max-fd" => self.all_pids_max = file()?,
             "--deadline" => self.deadline = Some(Duration::try_from_secs_f64(value.parse()?)?),
             _ => return Err("no such option".into()),
         }

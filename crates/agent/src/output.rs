@@ -18,6 +18,11 @@ use rustix::{
 use sandgate_link::calls::{Ending, Outcome};
 use tokio::net::unix::pipe::Receiver;
 
+use crate::buffers::{self, Lease};
+
+/// Of a stream's head and of its tail, however short memory is.
+const ALWAYS_KEPT: usize = 64 << 10;
+
 /// A pipe for a command's output: the end to read, which does not block, and the end to write.
 pub(crate) fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
@@ -114,9 +119,11 @@ impl Output {
     }
 }
 
-/// The first and last bytes of a stream, `cap` in all.
+/// The first and last bytes of a stream: `cap` in all, or fewer if the sandbox has no memory to spare.
 struct Capped {
-    cap: usize,
+    head_cap: usize,
+    tail_cap: usize,
+    lease: Lease,
     head: Vec<u8>,
     tail: VecDeque<u8>,
     dropped: u64,
@@ -124,7 +131,8 @@ struct Capped {
 
 impl Capped {
     fn new(cap: usize) -> Self {
-        Self { cap, head: Vec::new(), tail: VecDeque::new(), dropped: 0 }
+        let (head_cap, tail_cap, lease) = (cap / 2, cap.div_ceil(2), buffers::COMMANDS.take(0));
+        Self { head_cap, tail_cap, lease, head: Vec::new(), tail: VecDeque::new(), dropped: 0 }
     }
 
     fn read_from(&mut self, pipe: &Receiver) -> io::Result<usize> {
@@ -135,7 +143,13 @@ impl Capped {
     }
 
     fn push(&mut self, bytes: &[u8]) {
-        let (head_cap, tail_cap) = (self.cap / 2, self.cap.div_ceil(2));
+        let held =
+            (self.head.len() + self.tail.len() + bytes.len()).min(self.head_cap + self.tail_cap);
+        if !self.lease.grow_to(held) {
+            self.head_cap = self.head_cap.min(self.head.len().max(ALWAYS_KEPT));
+            self.tail_cap = self.tail_cap.min(self.tail.len().max(ALWAYS_KEPT));
+        }
+        let (head_cap, tail_cap) = (self.head_cap, self.tail_cap);
         let (for_head, rest) = bytes.split_at(bytes.len().min(head_cap - self.head.len()));
         self.head.extend_from_slice(for_head);
         let excess = (self.tail.len() + rest.len()).saturating_sub(tail_cap);

@@ -11,7 +11,7 @@ use sandgate_link::{
 
 use crate::{
     agent::{self, Agent},
-    background, enrol, execute, files, folders, port, session, statistics, step,
+    background, buffers, enrol, execute, files, folders, port, session, statistics, step,
 };
 
 const MESSAGE_LIMIT: usize = 256 << 20;
@@ -69,7 +69,10 @@ pub(crate) async fn answer(
     let _busy = (![Hello::PATH, Status::PATH, CollectBusyTime::PATH, Measure::PATH]
         .contains(&path))
     .then(|| agent.clock.busy());
-    route(path, Arrival { agent, body }).await.map(Response::new).unwrap_or_else(|refusal| {
+    agent.limits.disk.recount_if_over_limit().await;
+    let answer = route(path, Arrival { agent, body }).await;
+    agent.limits.end_sandbox_if_a_process_was_lost();
+    answer.map(Response::new).unwrap_or_else(|refusal| {
         let mut response = Response::new(wire::encode(&shortened(refusal), None));
         *response.status_mut() = wire::REFUSED;
         response
@@ -101,7 +104,8 @@ impl Arrival {
     {
         Box::pin(async move {
             let (call, _) = wire::decode(self.body, MESSAGE_LIMIT).await.map_err(unreadable)?;
-            Ok(wire::encode(&handler(self.agent, call).await?, None))
+            let reply = wire::encode(&handler(self.agent, call).await?, None);
+            Ok(reply.guarded(|length| buffers::COMMANDS.take(length)))
         })
     }
 

@@ -15,7 +15,7 @@ use crate::{agent::Agent, blocking, process::all_processes};
 
 const SAMPLE: Duration = Duration::from_millis(200);
 
-pub(crate) async fn measure(_: &Agent, _: Measure) -> Result<Statistics, Refusal> {
+pub(crate) async fn measure(agent: &Agent, _: Measure) -> Result<Statistics, Refusal> {
     let measuring = blocking::run(|| {
         let (started, before) = (Instant::now(), cpu_time());
         std::thread::sleep(SAMPLE);
@@ -35,7 +35,15 @@ pub(crate) async fn measure(_: &Agent, _: Measure) -> Result<Statistics, Refusal
             network_sent,
         })
     });
-    measuring.await.map_err(|error| Refusal::cannot("measure the sandbox", error))
+    let measured = futures::try_join!(measuring, agent.limits.disk.count());
+    let (mut statistics, own_disk) =
+        measured.map_err(|error| Refusal::cannot("measure the sandbox", error))?;
+    if let Some(own) = own_disk {
+        let free = statistics.disk_total.saturating_sub(statistics.disk_used);
+        (statistics.disk_used, statistics.disk_total) =
+            (own.bytes, own.limit.unwrap_or(own.bytes + free));
+    }
+    Ok(statistics)
 }
 
 /// Empty for a process that has just ended.

@@ -69,7 +69,8 @@ impl FromRequestParts<App> for Target {
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let Authorized(caller) = Authorized::from_request_parts(parts, app).await?;
         let Path(SandboxPath { id }) = Path::from_request_parts(parts, app).await?;
-        Ok(Self(app.control.handle(&caller, &id).await?))
+        let sandbox = app.control.handle(&caller, &id).await?;
+        Ok(Self(Pass::of(&parts.extensions).counting_replies_of(sandbox)))
     }
 }
 

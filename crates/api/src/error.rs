@@ -11,6 +11,8 @@ use sandgate_model::State;
 use serde::Serialize;
 use utoipa::{IntoResponses, ToSchema};
 
+use crate::reply::Text;
+
 pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
 /// Its response carries it as an extension too, so that a dialect's layer can put it in another form.
@@ -19,6 +21,8 @@ pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
     pub(crate) code: &'static str,
     pub(crate) message: String,
+    /// What a failed command printed. Only ROCK reports a command as an error, and its form shows this.
+    pub(crate) output: Text,
 }
 
 #[derive(Serialize, ToSchema, IntoResponses)]
@@ -40,7 +44,7 @@ pub(crate) struct Problem {
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: message.to_string() }
+        Self { status, code, message: message.to_string(), output: Text::default() }
     }
 
     pub(crate) fn invalid(field: &str, cause: impl std::fmt::Display) -> Self {
@@ -72,7 +76,7 @@ fn status_of(error: &Error) -> StatusCode {
         Error::AdminOnly => StatusCode::FORBIDDEN,
         Error::NotFound { .. } => StatusCode::NOT_FOUND,
         Error::WrongState { state: State::Failed, .. } => StatusCode::FAILED_DEPENDENCY,
-        Error::WrongState { .. } | Error::Conflict(_) => StatusCode::CONFLICT,
+        Error::WrongState { .. } | Error::Conflict(_) | Error::OverQuota(_) => StatusCode::CONFLICT,
         Error::Elsewhere(_) => StatusCode::MISDIRECTED_REQUEST,
         Error::Backend(error) if error.kind == ErrorKind::Permanent => {
             StatusCode::UNPROCESSABLE_ENTITY
@@ -84,12 +88,16 @@ fn status_of(error: &Error) -> StatusCode {
         Error::Task(_) => StatusCode::INTERNAL_SERVER_ERROR,
         Error::Refused(refusal) => match refusal.kind {
             RefusalKind::NotFound => StatusCode::NOT_FOUND,
-            RefusalKind::AlreadyExists | RefusalKind::Conflict => StatusCode::CONFLICT,
+            RefusalKind::AlreadyExists | RefusalKind::Conflict | RefusalKind::Exhausted => {
+                StatusCode::CONFLICT
+            }
             RefusalKind::Invalid => StatusCode::UNPROCESSABLE_ENTITY,
             RefusalKind::PermissionDenied => StatusCode::FORBIDDEN,
             RefusalKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             RefusalKind::LimitReached => StatusCode::TOO_MANY_REQUESTS,
-            RefusalKind::OutcomeUnknown | RefusalKind::Internal => StatusCode::BAD_GATEWAY,
+            RefusalKind::MachineShortage | RefusalKind::OutcomeUnknown | RefusalKind::Internal => {
+                StatusCode::BAD_GATEWAY
+            }
         },
     }
 }

@@ -17,6 +17,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     error::{ApiError, Result},
     limits::{Pass, SMALL_BODY, too_large},
+    reply,
 };
 
 /// ROCK's `write_file` carries a whole file in its JSON.
@@ -86,7 +87,7 @@ pub(crate) fn chunks(request: Request) -> sandgate_link::Payload {
 
 impl<T: Serialize> IntoResponse for Json<T> {
     fn into_response(self) -> Response {
-        axum::Json(self.0).into_response()
+        reply::json(&self.0)
     }
 }
 

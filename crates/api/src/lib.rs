@@ -15,6 +15,7 @@ mod openapi;
 mod paging;
 mod probes;
 mod proxy;
+mod reply;
 mod rock;
 mod server;
 mod stray_slashes;

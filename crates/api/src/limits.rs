@@ -13,8 +13,10 @@ use axum::{
     extract::FromRequestParts,
     http::{Extensions, StatusCode, request::Parts},
 };
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use sandgate_control::Error;
+use sandgate_control::{Error, Handle};
+use sandgate_link::wire::MessageMemory;
 use sandgate_model::{ByteSize, Seconds};
 use serde::Deserialize;
 use tokio::{
@@ -35,7 +37,7 @@ pub struct Limits {
     pub max_connections: NonZeroU32,
     max_requests: NonZeroU32,
     max_requests_per_key: NonZeroU32,
-    /// For all bodies that are held whole. One key may use half.
+    /// For all bodies that are held whole, of requests and of replies. One key may use half.
     max_body_memory: ByteSize,
     /// How long a body waits for that memory.
     memory_wait_s: Seconds,
@@ -173,7 +175,7 @@ impl Pass {
                 overloaded(format!("{whose} has {most} requests in flight already ({setting})"))
             })
         };
-        let [own, all] = self.shares();
+        let [own, all] = self.0.shares();
         let own = take(own, "this key", limits.max_requests_per_key, "max_requests_per_key")?;
         let all = take(all, "the gateway", limits.max_requests, "max_requests")?;
         self.0.seats.set([own, all]).ok();
@@ -182,7 +184,7 @@ impl Pass {
 
     /// For a call that must not be refused.
     pub(crate) async fn wait_for_seat(&self) {
-        self.0.seats.set(take_both(self.shares().map(|share| &share.seats), 1).await).ok();
+        self.0.seats.set(take_both(self.0.shares().map(|share| &share.seats), 1).await).ok();
     }
 
     /// Reserves memory for a body of up to `most` bytes. It is taken all at once, since bodies that
@@ -204,12 +206,22 @@ impl Pass {
             let half = ByteSize(capacity.bytes_per_key());
             return Err(too_large(format_args!("{half} (half of max_body_memory)")));
         }
-        let taking = take_both(self.shares().map(|share| &share.bytes), needed as u32);
+        let taking = take_both(self.0.shares().map(|share| &share.bytes), needed as u32);
         let taken = timeout(capacity.limits.memory_wait_s.0, taking).await.map_err(|_| {
             overloaded("other requests' bodies fill the memory for them (max_body_memory)".into())
         })?;
         *self.0.bytes.lock() = Some(taken);
         Ok(())
+    }
+
+    /// Makes the sandbox's large replies wait for memory, and keep it until this request's reply has ended.
+    pub(crate) fn counting_replies_of(&self, sandbox: Handle) -> Handle {
+        sandbox.with_reply_memory(Arc::<Taken>::downgrade(&self.0))
+    }
+
+    /// See [`MessageMemory`].
+    pub(crate) async fn hold_for_reply(&self, bytes: usize) {
+        self.0.reserve(bytes).await;
     }
 
     /// Gives back what a body of unknown length did not need.
@@ -218,10 +230,29 @@ impl Pass {
             drop(permit.split(permit.num_permits().saturating_sub(bytes)));
         }
     }
+}
 
+impl Taken {
     /// The key's own comes first, so that its waiting requests hold nothing of the others'.
     fn shares(&self) -> [&Share; 2] {
-        [self.0.own.get_or_init(|| self.0.capacity.share_of("")), &self.0.capacity.all]
+        [self.own.get_or_init(|| self.capacity.share_of("")), &self.capacity.all]
+    }
+}
+
+/// A command has run by now and its result must not be lost, so this waits for as long as it takes.
+impl MessageMemory for Taken {
+    fn reserve(&self, bytes: usize) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            if bytes as u64 > SMALL_BODY {
+                // Requests that kept their own bodies' memory meanwhile would wait for each other.
+                *self.bytes.lock() = None;
+                // A message is copied as it is parsed.
+                let needed =
+                    (2 * bytes as u64).min(self.capacity.bytes_per_key()).min(u32::MAX.into());
+                let taken = take_both(self.shares().map(|share| &share.bytes), needed as u32).await;
+                *self.bytes.lock() = Some(taken);
+            }
+        })
     }
 }
 

@@ -90,6 +90,11 @@ pub trait Backend: Send + Sync {
         Err(BackendError::unsupported("take a snapshot"))
     }
 
+    /// Returns once the snapshot would outlast a power cut. It is not called for a fork's.
+    async fn flush_snapshot(&self, _handle: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// Machines that were made from the snapshot are unharmed. If they are in the way, the error is retryable.
     async fn delete_snapshot(&self, _handle: &str) -> Result<()> {
         Err(BackendError::unsupported("take a snapshot"))
@@ -118,6 +123,8 @@ pub struct Capabilities {
     pub halt: Option<Keeps>,
     pub snapshot: Option<Keeps>,
     pub commit: bool,
+    /// The limit on disk is set when the agent is configured, so a pool's machine can take any.
+    pub limits_disk_through_agent: bool,
     /// What sandboxes here must do without, each with its remedy. Logged at start-up.
     pub limitations: Vec<String>,
 }
@@ -172,6 +179,10 @@ pub enum Health {
     },
     Gone,
 }
+
+/// Why an agent exited with [`sandgate_link::calls::exit_status::MACHINE_OUT_OF_MEMORY`].
+pub(crate) const MACHINE_OUT_OF_MEMORY: &str =
+    "the machine ran out of memory, and the kernel killed one of this sandbox's processes";
 
 /// Where slow work says what it is waiting for, such as `pulling layer 2 of 5`. The last message
 /// explains a start that times out.

@@ -12,6 +12,7 @@ pub mod local;
 mod registry;
 mod turns;
 
+use backend::MACHINE_OUT_OF_MEMORY;
 pub use backend::{
     Backend, Capabilities, Connection, Context, Created, Health, Launch, Machine, Progress, Source,
     Stream,

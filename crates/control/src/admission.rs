@@ -148,6 +148,10 @@ impl Control {
         sandbox.check_at = Some(at + LEASE);
         self.assign(sandbox, option);
         sandbox.spec.resources = pooled.spec.resources.clone();
+        if option.site.capabilities.limits_disk_through_agent {
+            let limits = [pooled.spec.resources.disk, option.resources.disk];
+            sandbox.spec.resources.disk = limits.into_iter().flatten().min();
+        }
         sandbox.placement.machine = ended.placement.machine.take();
         sandbox.placement.handle = ended.placement.handle.take();
         sandbox.placement.limitations.clone_from(&pooled.placement.limitations);

@@ -93,7 +93,7 @@ impl Control {
 
     async fn check_running(self: &Arc<Self>, sandbox: Sandbox) -> Result<()> {
         // Asked even when its lifetime is over: if it ended by itself long ago, that is when its cost stops.
-        let handle = Handle { control: self.clone(), live: self.live(sandbox.clone())? };
+        let handle = Handle::new(self, self.live(sandbox.clone())?);
         let touch = sandbox.placement.pool.is_some();
         let status = handle.send(Status { touch }, Resend::Freely, Upload::None);
         let idle_for = match timeout(LEASE / 4, status).await {

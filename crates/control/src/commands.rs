@@ -53,6 +53,8 @@ impl SessionCommand {
         let exports = env.iter().map(|(name, value)| ("export", format!("{name}={value}")));
         let steps = cd.into_iter().chain(exports).chain([("eval", command)]);
         let steps = steps.map(|(builtin, word)| match shlex::try_quote(&word) {
+            // A directory that cannot be entered is 126 outside a session too.
+            Ok(word) if builtin == "cd --" => Ok(format!("{builtin} {word} || (exit 126)")),
             Ok(word) => Ok(format!("{builtin} {word}")),
             Err(cause) => Err(Error::invalid("command", cause)),
         });
@@ -128,6 +130,7 @@ impl Handle {
         match outcome.ending {
             Ending::Timeout => timer.fail("timeout"),
             Ending::OutOfMemory => timer.fail("out_of_memory"),
+            Ending::OutOfDisk => timer.fail("out_of_disk"),
             _ => {}
         }
         Ok(outcome)

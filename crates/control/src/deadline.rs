@@ -91,6 +91,7 @@ impl Control {
 
     /// Pauses or ends a sandbox whose deadline has passed.
     pub(crate) async fn enforce_deadline(self: &Arc<Self>, seen: &Sandbox) -> Result<Sandbox> {
+        let mut detail = "its timeout ran out".to_owned();
         if seen.terms.pause_at_deadline {
             let _exclusive = self.machine_locks.take(seen.id.clone()).await;
             let sandbox = self.load(&seen.id).await?;
@@ -98,9 +99,13 @@ impl Control {
             if sandbox.state_since != seen.state_since {
                 return Ok(sandbox);
             }
-            return self.pause_machine(sandbox).await;
+            match self.pause_machine(sandbox).await {
+                Err(Error::OverQuota(cause)) => {
+                    detail += &format!(", and it could not be paused: {cause}")
+                }
+                paused => return paused,
+            }
         }
-        let detail = "its timeout ran out".to_owned();
         self.end(seen, EndReason::Lifetime, Some(detail), now()).await
     }
 
@@ -142,7 +147,7 @@ impl Control {
         let mut sandbox = self.update(&seen.id, change).await?;
         if moved {
             let configure = self.configuration(&sandbox, Default::default());
-            let handle = Handle { control: self.clone(), live: self.live(sandbox.clone())? };
+            let handle = Handle::new(self, self.live(sandbox.clone())?);
             handle.send(configure, Resend::Freely, Upload::None).await.map(drop)?;
         } else if too_late {
             sandbox = self.enforce_deadline(&sandbox).await?;

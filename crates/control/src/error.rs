@@ -35,6 +35,9 @@ pub enum Error {
     OverBudget(String),
     #[error("{0}")]
     QueueFull(String),
+    /// Names the setting.
+    #[error("{0}")]
+    OverQuota(String),
     #[error(transparent)]
     Backend(#[from] BackendError),
     #[error(transparent)]
@@ -89,6 +92,7 @@ impl Error {
             Self::Elsewhere(_) => "other_gateway",
             Self::OverBudget(_) => "budget_exceeded",
             Self::QueueFull(_) => "queue_full",
+            Self::OverQuota(_) => "quota_exceeded",
             Self::Unsupported { .. } => "unsupported",
             Self::Backend(error) => match error.kind {
                 ErrorKind::Permanent => "backend_refused",
@@ -101,7 +105,8 @@ impl Error {
                 RefusalKind::Invalid => "invalid_request",
                 RefusalKind::PermissionDenied => "permission_denied",
                 RefusalKind::DiskFull => "disk_full",
-                RefusalKind::LimitReached => "limit_reached",
+                RefusalKind::LimitReached | RefusalKind::Exhausted => "limit_reached",
+                RefusalKind::MachineShortage => "machine_shortage",
                 RefusalKind::Conflict => "conflict",
                 RefusalKind::OutcomeUnknown => "outcome_unknown",
                 RefusalKind::Internal => "agent_failed",

@@ -1,12 +1,17 @@
 //! Calls to a running sandbox's agent. No database is on this path while the link holds.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use sandgate_link::{
     LinkError, Payload,
     calls::{Activity, Call, Measure, Once, Statistics, Status},
+    wire::MessageMemory,
 };
 use sandgate_model::{Sandbox, SandboxId, State};
 use tokio::time::Instant;
@@ -24,6 +29,7 @@ use crate::{
 pub struct Handle {
     pub(crate) control: Arc<Control>,
     pub(crate) live: Arc<Live>,
+    reply_memory: Option<Weak<dyn MessageMemory>>,
 }
 
 /// What to do with a call whose link broke before the reply came.
@@ -72,11 +78,20 @@ impl Control {
         if live.sandbox.placement.pool.is_some() {
             return Err(Error::Conflict(format!("sandbox {id} is a pool's, and must stay unused")));
         }
-        Ok(Handle { control: self.clone(), live })
+        Ok(Handle::new(self, live))
     }
 }
 
 impl Handle {
+    pub(crate) fn new(control: &Arc<Control>, live: Arc<Live>) -> Self {
+        Self { control: control.clone(), live, reply_memory: None }
+    }
+
+    /// Counts the agent's replies against `memory`, for as long as that exists.
+    pub fn with_reply_memory(self, memory: Weak<dyn MessageMemory>) -> Self {
+        Self { reply_memory: Some(memory), ..self }
+    }
+
     /// As it was when this replica first linked to it.
     pub fn sandbox(&self) -> &Sandbox {
         &self.live.sandbox
@@ -169,7 +184,9 @@ impl Handle {
                 live.retired.run_until_cancelled(self.control.link(&live)).await.transpose()
             };
             let link = match relink.await {
-                Ok(Some(link)) => link,
+                Ok(Some(link)) => {
+                    link.with_reply_memory(self.reply_memory.as_ref().and_then(Weak::upgrade))
+                }
                 Ok(None) => continue,
                 Err(ended @ Error::WrongState { reason: Some(_), .. }) => return Err(ended),
                 // Any other error would say that nothing was done, but the call may go on, as after a resume.

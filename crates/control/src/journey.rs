@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use sandgate_backends::{BackendError, Created, ErrorKind, Launch, Progress};
 use sandgate_link::{
-    Link,
+    Link, LinkError, RefusalKind,
     calls::{Configure, Env},
 };
 use sandgate_model::{EndReason, Sandbox, SandboxId, State, Verdict};
@@ -187,7 +187,12 @@ impl<'a> Journey<'a> {
                 Some(link) => link,
                 None => links::dial(site, machine).await?,
             };
-            link.call(configure).await.map_err(BackendError::retryable)?;
+            link.call(configure).await.map_err(|error| match error {
+                LinkError::Refused(refusal) if refusal.kind == RefusalKind::Invalid => {
+                    BackendError::permanent(refusal)
+                }
+                other => BackendError::retryable(other),
+            })?;
             Ok::<_, BackendError>(link)
         };
         match over(link).await {
@@ -286,7 +291,16 @@ impl Control {
     pub(crate) fn configuration(&self, sandbox: &Sandbox, env: Env) -> Configure {
         let (idle_timeout, lifetime_left) =
             (sandbox.spec.idle_timeout, sandbox.lifetime_left(now()));
-        Configure { env, idle_timeout, lifetime_left, grace: self.settings.grace_s.0 }
+        let size = &sandbox.spec.resources;
+        Configure {
+            env,
+            idle_timeout,
+            lifetime_left,
+            grace: self.settings.grace_s.0,
+            cpus: Some(size.whole_cpus()),
+            memory_bytes: Some(size.memory.0),
+            disk_bytes: size.disk.map(|disk| disk.0),
+        }
     }
 }
 

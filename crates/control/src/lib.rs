@@ -41,6 +41,7 @@ mod pools;
 mod ports;
 mod processes;
 mod queue;
+mod quotas;
 mod request;
 mod retry;
 mod room;
@@ -114,6 +115,7 @@ pub struct Control {
     sites: Vec<Arc<Site>>,
     routing: Routing,
     key_limits: KeyLimits,
+    keeping: quotas::InProgress,
     pools: pools::Pools,
     queue: queue::Queue,
     settings: Settings,
@@ -147,6 +149,7 @@ impl Control {
             sites,
             routing: setup.routing,
             key_limits: setup.key_limits,
+            keeping: Default::default(),
             pools,
             queue: Default::default(),
             settings: setup.settings,

@@ -79,10 +79,13 @@ impl Control {
 }
 
 impl Handle {
-    /// Waits while the sandbox is at a limit of its own. Such a refusal means that nothing ran.
+    /// Waits while the sandbox or its machine is at a limit. The command must do no harm if it runs twice.
     pub async fn run_in_session_patiently(&self, command: SessionCommand) -> Result<Outcome> {
+        use RefusalKind::{Exhausted, LimitReached, MachineShortage};
         let passing = |error: &Error| match error {
-            Error::Refused(refusal) => refusal.kind == RefusalKind::LimitReached,
+            Error::Refused(refusal) => {
+                matches!(refusal.kind, LimitReached | Exhausted | MachineShortage)
+            }
             other => matches!(other, Error::Store(_)),
         };
         self.control.wait_out(passing, || self.run_in_session(command.clone())).await

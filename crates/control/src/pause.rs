@@ -6,7 +6,8 @@ use sandgate_backends::Health;
 use sandgate_model::{EndReason, MachineState, Sandbox, SandboxId, State};
 
 use crate::{
-    Caller, Control, Error, Result, journey::Work, now, routing::Candidate, site::machine_of,
+    Caller, Control, Error, Result, journey::Work, now, quotas::Kept, routing::Candidate,
+    site::machine_of,
 };
 
 impl Control {
@@ -27,6 +28,7 @@ impl Control {
         let timer = self.recorder.timer(&sandbox, "pause");
         let paused = async {
             if sandbox.state == State::Running {
+                let _claim = self.claim(sandbox.owner.as_deref(), Kept::Paused).await?;
                 self.site_of(&sandbox)?.backend.pause(&machine_of(&sandbox)).await?;
                 sandbox = self.record_pause(&sandbox, None).await?;
             }
@@ -88,8 +90,15 @@ impl Control {
         cause: String,
     ) -> Result<()> {
         let (backend, machine) = (&self.site_of(sandbox)?.backend, machine_of(sandbox));
-        if let Ok(Health::Gone) = backend.inspect(&machine).await {
-            return self.end(sandbox, EndReason::BackendLost, Some(cause), now()).await.map(drop);
+        let ending = match backend.inspect(&machine).await {
+            Ok(Health::Gone) => Some((EndReason::BackendLost, cause.clone())),
+            Ok(Health::Ended { reason: reason @ EndReason::Evicted, detail, .. }) => {
+                Some((reason, detail))
+            }
+            _ => None,
+        };
+        if let Some((reason, detail)) = ending {
+            return self.end(sandbox, reason, Some(detail), now()).await.map(drop);
         }
         if let Err(error) = backend.pause(&machine).await {
             tracing::warn!(sandbox = %sandbox.id, %error, "could not be paused again");

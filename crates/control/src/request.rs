@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandgate_link::calls::Env;
+use sandgate_link::calls::{self, Env};
 use sandgate_model::{
     ByteSize, Image, Resources, SandboxId, SnapshotId, Spec, Tags, Terms, check_text,
 };
@@ -160,13 +160,5 @@ fn to_millicpus(field: &str, cpus: f64, settings: &Settings) -> Result<u32> {
 }
 
 pub(crate) fn check_env(env: &Env) -> Result<()> {
-    for (name, value) in env {
-        if name.is_empty() || name.contains(['=', '\0']) {
-            return Err(Error::invalid("env", format_args!("{name:?} cannot name a variable")));
-        }
-        if value.contains('\0') {
-            return Err(Error::invalid("env", format_args!("{name} holds a NUL character")));
-        }
-    }
-    Ok(())
+    calls::check_env(env).map_err(|refusal| Error::Invalid(refusal.message))
 }

@@ -9,6 +9,8 @@ use serde::Deserialize;
 use crate::pools::POOL_OWNER;
 
 const MAX_QUEUED: u32 = 1000;
+/// A training run may pause every sandbox between steps, or save one for each task.
+const MAX_KEPT: u32 = 10_000;
 
 /// The `[keys]` table, by the keys' names. `*` fills in what a key's own entry leaves out.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -19,6 +21,8 @@ pub struct KeyLimits(BTreeMap<String, Limits>);
 struct Limits {
     max_sandboxes: Option<u32>,
     max_queued: Option<u32>,
+    max_paused: Option<u32>,
+    max_snapshots: Option<u32>,
 }
 
 impl KeyLimits {
@@ -32,6 +36,14 @@ impl KeyLimits {
 
     pub(crate) fn max_queued(&self, key: Option<&str>) -> u32 {
         self.find(key, |limits| limits.max_queued).unwrap_or(MAX_QUEUED)
+    }
+
+    pub(crate) fn max_paused(&self, key: Option<&str>) -> u32 {
+        self.find(key, |limits| limits.max_paused).unwrap_or(MAX_KEPT)
+    }
+
+    pub(crate) fn max_snapshots(&self, key: Option<&str>) -> u32 {
+        self.find(key, |limits| limits.max_snapshots).unwrap_or(MAX_KEPT)
     }
 
     fn find(&self, key: Option<&str>, limit: fn(&Limits) -> Option<u32>) -> Option<u32> {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use sandgate_model::{Keeps, Sandbox, SandboxId, Snapshot, SnapshotId, State};
 
 use crate::{
-    Caller, Control, Error, Origin, Result, StartRequest, now, site::machine_of,
+    Caller, Control, Error, Origin, Result, StartRequest, now, quotas::Kept, site::machine_of,
     start::check_group_size,
 };
 
@@ -30,6 +30,10 @@ impl Control {
             let timer = control.recorder.timer(&sandbox, "snapshot");
             let _exclusive = control.machine_locks.take(sandbox.id.clone()).await;
             let taken = async {
+                let _claim = match needed_for {
+                    None => Some(control.claim(sandbox.owner.as_deref(), Kept::Snapshots).await?),
+                    Some(_) => None,
+                };
                 let id = SnapshotId::random();
                 let handle = site.backend.snapshot(&machine_of(&sandbox), &id).await?;
                 let Sandbox { id: sandbox, owner, image, spec, placement, .. } = sandbox;
@@ -47,9 +51,15 @@ impl Control {
                     created_at,
                 };
                 let expires_at = needed_for.map(|time| created_at + time);
-                if let Err(error) = control.store.insert_snapshot(&snapshot, expires_at).await {
+                let record = async {
+                    if expires_at.is_none() {
+                        site.backend.flush_snapshot(&snapshot.handle).await?;
+                    }
+                    Result::Ok(control.store.insert_snapshot(&snapshot, expires_at).await?)
+                };
+                if let Err(error) = record.await {
                     site.backend.delete_snapshot(&snapshot.handle).await?;
-                    return Err(error.into());
+                    return Err(error);
                 }
                 Ok(snapshot)
             };

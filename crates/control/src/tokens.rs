@@ -90,7 +90,7 @@ impl Control {
     pub async fn redeem(self: &Arc<Self>, Ticket(id): &Ticket) -> Result<Handle> {
         if let Some(live) = self.links.get(id) {
             self.owner_of(&live.sandbox)?;
-            return Ok(Handle { control: self.clone(), live });
+            return Ok(Handle::new(self, live));
         }
         let sandbox = self.load(id).await?;
         let owner = self.owner_of(&sandbox)?;
@@ -106,7 +106,7 @@ impl Control {
             Some(live) => live,
             None => self.live(self.load(id).await?)?,
         };
-        let handle = Handle { control: self.clone(), live };
+        let handle = Handle::new(self, live);
         handle.send(Status { touch: false }, Resend::Freely, Upload::None).await.map(drop)
     }
 

@@ -21,6 +21,7 @@ use rustix::{
     },
     io::Errno,
 };
+use sandgate_jail::Supply;
 
 const MAX_THREADS: usize = 8;
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -106,9 +107,7 @@ impl Copier<'_> {
     fn file(&self, path: &Path, metadata: &Metadata) -> io::Result<()> {
         let (from, to) = (self.from.join(path), self.to.join(path));
         match FileType::from_raw_mode(metadata.mode()) {
-            FileType::RegularFile => {
-                content(&File::open(from)?, &File::create_new(to)?, metadata.len())?
-            }
+            FileType::RegularFile => content(&File::open(from)?, &File::create_new(to)?, metadata)?,
             FileType::Symlink => symlink(fs::read_link(from)?, to)?,
             special => mknodat(CWD, to, special, Mode::empty(), metadata.rdev())?,
         }
@@ -134,11 +133,13 @@ impl Copier<'_> {
     }
 }
 
-fn content(from: &File, to: &File, length: u64) -> io::Result<()> {
+fn content(from: &File, to: &File, metadata: &Metadata) -> io::Result<()> {
+    let length = metadata.len();
     // XFS and Btrfs share the blocks and copy nothing.
     if length == 0 || ioctl_ficlone(to, from).is_ok() {
         return Ok(());
     }
+    Supply::require_disk_room(to, metadata.blocks() * 512)?;
     let mut buffer = vec![0; length.min(CHUNK_BYTES) as usize];
     let mut offset = 0;
     while offset < length {

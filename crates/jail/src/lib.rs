@@ -3,15 +3,21 @@
 //! The kernel lets only a process with one thread enter a user namespace, so the gateway hands such work
 //! to that executable. It takes one [`Request`] as JSON, and explains a failure on standard error.
 
+mod cgroup;
 mod ids;
 mod network;
 mod plan;
+mod processes;
+mod reserve;
 
 use std::path::PathBuf;
 
+pub use cgroup::{Cgroup, MemoryUse, number_after, read_number};
 pub use ids::{Ids, Range};
 pub use network::{Destination, NetworkPlan, RESOLVER, is_public, is_routable};
-pub use plan::{Cgroup, Overlay, Plan, Root, entry};
+pub use plan::{Overlay, Plan, Root, entry};
+pub use processes::Processes;
+pub use reserve::{Resource, Supply};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,6 +36,8 @@ pub enum Task {
     Boot { folder: PathBuf },
     /// Stops or continues every process in the sandbox whose first one is `init`.
     Suspend { init: i32, stop: bool },
+    /// Prints how many bytes and how many files a sandbox takes on the disk.
+    MeasureDisk { folder: PathBuf, init: i32 },
     /// Copies a sandbox's changes into an empty folder that belongs to the sandboxes' root.
     Copy { from: PathBuf, to: PathBuf },
     /// Removes a tree, whichever of the ids own its parts. One that is missing is no error.

@@ -2,17 +2,20 @@
 
 mod boot;
 mod copy;
+mod disk_use;
+mod handover;
+mod keeper;
 mod layer;
 mod namespaces;
 mod net;
 mod remove;
 mod signal;
 
-use std::{env, fs::File, process::ExitCode};
+use std::{env, fs::File, io, process::ExitCode};
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
-use sandgate_jail::{Ids, Request, Task};
+use sandgate_jail::{Ids, Processes, Request, Task, entry};
 
 use crate::namespaces::path_of;
 
@@ -34,6 +37,13 @@ fn run() -> Result<()> {
         Task::Boot { folder } => boot::boot(ids, &folder),
         Task::Suspend { init, stop } => {
             signal::everybody(init, if stop { Signal::STOP } else { Signal::CONT })
+        }
+        Task::MeasureDisk { folder, init } => {
+            let changes = File::open(folder.join(entry::CHANGES))?;
+            let processes = Processes::of(init);
+            namespaces::join_users_of(init)?;
+            let used = disk_use::measure(&changes, processes);
+            Ok(serde_json::to_writer(io::stdout(), &[used.bytes, used.files])?)
         }
         Task::Copy { from, to } => {
             let (from, to) = (File::open(from)?, File::open(to)?);

@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write},
-    os::fd::{AsRawFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
     path::PathBuf,
     process::{self, Command},
 };
@@ -14,7 +14,10 @@ use rustix::{
         Gid, Pid, Signal, Uid, WaitId, WaitIdOptions, getegid, geteuid,
         set_parent_process_death_signal, waitid,
     },
-    thread::{UnshareFlags, set_thread_groups, set_thread_res_gid, set_thread_res_uid},
+    thread::{
+        LinkNameSpaceType, UnshareFlags, capabilities, move_into_link_name_space, set_capabilities,
+        set_thread_groups, set_thread_res_gid, set_thread_res_uid,
+    },
 };
 use sandgate_jail::{Ids, Range};
 
@@ -93,6 +96,41 @@ pub(crate) fn assume_root(ids: Ids) -> Result<()> {
     Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
+/// Runs `fork` as the user `owner`, with all of root's rights. The new user namespace belongs to that user.
+pub(crate) fn owned_by(owner: Option<u32>, fork: impl FnOnce() -> Result<Side>) -> Result<Side> {
+    let Some(owner) = owner else { return fork() };
+    let rights = capabilities(None)?;
+    set_thread_res_uid(None, Uid::from_raw(owner), None)?;
+    set_capabilities(None, rights)?;
+    #[expect(unsafe_code, reason = "rustix has no setfsuid")]
+    // SAFETY: the call takes a plain number.
+    // The child opens the data folder before it takes on the sandbox's ids.
+    unsafe {
+        libc::setfsuid(0)
+    };
+    let side = fork()?;
+    if matches!(side, Side::Parent(_)) {
+        set_thread_res_uid(None, Uid::ROOT, None)?;
+    }
+    Ok(side)
+}
+
+/// Gains all rights over the sandbox whose first process is `init`, and gives up root's over the
+/// machine. This must be the only thread.
+pub(crate) fn join_users_of(init: i32) -> io::Result<()> {
+    let namespace = fs::File::open(format!("/proc/{init}/ns/user"))?;
+    Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::User))?)
+}
+
+/// The text of a `uid_map` or `gid_map` with `count` ids, of which the first are those of `lower`.
+fn shifted_map(lower: Range, count: u32) -> String {
+    let map = format!("0 {} {}\n", lower.first, lower.count);
+    match count - lower.count {
+        0 => map,
+        rest => format!("{map}{} {} {rest}\n", lower.count, Range::UPPER.first),
+    }
+}
+
 /// A path to an open file that needs no right to the folders above it.
 pub(crate) fn path_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
@@ -111,9 +149,10 @@ impl Child {
     pub(crate) fn map(&self, ids: Ids) -> Result<()> {
         let (user, group) = (geteuid().as_raw(), getegid().as_raw());
         match ids {
-            Ids::Shifted { users, groups } => {
-                self.write("uid_map", &format!("0 {} {}", users.first, users.count))?;
-                self.write("gid_map", &format!("0 {} {}", groups.first, groups.count))
+            Ids::Shifted { users, groups, .. } => {
+                let [all_users, all_groups] = ids.counts();
+                self.write("uid_map", &shifted_map(users, all_users))?;
+                self.write("gid_map", &shifted_map(groups, all_groups))
             }
             Ids::Subordinate { users, groups } => {
                 self.map_through("newuidmap", user, users)?;

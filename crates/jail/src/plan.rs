@@ -4,6 +4,8 @@ use std::{path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Cgroup;
+
 /// The entries of a sandbox's folder that both sides use.
 pub mod entry {
     /// The [`Plan`](super::Plan), as JSON.
@@ -24,10 +26,12 @@ pub mod entry {
 pub struct Plan {
     pub root: Root,
     pub resolv_conf: String,
-    /// Without one, the two limits below are set on each process.
+    /// Without one, the limits on memory and processes are set on each process.
     pub cgroup: Option<Cgroup>,
     pub memory_bytes: u64,
     pub max_processes: u32,
+    /// How many CPUs programs see.
+    pub cpus: u32,
     /// The agent ends itself if nobody configures it in this time.
     pub deadline: Duration,
 }
@@ -52,27 +56,4 @@ pub struct Overlay {
     pub layers: Vec<PathBuf>,
     /// The machine's own folder at `target` lies beneath the layers.
     pub over_machine: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Cgroup {
-    V1 { memory: PathBuf, cpu: PathBuf, pids: PathBuf, freezer: PathBuf },
-    V2(PathBuf),
-}
-
-impl Cgroup {
-    pub fn folders(&self) -> Vec<&PathBuf> {
-        match self {
-            Self::V1 { memory, cpu, pids, freezer } => vec![memory, cpu, pids, freezer],
-            Self::V2(folder) => vec![folder],
-        }
-    }
-
-    /// The file with the line `oom_kill N`.
-    pub fn oom_counter(&self) -> PathBuf {
-        match self {
-            Self::V1 { memory, .. } => memory.join("memory.oom_control"),
-            Self::V2(folder) => folder.join("memory.events"),
-        }
-    }
 }

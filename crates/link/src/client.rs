@@ -16,7 +16,7 @@ use crate::{
     Payload, Refusal,
     calls::{Call, Hello},
     connection::{Connection, PATIENCE},
-    wire::{self, WireError},
+    wire::{self, MessageMemory, WireError},
 };
 
 const REFUSAL_LIMIT: usize = 64 << 10;
@@ -53,10 +53,11 @@ impl From<WireError> for LinkError {
 }
 
 /// Carries any number of calls at once. It closes when its last clone and its last call are gone.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Link {
     connection: Connection,
     boot_id: Arc<str>,
+    reply_memory: Option<Arc<dyn MessageMemory>>,
 }
 
 impl Link {
@@ -70,7 +71,8 @@ impl Link {
     async fn greet(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<Self, LinkError> {
-        let link = Self { connection: Connection::open(stream).await?, boot_id: Arc::default() };
+        let connection = Connection::open(stream).await?;
+        let link = Self { connection, boot_id: Arc::default(), reply_memory: None };
         let greeting = link.call(&Hello {}).await?;
         if greeting.version != wire::VERSION {
             let (theirs, ours) = (greeting.version, wire::VERSION);
@@ -82,6 +84,11 @@ impl Link {
     /// Differs from an earlier link's if the agent is a new one, which knows nothing of earlier commands.
     pub fn boot_id(&self) -> &str {
         &self.boot_id
+    }
+
+    /// Replies to this clone's calls wait for room in `memory` before they are read.
+    pub fn with_reply_memory(self, memory: Option<Arc<dyn MessageMemory>>) -> Self {
+        Self { reply_memory: memory, ..self }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -114,7 +121,10 @@ impl Link {
     ) -> Result<(C::Reply, Payload), LinkError> {
         let response = self.connection.post(C::PATH, wire::encode(call, upload)).await?;
         match response.status() {
-            StatusCode::OK => Ok(wire::decode(response.into_body(), call.reply_limit()).await?),
+            StatusCode::OK => {
+                let memory = self.reply_memory.as_deref();
+                Ok(wire::decode_within(response.into_body(), call.reply_limit(), memory).await?)
+            }
             wire::REFUSED => {
                 Err(LinkError::Refused(wire::decode(response.into_body(), REFUSAL_LIMIT).await?.0))
             }

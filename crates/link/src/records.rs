@@ -10,9 +10,11 @@ use crate::{Payload, wire};
 
 const RECORD_LIMIT: usize = 1 << 20;
 
-pub fn encode<T: Serialize>(records: impl Stream<Item = T> + Send + 'static) -> Payload {
+pub fn encode<T: Serialize>(
+    records: impl Stream<Item = io::Result<T>> + Send + 'static,
+) -> Payload {
     let framed = records.map(|record| {
-        let message = rmp_serde::to_vec_named(&record).map_err(io::Error::other)?;
+        let message = rmp_serde::to_vec_named(&record?).map_err(io::Error::other)?;
         Ok([&(message.len() as u32).to_be_bytes()[..], &message].concat().into())
     });
     framed.boxed()

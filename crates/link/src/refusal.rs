@@ -53,10 +53,14 @@ pub enum RefusalKind {
     DiskFull,
     /// Past a stated limit, such as the number of sessions.
     LimitReached,
+    /// The workload has used up the sandbox's processes or memory, so a retry will not help.
+    Exhausted,
+    /// The machine ran out of disk or process ids while the command ran, so its result is withheld.
+    MachineShortage,
     /// The command's id was already used for a different command.
     Conflict,
     /// The command may have run, but its result has expired or belongs to an earlier agent.
     OutcomeUnknown,
-    /// The agent itself failed, for instance because it could not fork.
+    /// The agent itself failed.
     Internal,
 }

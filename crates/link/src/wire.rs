@@ -12,7 +12,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes, BytesMut};
-use futures::{StreamExt, stream, stream::BoxStream};
+use futures::{StreamExt, future::BoxFuture, stream, stream::BoxStream};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame};
@@ -63,6 +63,23 @@ pub fn encode(message: &impl Serialize, payload: Option<Payload>) -> Outgoing {
     Outgoing { message: Some(bytes.into()), payload }
 }
 
+impl Outgoing {
+    /// Keeps what `guard` makes of the message's length until the last of the message has been sent.
+    pub fn guarded<G: Send + 'static>(mut self, guard: impl FnOnce(usize) -> G) -> Self {
+        struct Guarded<G>(Bytes, G);
+        impl<G> AsRef<[u8]> for Guarded<G> {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        self.message = self.message.map(|message| {
+            let guard = guard(message.len());
+            Bytes::from_owner(Guarded(message, guard))
+        });
+        self
+    }
+}
+
 impl Body for Outgoing {
     type Data = Bytes;
     type Error = Infallible;
@@ -99,7 +116,25 @@ fn as_header(error: &io::Error) -> HeaderValue {
 }
 
 /// Reads a message of at most `limit` bytes, and leaves the rest of the body as its payload.
-pub async fn decode<T, B>(mut body: B, limit: usize) -> Result<(T, Payload), WireError>
+pub async fn decode<T, B>(body: B, limit: usize) -> Result<(T, Payload), WireError>
+where
+    T: DeserializeOwned,
+    B: Body<Data = Bytes, Error: std::error::Error> + Send + Unpin + 'static,
+{
+    decode_within(body, limit, None).await
+}
+
+/// A limit on the memory that messages take while they are read and used.
+pub trait MessageMemory: Send + Sync {
+    /// Waits until a message of this length may be read.
+    fn reserve(&self, bytes: usize) -> BoxFuture<'_, ()>;
+}
+
+pub(crate) async fn decode_within<T, B>(
+    mut body: B,
+    limit: usize,
+    memory: Option<&dyn MessageMemory>,
+) -> Result<(T, Payload), WireError>
 where
     T: DeserializeOwned,
     B: Body<Data = Bytes, Error: std::error::Error> + Send + Unpin + 'static,
@@ -109,6 +144,9 @@ where
     let (length, has_payload) = (prefix.get_u32() as usize, prefix.get_u8() != 0);
     if length > limit {
         return Err(WireError::TooLong { length, limit });
+    }
+    if let Some(memory) = memory {
+        memory.reserve(length).await;
     }
     let bytes = take(&mut body, &mut unread, length).await?;
     let message = parse(&bytes)?;

@@ -35,6 +35,11 @@ impl Resources {
     pub fn cpus(&self) -> f64 {
         f64::from(self.millicpus) / 1000.0
     }
+
+    /// The limit on CPUs, rounded up.
+    pub fn whole_cpus(&self) -> u32 {
+        self.burst_millicpus.unwrap_or(self.millicpus).div_ceil(1000)
+    }
 }
 
 /// An image, and what it takes to get it.

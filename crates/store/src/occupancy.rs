@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use sandgate_model::State;
 use sqlx::AnyConnection;
 
-use crate::{Result, Store};
+use crate::{Result, Store, in_time};
 
 /// How many active sandboxes are alike in all the rest.
 #[derive(Clone, Debug)]
@@ -42,6 +42,24 @@ pub(crate) async fn tallies(connection: &mut AnyConnection) -> Result<Vec<Tally>
 impl Store {
     pub async fn tallies(&self) -> Result<Vec<Tally>> {
         tallies(&mut *self.reads.acquire().await?).await
+    }
+
+    /// `None` is the callers without a key.
+    pub async fn count_paused(&self, owner: Option<&str>) -> Result<u64> {
+        self.count_owned(
+            "SELECT COUNT(*) FROM sandboxes WHERE state = 'paused' AND COALESCE(owner, '') = $1",
+            owner,
+        )
+        .await
+    }
+
+    pub(crate) async fn count_owned(
+        &self,
+        query: &'static str,
+        owner: Option<&str>,
+    ) -> Result<u64> {
+        let count = sqlx::query_scalar::<_, i64>(query).bind(owner.unwrap_or_default());
+        Ok(in_time(count.fetch_one(&self.reads)).await?.unsigned_abs())
     }
 
     /// The queue. Keys that were admitted least lately come first, counting sandboxes that ran after

@@ -45,6 +45,15 @@ impl Store {
         parse_all(&records)
     }
 
+    /// As many as [`Store::snapshots`] lists for this owner, where `None` is the callers without a key.
+    pub async fn count_snapshots(&self, owner: Option<&str>) -> Result<u64> {
+        self.count_owned(
+            "SELECT COUNT(*) FROM snapshots WHERE deleted = 0 AND expires_at IS NULL AND COALESCE(owner, '') = $1",
+            owner,
+        )
+        .await
+    }
+
     /// From then on only [`Store::deleted_snapshots`] finds it.
     pub async fn mark_snapshot_deleted(&self, id: &SnapshotId) -> Result<()> {
         sqlx::query("UPDATE snapshots SET deleted = 1 WHERE id = $1")

@@ -32,7 +32,11 @@ async fn under_root_nothing_is_missing_and_packages_install() {
         ["cgroup", "subuid", "/usr"].iter().all(|gap| !limitations.contains(gap)),
         "{limitations}"
     );
-    accounts_are_real(&sandbox, 197_609).await;
+    accounts_are_real(&sandbox, 718_322_462).await;
+    assert_eq!(
+        sandbox.sh("chown 2147483648:2147483648 /tmp/a; stat -c %u:%g /tmp/a").await,
+        "2147483648:2147483648"
+    );
 
     let install = r"set -e; mkdir -p /p/DEBIAN /p/usr/share/doc/probe; echo here > /p/usr/share/doc/probe/note
         printf 'Package: probe\nVersion: 1\nArchitecture: all\nMaintainer: -\nDescription: -\n' > /p/DEBIAN/control

@@ -4,15 +4,14 @@ use std::{
     fs::{self, File},
     io::Write,
     os::unix::fs::{MetadataExt, symlink},
-    path::{Path, PathBuf},
-    process::Command,
+    path::Path,
 };
 
-use tempfile::TempDir;
+use reqwest::Method;
 
 use crate::{
     harness::{
-        Builder, Gateway, Value, eventually, json,
+        Disk, Gateway, Reply, Value, eventually, json,
         oci::{Layer, TestImage, write_archive},
     },
     setups,
@@ -22,47 +21,14 @@ const FULL: &str = "No space left on device";
 const TMPFS: &str = "mount -t tmpfs -o size=128m,nr_inodes=30000 none disk";
 const EXT4: &str = "truncate -s 160M image; mkfs.ext4 -q -b 4096 image; mount -o loop image disk";
 
-struct Disk(TempDir);
-
-impl Disk {
-    fn mount(script: &str) -> Self {
-        let disk = Self(TempDir::new().unwrap());
-        disk.sh(&format!("mkdir disk; {script}; mkdir disk/ballast"));
-        disk
-    }
-
-    fn sh(&self, script: &str) {
-        let output = Command::new("sh").args(["-ec", script]).current_dir(&self.0).output();
-        assert!(output.as_ref().unwrap().status.success(), "{script}: {output:?}");
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join("disk").join(name)
-    }
-
-    fn builder(&self) -> Builder {
-        setups::root().env("SANDGATE_DATA_DIR", self.path("data").to_str().unwrap())
-    }
-
-    /// How many entries a folder of the local backend has.
-    fn count(&self, folder: &str) -> usize {
-        fs::read_dir(self.path("data/local").join(folder)).unwrap().count()
-    }
-
-    async fn settle(&self) {
-        let is_tidy = async || self.count("trash") + self.count("images/scratch") == 0;
-        eventually("nothing is left over", is_tidy).await;
-    }
-
-    fn make_room(&self) {
-        fs::remove_dir_all(self.path("ballast")).unwrap();
-    }
+/// How many entries a folder of the local backend has.
+fn count(disk: &Disk, folder: &str) -> usize {
+    fs::read_dir(disk.path("data/local").join(folder)).unwrap().count()
 }
 
-impl Drop for Disk {
-    fn drop(&mut self) {
-        Command::new("umount").arg("--lazy").arg(self.path("")).status().unwrap();
-    }
+async fn settle(disk: &Disk) {
+    let is_tidy = async || count(disk, "trash") + count(disk, "images/scratch") == 0;
+    eventually("nothing is left over", is_tidy).await;
 }
 
 fn use_up_blocks(folder: &Path) {
@@ -84,7 +50,7 @@ async fn rock(gateway: &Gateway, route: &str, body: Value) -> Value {
 
 async fn everything_says_so_and_works_again(mount: &str, fill: fn(&Path)) {
     let disk = Disk::mount(mount);
-    let gateway = disk.builder().start().await;
+    let gateway = disk.holding(setups::root()).start().await;
     let archive = gateway.folder().join("task.tar");
     write_archive(&archive, "localhost/task:1", &[TestImage::of([Layer::system()])]);
     let mut import = gateway.cli(&["images", "import", archive.to_str().unwrap()]);
@@ -96,9 +62,10 @@ async fn everything_says_so_and_works_again(mount: &str, fill: fn(&Path)) {
     let named = || json!({"sandbox_id": kept.id});
     kept.sh("echo kept >/file").await;
     rock(&gateway, "stop", named()).await;
-    disk.settle().await;
-    let layers = disk.count("layers");
+    settle(&disk).await;
+    let layers = count(&disk, "layers");
 
+    fs::create_dir(disk.path("ballast")).unwrap();
     fill(&disk.path("ballast"));
     let start = json!({"image": "host", "startup_timeout_s": 2});
     let cause = gateway.post("/v1/sandboxes", start).await.problem(424, "start_failed");
@@ -110,8 +77,21 @@ async fn everything_says_so_and_works_again(mount: &str, fill: fn(&Path)) {
         assert!(reply.json()["code"] == "no_capacity" && reply.text().contains(FULL), "{reply:?}");
     }
     assert_eq!(sandbox.write("/file", vec![0; 1 << 20]).await.json()["code"], "disk_full");
-    assert_eq!(sandbox.sh("cat /file").await, "old");
-    assert_eq!(sandbox.run_in("main", "echo $A").await.success(), "kept");
+    assert_eq!(sandbox.read("/file").await.text(), "old\n");
+    // These run, but their results could be the full disk's doing.
+    let counted = json!({"command": "echo once >>/dev/shm/ran; mkdir /new", "session": "main"});
+    let counted = || {
+        Reply::to(
+            sandbox.request(Method::POST, "/exec").header("Idempotency-Key", "a").json(&counted),
+        )
+    };
+    assert!(
+        counted().await.problem(502, "machine_shortage").contains("the machine's disk was full")
+    );
+    let process =
+        sandbox.post("/processes", json!({"command": "sleep 0.5; mkdir /new"})).await.ok();
+    let wait = format!("/processes/{}?wait_s=60", process["id"].as_str().unwrap());
+    sandbox.get(&wait).await.problem(502, "machine_shortage");
 
     let restart = tokio::spawn({
         let (client, body) = (kept.client.clone(), named());
@@ -121,14 +101,16 @@ async fn everything_says_so_and_works_again(mount: &str, fill: fn(&Path)) {
     eventually("the restart waits for room", waits_for_room).await;
     assert_eq!(doomed.stop().await["state"], "stopped");
 
-    disk.make_room();
+    fs::remove_dir_all(disk.path("ballast")).unwrap();
     assert_eq!(restart.await.unwrap()["status"], "Success");
     eventually("it runs again", async || kept.status().await["state"] == "running").await;
     assert_eq!(kept.sh("cat /file").await, "kept");
-    disk.settle().await;
-    assert_eq!((disk.count("layers"), disk.count("images/imported")), (layers, 0));
-    assert_eq!(disk.count("snapshots"), 1, "only the image `host`");
+    settle(&disk).await;
+    assert_eq!((count(&disk, "layers"), count(&disk, "images/imported")), (layers, 0));
+    assert_eq!(count(&disk, "snapshots"), 1, "only the image `host`");
 
+    counted().await.problem(502, "machine_shortage");
+    assert_eq!(sandbox.sh("cat /dev/shm/ran").await, "once");
     assert!(import.output().unwrap().status.success());
     gateway.sandbox_with(json!({"image": "localhost/task:1"})).await.sh("true").await;
     sandbox.write("/file", "new").await.ok();
@@ -157,37 +139,37 @@ async fn tmpfs_runs_out_of_inodes() {
 #[tokio::test]
 async fn a_snapshot_or_an_import_that_outgrows_the_room_gives_it_all_back() {
     let disk = Disk::mount(TMPFS);
-    let gateway = disk.builder().start().await;
+    let gateway = disk.holding(setups::root()).start().await;
     let sandbox = gateway.sandbox().await;
     sandbox.sh("head -c 80M /dev/zero >/large").await;
-    let layers = disk.count("layers");
+    let layers = count(&disk, "layers");
     let reply = sandbox.post("/snapshots", json!({})).await;
     assert!(reply.text().contains(FULL), "{reply:?}");
-    disk.settle().await;
+    settle(&disk).await;
 
     let archive = gateway.folder().join("task.tar");
     let large = TestImage::of([Layer::new().file("large", vec![0; 50 << 20])]);
     write_archive(&archive, "localhost/task:1", &[large]);
     let complaint = gateway.cli(&["images", "import"]).arg(archive).output().unwrap();
     assert!(String::from_utf8_lossy(&complaint.stderr).contains(FULL), "{complaint:?}");
-    disk.settle().await;
+    settle(&disk).await;
 
-    assert_eq!((disk.count("layers"), disk.count("images/layers")), (layers, 0));
+    assert_eq!((count(&disk, "layers"), count(&disk, "images/layers")), (layers, 0));
     sandbox.sh("head -c 10M /dev/zero >/more").await;
 }
 
 #[tokio::test]
-async fn a_sandbox_that_has_filled_the_databases_disk_can_be_stopped() {
+async fn a_sandbox_can_be_stopped_while_the_databases_disk_is_full() {
     let disk = Disk::mount(EXT4);
-    let gateway = disk.builder().env("SANDGATE_DATABASE_URL", "").start().await;
+    let gateway = disk.holding(setups::root()).env("SANDGATE_DATABASE_URL", "").start().await;
     // The harness looks for the database there.
     symlink(disk.path("data/sandgate.db"), gateway.folder().join("sandgate.db")).unwrap();
     let log = || fs::metadata(disk.path("data/sandgate.db-wal")).unwrap();
     eventually("room is set aside", async || log().blocks() * 512 >= 16 << 20).await;
 
     let sandbox = gateway.sandbox().await;
-    assert!(sandbox.run("cat /dev/zero >/large").await.stderr.contains(FULL));
-    use_up_blocks(&disk.path("ballast"));
+    use_up_blocks(&disk.path(""));
     assert_eq!(sandbox.stop().await["state"], "stopped");
+    fs::remove_file(disk.path("blocks")).unwrap();
     assert_eq!(gateway.sandbox().await.sh("echo ok").await, "ok");
 }

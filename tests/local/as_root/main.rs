@@ -9,9 +9,13 @@ mod harness;
 mod checks;
 
 mod accounts;
+mod disk_limit;
 mod full_disk;
 mod limits;
+mod neighbours;
 mod places;
+mod power_cut;
+mod programs;
 mod recovery;
 mod setups;
 

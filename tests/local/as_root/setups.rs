@@ -1,7 +1,5 @@
 //! Gateways in mount namespaces of their own, so that the machine's accounts and mounts stay as they are.
 
-use std::process::Command;
-
 use crate::harness::{Builder, Gateway};
 
 /// The executable is opened first, since `nobody` may be unable to reach it. The gateway thus also
@@ -27,12 +25,6 @@ pub(crate) fn user_with_one_id() -> Builder {
     after(AS_NOBODY).env("GRANT", "")
 }
 
-/// Runs `script` first, with `$scratch` set to the folder that holds the data folder.
 pub(crate) fn after(script: &str) -> Builder {
-    root().env("SETUP", script).adjust(|gateway| {
-        let script = r#"scratch=$(dirname "$SANDGATE_CONFIG"); eval "$SETUP"; exec "$0" "$@""#;
-        let mut wrapper = Command::new("unshare");
-        wrapper.args(["--mount", "bash", "-ec", script]).arg(gateway.get_program());
-        wrapper
-    })
+    root().first(script)
 }

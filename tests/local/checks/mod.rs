@@ -1,5 +1,6 @@
 //! What holds for a local sandbox, whoever runs the gateway.
 
+pub(crate) mod container;
 pub(crate) mod copies;
 pub(crate) mod isolation;
 pub(crate) mod lifecycle;
@@ -18,6 +19,9 @@ macro_rules! every_check {
             isolation::root_has_no_power_over_the_kernel,
             isolation::root_can_set_up_a_task,
             isolation::a_command_cannot_outgrow_the_memory_limit,
+            container::a_sandbox_sees_its_own_size_and_runs_on_every_core,
+            container::it_has_what_docker_puts_in_a_container,
+            container::an_archive_unpacks_whoever_owns_its_files,
             lifecycle::a_pause_stops_every_process_and_outlives_the_gateway,
             lifecycle::a_restart_keeps_the_files_and_no_process,
             lifecycle::a_stop_leaves_no_process_and_no_file,

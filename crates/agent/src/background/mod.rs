@@ -5,11 +5,13 @@ mod table;
 mod transcript;
 
 use std::{
+    io,
     os::fd::AsFd,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
     time::{Duration, Instant, SystemTime},
 };
 
+use futures::StreamExt;
 use rustix::process::Signal;
 use sandgate_link::{
     Payload, Refusal, RefusalKind,
@@ -48,6 +50,8 @@ struct Job {
     /// Apart from `input`, so that a blocked write does not hold up a resize.
     terminal: Weak<End>,
     transcript: Transcript,
+    /// Set before its exit is, if that must not be reported.
+    withheld: OnceLock<Refusal>,
 }
 
 impl Job {
@@ -55,15 +59,18 @@ impl Job {
         self.child.as_ref().map(|child| child.pid.as_raw_pid().cast_unsigned())
     }
 
-    fn describe(&self) -> Process {
-        Process {
+    fn describe(&self) -> Result<Process, Refusal> {
+        if let Some(refusal) = self.withheld.get() {
+            return Err(refusal.clone());
+        }
+        Ok(Process {
             id: self.id.clone(),
             pid: self.pid(),
             spec: self.spec.clone(),
             started_at: self.started_at,
             exit: self.transcript.exit(),
             written: self.transcript.written(),
-        }
+        })
     }
 
     fn ended(&self) -> Refusal {
@@ -95,7 +102,7 @@ pub(crate) async fn start(agent: &'static Agent, call: StartProcess) -> Result<P
     let job = agent.processes.find(&Selector::Id(id)).map_err(|_| {
         Refusal::new(RefusalKind::OutcomeUnknown, "the process ran, and is no longer remembered")
     })?;
-    Ok(job.describe())
+    job.describe()
 }
 
 fn launch(agent: &'static Agent, spec: ProcessSpec, await_reader: bool) -> Result<String, Refusal> {
@@ -103,7 +110,7 @@ fn launch(agent: &'static Agent, spec: ProcessSpec, await_reader: bool) -> Resul
         return Err(Refusal::invalid(format!("a tag can have {TAG_LIMIT} bytes at most")));
     }
     agent.processes.check_room()?;
-    let (started, oom_kills) = (Instant::now(), agent.oom.kills());
+    let (started, baseline) = (Instant::now(), agent.limits.baseline());
     let (cwd, user) = (spec.cwd.as_deref(), spec.user.as_deref());
     let Pipes { input, outputs, childs_ends } = Pipes::open(spec.input, &*agent.account(user)?)
         .map_err(|error| Refusal::cannot("make the process's pipes or terminal", error))?;
@@ -127,6 +134,7 @@ fn launch(agent: &'static Agent, spec: ProcessSpec, await_reader: bool) -> Resul
         terminal: input.as_ref().map(Arc::downgrade).unwrap_or_default(),
         input: Mutex::new(input),
         transcript,
+        withheld: OnceLock::new(),
     });
     agent.processes.add(job.clone());
     for (channel, end) in &outputs {
@@ -142,7 +150,8 @@ fn launch(agent: &'static Agent, spec: ProcessSpec, await_reader: bool) -> Resul
         for (channel, end) in outputs {
             end.drain(channel, &job.transcript);
         }
-        let ending = agent.oom.explain(ending, oom_kills);
+        let judged = agent.limits.judge(ending, baseline);
+        let ending = judged.map_err(|refusal| job.withheld.set(refusal)).unwrap_or(ending);
         job.transcript.finish(Exit { ending, duration: started.elapsed() });
         agent.processes.retire(&job);
         drop((script, job.input.lock().await.take()));
@@ -171,11 +180,11 @@ pub(crate) async fn wait(agent: &Agent, call: WaitProcess) -> Result<Process, Re
     if !call.wait.is_zero() {
         let _ = timeout(call.wait, job.transcript.finished()).await;
     }
-    Ok(job.describe())
+    job.describe()
 }
 
 pub(crate) async fn list(agent: &Agent, _: ListProcesses) -> Result<Vec<Process>, Refusal> {
-    Ok(agent.processes.all().iter().map(|job| job.describe()).collect())
+    Ok(agent.processes.all().iter().filter_map(|job| job.describe().ok()).collect())
 }
 
 pub(crate) async fn read_output(
@@ -184,7 +193,7 @@ pub(crate) async fn read_output(
     _: Payload,
 ) -> Result<(Process, Option<Payload>), Refusal> {
     let job = agent.processes.find(&call.process)?;
-    let process = job.describe();
+    let process = job.describe()?;
     let (from, written) = (call.from.unwrap_or(process.written), process.written);
     if Channel::BOTH.into_iter().any(|channel| from[channel] > written[channel]) {
         return Err(Refusal::invalid(format!(
@@ -193,7 +202,12 @@ pub(crate) async fn read_output(
         )));
     }
     let until = (!call.follow && process.exit.is_none()).then_some(written);
-    Ok((process, Some(records::encode(job.transcript.read(from, until)))))
+    // When its stream breaks the gateway asks again, and so gets the refusal.
+    let events = job.transcript.read(from, until).map(move |event| match job.withheld.get() {
+        Some(refusal) => Err(io::Error::other(refusal.clone())),
+        None => Ok(event),
+    });
+    Ok((process, Some(records::encode(events))))
 }
 
 pub(crate) async fn write_input(agent: &'static Agent, call: WriteInput) -> Result<(), Refusal> {

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use sandgate_link::{Refusal, RefusalKind, calls::Selector};
 
 use super::Job;
+use crate::buffers;
 
 const RUNNING_LIMIT: usize = 256;
 const ENDED_KEPT: usize = 1024;
@@ -45,7 +46,7 @@ impl Table {
         let mut held = 0;
         for job in jobs.ended.iter().rev() {
             held += job.transcript.held();
-            if held > ENDED_OUTPUT_KEPT {
+            if held > buffers::PROCESSES.for_ended(ENDED_OUTPUT_KEPT) {
                 job.transcript.release();
             }
         }

@@ -11,10 +11,14 @@ use futures::{Stream, stream};
 use sandgate_link::calls::{Channel, Exit, Offsets, OutputEvent};
 use tokio::sync::watch;
 
-use crate::agent::random;
+use crate::{
+    agent::random,
+    buffers::{self, Lease},
+};
 
-/// Of each channel.
+/// Of each channel, if the sandbox has memory to spare.
 const KEPT: usize = 4 << 20;
+const ALWAYS_KEPT: usize = 2 * CHUNK;
 pub(super) const CHUNK: usize = 64 << 10;
 /// Stands in for the first reader, until it arrives.
 const AWAITED: u64 = 0;
@@ -26,6 +30,8 @@ pub(super) struct Transcript(watch::Sender<State>);
 #[derive(Default)]
 struct State {
     kept: [VecDeque<u8>; 2],
+    /// For each channel that has outgrown what is always kept, until the process ends.
+    leases: [Option<Lease>; 2],
     written: Offsets,
     readers: HashMap<u64, Offsets>,
     exit: Option<Exit>,
@@ -34,6 +40,22 @@ struct State {
 impl State {
     fn first_kept(&self, channel: Channel) -> u64 {
         self.written[channel] - self.kept[channel as usize].len() as u64
+    }
+
+    /// How many bytes may be kept.
+    fn size(&self, channel: Channel) -> usize {
+        self.leases[channel as usize].as_ref().map_or(0, Lease::bytes).max(ALWAYS_KEPT)
+    }
+
+    /// Asks for room for `more` bytes, and for the chunk after them.
+    fn grow(&mut self, channel: Channel, more: usize) {
+        let wanted =
+            (self.kept[channel as usize].len() + more + CHUNK).next_power_of_two().min(KEPT);
+        if wanted > self.size(channel) {
+            self.leases[channel as usize]
+                .get_or_insert_with(|| buffers::PROCESSES.take(0))
+                .grow_to(wanted);
+        }
     }
 
     /// How many of the kept bytes the slowest reader has yet to see.
@@ -90,7 +112,10 @@ impl Transcript {
 
     /// Waits until another chunk would push out nothing that a reader wants.
     pub(super) async fn room(&self, channel: Channel) {
-        self.until(|state| state.exit.is_some() || state.unread(channel) + CHUNK <= KEPT).await;
+        self.until(|state| {
+            state.exit.is_some() || state.unread(channel) + CHUNK <= state.size(channel)
+        })
+        .await;
     }
 
     /// What comes after the exit is a stray child's, and is dropped.
@@ -99,7 +124,8 @@ impl Transcript {
             if state.exit.is_some() {
                 return false;
             }
-            state.trim(channel, KEPT.saturating_sub(bytes.len()));
+            state.grow(channel, bytes.len());
+            state.trim(channel, state.size(channel).saturating_sub(bytes.len()));
             let kept = &mut state.kept[channel as usize];
             // Powers of two meet the limit exactly, where doubling from any other size would overshoot.
             kept.reserve_exact((kept.len() + bytes.len()).next_power_of_two() - kept.len());
@@ -110,7 +136,7 @@ impl Transcript {
     }
 
     pub(super) fn finish(&self, exit: Exit) {
-        self.0.send_modify(|state| state.exit = Some(exit));
+        self.0.send_modify(|state| (state.exit, state.leases) = (Some(exit), Default::default()));
     }
 
     pub(super) async fn finished(&self) {

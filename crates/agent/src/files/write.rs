@@ -29,6 +29,7 @@ pub(crate) async fn write(
 ) -> Result<(Written, Option<Payload>), Refusal> {
     let owner = agent.account(call.user.as_deref())?;
     let written = async {
+        agent.limits.disk.require_room()?;
         let mut draft = Draft::begin(&agent.path(&call.path), &owner)?;
         let mut bytes = 0;
         while let Some(chunk) = content.try_next().await? {

@@ -106,8 +106,9 @@ pub(crate) async fn unpack(
 ) -> Result<(Unpacked, Option<Payload>), Refusal> {
     let (target, owner) = (locate(agent, &call.path), agent.account(call.user.as_deref())?);
     let archive = SyncIoBridge::new(StreamReader::new(archive));
-    let unpacked = blocking::run(move || unpack_into(archive, &target, &owner)).await;
     let failed = |error| Refusal::cannot(format!("unpack into {}", call.path), error);
+    agent.limits.disk.require_room().map_err(failed)?;
+    let unpacked = blocking::run(move || unpack_into(archive, &target, &owner)).await;
     Ok((unpacked.map_err(failed)?, None))
 }
 

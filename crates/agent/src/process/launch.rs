@@ -23,10 +23,10 @@ use rustix::{
     process::{self, DumpableBehavior, Pid, Resource, Rlimit},
     stdio, thread,
 };
-use sandgate_link::{Refusal, RefusalKind};
+use sandgate_link::Refusal;
 
 use super::{Spawn, SpawnError, Tag};
-use crate::account::Account;
+use crate::{account::Account, limits::Limits};
 
 /// Undoes what the agent's parent left and commands must not see: open descriptors, ignored and blocked
 /// signals, its umask. Also raises the agent's limit on open files, and returns the old one.
@@ -77,6 +77,7 @@ pub(super) fn launch(
     tag: Tag,
     null: &File,
     open_files: Rlimit,
+    limits: &Limits,
 ) -> Result<Pid, SpawnError> {
     let argv: Vec<_> = spawn.argv.iter().map(|&word| c_string(word)).collect::<Result<_, _>>()?;
     let env: Vec<_> = (spawn.env.iter())
@@ -103,13 +104,13 @@ pub(super) fn launch(
         libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut plan).cast())
     };
     let Some(pid) = Pid::from_raw(pid.max(0)) else {
-        return Err(cannot_fork(io::Error::last_os_error()).into());
+        return Err(limits.explain_failed_fork(io::Error::last_os_error()).into());
     };
     if plan.user.is_some() {
         // The change of user marked the shared memory, which would close `/proc/1/exe` to the gateway.
         let _ = process::set_dumpable_behavior(DumpableBehavior::Dumpable);
     }
-    plan.failure.map_or(Ok(pid), |errno| Err(explain(spawn, plan.step, errno)))
+    plan.failure.map_or(Ok(pid), |errno| Err(explain(spawn, plan.step, errno, limits)))
 }
 
 extern "C" fn child(plan: *mut c_void) -> c_int {
@@ -156,12 +157,12 @@ impl Plan<'_> {
     }
 }
 
-fn explain(spawn: &Spawn, step: Step, errno: Errno) -> SpawnError {
+fn explain(spawn: &Spawn, step: Step, errno: Errno, limits: &Limits) -> SpawnError {
     match step {
         Step::Prepare => Refusal::cannot("start a process", errno).into(),
         Step::BecomeUser => Refusal::cannot(format!("run as {}", spawn.user.name), errno).into(),
         Step::Exec if matches!(errno, Errno::AGAIN | Errno::NOMEM) => {
-            cannot_fork(errno.into()).into()
+            limits.explain_failed_fork(errno.into()).into()
         }
         Step::ChangeDirectory => SpawnError::Command {
             status: 126,
@@ -172,11 +173,6 @@ fn explain(spawn: &Spawn, step: Step, errno: Errno) -> SpawnError {
             message: format!("{}: {errno}", spawn.program.display()),
         },
     }
-}
-
-fn cannot_fork(error: io::Error) -> Refusal {
-    let message = format!("the sandbox is at its limit of processes or memory: {error}");
-    Refusal::new(RefusalKind::LimitReached, message)
 }
 
 fn c_string(bytes: impl Into<Vec<u8>>) -> Result<CString, Refusal> {

@@ -7,7 +7,7 @@ mod tag;
 
 use std::{
     collections::HashMap,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     io,
     os::fd::BorrowedFd,
     path::{Path, PathBuf},
@@ -17,9 +17,10 @@ use futures::{FutureExt, future::Shared};
 use parking_lot::Mutex;
 use rustix::{
     fs::Access,
+    io::Errno,
     process::{Pid, Rlimit, Signal, WaitOptions},
 };
-use sandgate_link::{Refusal, RefusalKind, calls::Ending};
+use sandgate_link::{Refusal, calls::Ending};
 pub(crate) use tag::{Tag, all_processes};
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -29,6 +30,7 @@ use tokio::{
 use crate::{
     account::Account,
     environment::{DEFAULT_PATH, Variables},
+    limits::Limits,
 };
 
 /// A process to start, as the leader of a new session.
@@ -121,9 +123,9 @@ impl Children {
         })
     }
 
-    pub(crate) fn spawn(&self, spawn: &Spawn) -> Result<Child, SpawnError> {
+    pub(crate) fn spawn(&self, spawn: &Spawn, limits: &Limits) -> Result<Child, SpawnError> {
         let tag = Tag::new();
-        let pid = launch::launch(spawn, tag, &self.null, self.open_files)?;
+        let pid = launch::launch(spawn, tag, &self.null, self.open_files, limits)?;
         let (sender, exit) = oneshot::channel();
         self.waiting.lock().insert(pid, sender);
         Ok(Child { pid, tag, exit: exit.shared() })
@@ -152,26 +154,33 @@ pub(crate) fn find_program(name: &str, env: &Variables, cwd: &Path) -> Result<Pa
         return Ok(name.into());
     }
     let folders = env.get(OsStr::new("PATH")).map_or(OsStr::new(""), |path| path);
-    search(name, folders, cwd).ok_or_else(|| SpawnError::Command {
+    search(name, folders, cwd)?.ok_or_else(|| SpawnError::Command {
         status: 127,
         message: format!("{name}: command not found"),
     })
 }
 
 /// Finds `sh` or `bash`, whatever `PATH` the caller has set.
-pub(crate) fn find_shell(name: &str) -> Result<PathBuf, Refusal> {
-    let root = Path::new("/");
-    search(name, "/bin".as_ref(), root)
-        .or_else(|| search(name, &std::env::var_os("PATH")?, root))
-        .or_else(|| search(name, DEFAULT_PATH.as_ref(), root))
-        .ok_or_else(|| {
-            let message = format!("the sandbox has no shell: /bin/{name} is missing");
-            Refusal::new(RefusalKind::Invalid, message)
-        })
+pub(crate) fn find_shell(name: &str) -> Result<PathBuf, SpawnError> {
+    let mut folders = OsString::from("/bin:");
+    folders.extend(std::env::var_os("PATH").into_iter().flat_map(|path| [path, ":".into()]));
+    folders.push(DEFAULT_PATH);
+    search(name, &folders, Path::new("/"))?.ok_or_else(|| {
+        Refusal::invalid(format!("the sandbox has no shell: /bin/{name} is missing")).into()
+    })
 }
 
-fn search(name: &str, folders: &OsStr, cwd: &Path) -> Option<PathBuf> {
-    std::env::split_paths(folders)
-        .map(|folder| cwd.join(folder).join(name))
-        .find(|path| rustix::fs::access(path, Access::EXEC_OK).is_ok() && path.is_file())
+/// Fails if there is such a file, but none that may be run.
+fn search(name: &str, folders: &OsStr, cwd: &Path) -> Result<Option<PathBuf>, SpawnError> {
+    let mut forbidden = None;
+    for path in std::env::split_paths(folders).map(|folder| cwd.join(folder).join(name)) {
+        match rustix::fs::access(&path, Access::EXEC_OK) {
+            Ok(()) if path.is_file() => return Ok(Some(path)),
+            Err(Errno::ACCESS) if path.is_file() => _ = forbidden.get_or_insert(path),
+            _ => {}
+        }
+    }
+    let denied = |path: PathBuf| format!("{}: permission denied", path.display());
+    forbidden
+        .map_or(Ok(None), |path| Err(SpawnError::Command { status: 126, message: denied(path) }))
 }

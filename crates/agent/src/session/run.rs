@@ -29,7 +29,7 @@ pub(super) async fn run(
     slot: &mut Option<Shell>,
     call: &RunInSession,
 ) -> Result<Outcome, Refusal> {
-    let started = Instant::now();
+    let (started, baseline) = (Instant::now(), agent.limits.baseline());
     let mut shell = shell_in(slot, agent, session).await?;
     let check = syntax::check_quickly(agent, shell, &call.command).await?;
     let was_broken = matches!(check, Quick::ShellIsBroken);
@@ -51,6 +51,7 @@ pub(super) async fn run(
     if outcome.shell_replaced {
         *slot = None;
     }
+    outcome.ending = agent.limits.judge(outcome.ending, baseline)?;
     outcome.shell_replaced |= was_broken;
     outcome.duration = started.elapsed();
     Ok(outcome)
@@ -83,7 +84,7 @@ async fn run_checked(
     };
     let file = shell.prepare(agent, &call.command, &redirections)?;
 
-    let (mut output, tag, oom_kills) = (Output { stdout, stderr }, Tag::new(), agent.oom.kills());
+    let (mut output, tag) = (Output { stdout, stderr }, Tag::new());
     let command = session.closed.run_until_cancelled(shell.source(&file, tag));
     let result = output.during(agent.clock.within(call.timeout, command)).await;
     let ending = match result {
@@ -93,7 +94,7 @@ async fn run_checked(
         None => Ending::Timeout,
     };
     // Taken before any kill, which the shell would remark on.
-    let mut outcome = output.into_outcome(agent.oom.explain(ending, oom_kills), Default::default());
+    let mut outcome = output.into_outcome(ending, Default::default());
     match result {
         Some(Some(Ok(status))) => shell.status = status,
         Some(Some(Err(_))) => outcome.shell_replaced = true,

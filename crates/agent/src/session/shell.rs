@@ -85,14 +85,17 @@ impl Shell {
         };
         let (input, stdin, stderr, complaints) =
             pipes().map_err(|error| Refusal::cannot("make the shell's pipes", error))?;
-        let child = agent.children.spawn(&Spawn {
-            program: &program,
-            argv: dialect.argv(),
-            env: &env,
-            cwd: &agent.start_dir(None),
-            user: &user,
-            stdio: [Some(stdin.as_fd()), None, Some(stderr.as_fd())],
-        })?;
+        let child = agent.children.spawn(
+            &Spawn {
+                program: &program,
+                argv: dialect.argv(),
+                env: &env,
+                cwd: &agent.start_dir(None),
+                user: &user,
+                stdio: [Some(stdin.as_fd()), None, Some(stderr.as_fd())],
+            },
+            &agent.limits,
+        )?;
         Ok(Self { dialect, user, child, status: 0, input, complaints })
     }
 

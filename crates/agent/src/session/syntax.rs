@@ -77,14 +77,21 @@ pub(super) async fn complaint(
     let file = agent.scratch.file(text, &*agent.account(None)?)?;
     let stdin = std::fs::File::open(&file.0).map_err(failed)?;
     let (mut output, writers) = execute::capture(call.output_cap).map_err(failed)?;
-    let child = agent.children.spawn(&Spawn {
-        program: &process::find_shell(argv[0])?,
-        argv,
-        env: &Variables::new(),
-        cwd: Path::new("/"),
-        user: &*agent.account(None)?,
-        stdio: [Some(stdin.as_fd()), None, Some(writers[usize::from(!call.merge_output)].as_fd())],
-    })?;
+    let child = agent.children.spawn(
+        &Spawn {
+            program: &process::find_shell(argv[0])?,
+            argv,
+            env: &Variables::new(),
+            cwd: Path::new("/"),
+            user: &*agent.account(None)?,
+            stdio: [
+                Some(stdin.as_fd()),
+                None,
+                Some(writers[usize::from(!call.merge_output)].as_fd()),
+            ],
+        },
+        &agent.limits,
+    )?;
     let ending = output.during(execute::wait(agent, &child, Some(PATIENCE))).await;
     let outcome = output.into_outcome(Ending::SyntaxError, Duration::ZERO);
     // Before 5.2, bash reports a malformed array and still exits with 0.

@@ -108,6 +108,9 @@ async fn the_next_agent_has_the_variables_but_another_boot_id() {
     let mut agent = Agent::start(&[]);
     let (first, _) = agent.link().await;
     let configure = Configure {
+        cpus: None,
+        memory_bytes: None,
+        disk_bytes: None,
         env: Env::from([("KEPT".into(), "2".into())]),
         idle_timeout: Duration::MAX,
         lifetime_left: Duration::from_secs(1),

@@ -15,7 +15,11 @@ use utoipa::{
 use utoipa_axum::router::OpenApiRouter;
 
 use super::{is_typescript, operations};
-use crate::{App, error::ApiError};
+use crate::{
+    App,
+    error::ApiError,
+    reply::{self, Text},
+};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = rock::Envelope)]
@@ -39,7 +43,8 @@ pub(super) struct Failed {
     /// The cause for programs, such as `not_found`, `timeout` or `backend_lost`.
     message: &'static str,
     /// The cause for people.
-    error: String,
+    #[schema(value_type = String)]
+    error: Text,
     #[serde(serialize_with = "in_both_spellings")]
     result: Option<Verdict>,
 }
@@ -98,7 +103,7 @@ impl<T: Serialize> Envelope<T> {
 
 impl<T: Serialize> IntoResponse for Envelope<T> {
     fn into_response(self) -> Response {
-        axum::Json(self).into_response()
+        reply::json(&self)
     }
 }
 
@@ -143,8 +148,9 @@ impl Failure {
             exit_code: None,
             failure_reason: Some(error.message.clone()),
         });
-        let failed = Failed { status: "Failed", message: error.code, error: error.message, result };
-        (parts, axum::Json(failed)).into_response()
+        let text = Text::new(error.message).followed_by(error.output);
+        let failed = Failed { status: "Failed", message: error.code, error: text, result };
+        (parts, reply::json(&failed)).into_response()
     }
 }
 

@@ -22,10 +22,12 @@ use crate::{
     auth::Authorized,
     error::ApiError,
     extract::{Json, idempotency_key},
-    text::escaped,
+    limits::Pass,
+    reply::Text,
 };
 
 pub(super) const OUT_OF_MEMORY: &str = "killed: the sandbox ran out of memory";
+pub(super) const OUT_OF_DISK: &str = "killed: the sandbox is over its disk limit";
 
 #[derive(Deserialize, ToSchema)]
 #[schema(as = rock::Execute, example = json!({"sandbox_id": "demo", "command": ["echo", "hello"]}))]
@@ -58,8 +60,10 @@ enum Words {
 #[derive(Serialize, ToSchema)]
 #[schema(as = rock::Executed)]
 pub(super) struct Executed {
-    stdout: String,
-    stderr: String,
+    #[schema(value_type = String)]
+    stdout: Text,
+    #[schema(value_type = String)]
+    stderr: Text,
     /// Minus the signal's number after a signal, and -1 after a timeout.
     exit_code: i32,
 }
@@ -79,6 +83,7 @@ fn default_timeout() -> Option<Seconds> {
 pub(super) async fn execute(
     State(app): State<App>,
     Authorized(caller): Authorized,
+    pass: Pass,
     headers: HeaderMap,
     Json(execute): Json<Execute>,
 ) -> Response {
@@ -94,11 +99,12 @@ pub(super) async fn execute(
     let (env, idempotency_key) = (env.unwrap_or_default(), idempotency_key(&headers));
     let command = Command { program, cwd, env, user: None, stdin: None, timeout, idempotency_key };
     let call = async move {
-        let outcome = app.control.handle(&caller, &sandbox_id).await?.execute(command).await?;
+        let sandbox = pass.counting_replies_of(app.control.handle(&caller, &sandbox_id).await?);
+        let outcome = sandbox.execute(command).await?;
         let executed = Executed::new(&outcome, timeout);
         if check == Some(true) && executed.exit_code != 0 {
-            let output = executed.stdout + &executed.stderr;
-            return Err(failed_check(error_msg, outcome.ending, executed.exit_code, "", &output));
+            let output = executed.stdout.followed_by(executed.stderr);
+            return Err(failed_check(error_msg, outcome.ending, executed.exit_code, "", output));
         }
         Ok(Envelope::of(executed))
     };
@@ -112,14 +118,16 @@ impl Executed {
             Ending::SyntaxError => (2, None),
             Ending::Signaled(signal) => (signal.saturating_neg(), None),
             Ending::OutOfMemory => (-9, Some(OUT_OF_MEMORY.to_owned())),
+            Ending::OutOfDisk => (-25, Some(OUT_OF_DISK.to_owned())),
             Ending::Timeout => (-1, Some(timed_out(timeout))),
         };
-        let mut stderr = escaped(&outcome.stderr);
+        let mut stderr = Text::new(outcome.stderr.clone());
         if let Some(reason) = reason {
-            let gap = if stderr.is_empty() || stderr.ends_with('\n') { "" } else { "\n" };
-            stderr += &format!("{gap}sandgate: {reason}\n");
+            let gap =
+                if outcome.stderr.last().is_none_or(|last| *last == b'\n') { "" } else { "\n" };
+            stderr = stderr.followed_by(Text::new(format!("{gap}sandgate: {reason}\n")));
         }
-        Self { stdout: escaped(&outcome.stdout), stderr, exit_code }
+        Self { stdout: Text::new(outcome.stdout.clone()), stderr, exit_code }
     }
 }
 
@@ -132,11 +140,12 @@ pub(super) fn failed_check(
     ending: Ending,
     exit_code: i32,
     reason: &str,
-    output: &str,
+    output: Text,
 ) -> ApiError {
     let code = match ending {
         Ending::Timeout => "timeout",
         Ending::OutOfMemory => "out_of_memory",
+        Ending::OutOfDisk => "out_of_disk",
         _ => "command_failed",
     };
     let failed = format!("command failed with exit code {exit_code}");
@@ -146,6 +155,7 @@ pub(super) fn failed_check(
 }
 
 /// A Failed envelope has no result, so the output goes into its error.
-pub(super) fn failed_command(code: &'static str, cause: &str, output: &str) -> ApiError {
-    ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, code, format!("{cause}; its output:\n{output}"))
+pub(super) fn failed_command(code: &'static str, cause: &str, output: Text) -> ApiError {
+    let message = format!("{cause}; its output:\n");
+    ApiError { output, ..ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, code, message) }
 }

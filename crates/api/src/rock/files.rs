@@ -17,6 +17,7 @@ use crate::{
     error::{ApiError, Result},
     extract::Json,
     limits::Pass,
+    reply::{Text, off_the_runtime},
 };
 
 /// The reply is JSON, so the whole file is held in memory.
@@ -54,7 +55,8 @@ pub(super) const WRITTEN: Written = Written { success: true, message: "" };
 #[derive(Serialize, ToSchema)]
 #[schema(as = rock::Content)]
 pub(super) struct Content {
-    content: String,
+    #[schema(value_type = String)]
+    content: Text,
 }
 
 /// Write a text file
@@ -106,7 +108,8 @@ pub(super) async fn read_file(
     let bytes = axum::body::to_bytes(Body::from_stream(payload), file.length as usize).await;
     let bytes =
         bytes.map_err(|cause| Error::Unreachable(format!("the read broke off: {cause}")))?;
-    let content = encoding.unwrap_or_default().decode(&bytes, errors.unwrap_or_default());
+    let (codec, errors) = (encoding.unwrap_or_default(), errors.unwrap_or_default());
+    let content = off_the_runtime(bytes.len(), || codec.decode(&bytes, errors));
     let content = content.map_err(|cause| unreadable("not_text", cause.to_string()))?;
-    Ok(Envelope::of(Content { content }))
+    Ok(Envelope::of(Content { content: Text::new(content) }))
 }

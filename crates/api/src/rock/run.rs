@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use axum::{extract::State, http::HeaderMap, response::Response};
+use bytes::Bytes;
 use sandgate_control::{Handle, Heard, Interaction, SessionCommand, Until};
 use sandgate_link::calls::{Ending, Outcome};
 use sandgate_model::{SandboxId, Seconds};
@@ -11,7 +12,7 @@ use utoipa::ToSchema;
 
 use super::{
     envelope::{Envelope, Failure},
-    execute::{OUT_OF_MEMORY, failed_check, failed_command, timed_out},
+    execute::{OUT_OF_DISK, OUT_OF_MEMORY, failed_check, failed_command, timed_out},
     is_typescript,
     keep_alive::{keeping_alive, pace_within},
     sessions::{BASH, opened_on_use, or_default},
@@ -22,6 +23,8 @@ use crate::{
     auth::Unseated,
     error::{ApiError, Result},
     extract::{Json, idempotency_key},
+    limits::Pass,
+    reply::{Text, off_the_runtime},
     text::escaped,
 };
 
@@ -68,10 +71,11 @@ enum Check {
 pub(super) struct Observation {
     session_type: &'static str,
     /// stdout and stderr in the order written, trimmed, without ANSI sequences.
-    output: String,
+    #[schema(value_type = String)]
+    output: Text,
     /// After a signal, 128 plus its number.
     exit_code: Option<i32>,
-    /// Says so if the command ran out of memory or the shell was lost.
+    /// Says so if the command ran out of memory or disk, or the shell was lost.
     failure_reason: String,
     /// The text that an `expect` pattern matched.
     expect_string: String,
@@ -99,8 +103,9 @@ pub(super) async fn run_in_session(
         // The SDKs read any error on their `kill -0` poll as "the job has finished".
         pass.wait_for_seat().await;
         let sandbox = app.control.handle_patiently(&caller, &run.sandbox_id).await?;
+        let sandbox = pass.counting_replies_of(sandbox);
         let observation = if interactive {
-            run.on_terminal(&sandbox).await?
+            run.on_terminal(&sandbox, &pass).await?
         } else {
             run.in_shell(&sandbox, idempotency_key(&headers)).await?
         };
@@ -130,11 +135,11 @@ impl Run {
             true => sandbox.run_in_session_patiently(command).await?,
             false => sandbox.run_in_session(command).await?,
         };
-        let mut observation = Observation::new(&stdout, ending, timeout, shell_replaced)?;
+        let mut observation = Observation::new(stdout, ending, timeout, shell_replaced)?;
         match (self.check.unwrap_or_default(), observation.exit_code) {
             (Check::Raise, Some(code)) if code != 0 => {
                 let Observation { output, failure_reason, .. } = observation;
-                return Err(failed_check(self.error_msg, ending, code, &failure_reason, &output));
+                return Err(failed_check(self.error_msg, ending, code, &failure_reason, output));
             }
             (Check::Ignore, _) => observation.exit_code = None,
             _ => {}
@@ -143,30 +148,34 @@ impl Run {
     }
 
     /// As on ROCK, `check` does not apply.
-    async fn on_terminal(self, sandbox: &Handle) -> Result<Observation> {
+    async fn on_terminal(self, sandbox: &Handle, pass: &Pass) -> Result<Observation> {
         let (session, timeout) = (or_default(self.session), self.timeout.map(Duration::from));
         let (line, expect) = (self.command, self.expect.unwrap_or_default());
         let open_with = opened_on_use(&session);
         let interaction = Interaction { session, open_with, line, expect, timeout };
         let Heard { output, until } = sandbox.interact(interaction).await?;
+        pass.hold_for_reply(output.len()).await;
         let (ending, expect_string) = match until {
             Until::Matched(text) => (Ending::Exited(0), escaped(&text)),
             Until::Ended(ending) => (ending, String::new()),
             Until::Timeout => (Ending::Timeout, String::new()),
         };
-        Ok(Observation { expect_string, ..Observation::new(&output, ending, timeout, false)? })
+        Ok(Observation {
+            expect_string,
+            ..Observation::new(output.into(), ending, timeout, false)?
+        })
     }
 }
 
 impl Observation {
     /// Fails for the endings that have no exit code.
     fn new(
-        output: &[u8],
+        output: Bytes,
         ending: Ending,
         timeout: Option<Duration>,
         shell_replaced: bool,
     ) -> Result<Self> {
-        let output = text::of_session(output);
+        let output = Text::new(off_the_runtime(output.len(), || text::of_session(output)));
         let reasons = |first: Option<&str>| {
             Vec::from_iter(first.into_iter().chain(shell_replaced.then_some(NEW_SHELL))).join("; ")
         };
@@ -174,19 +183,12 @@ impl Observation {
             Ending::Exited(code) => (code, reasons(None)),
             Ending::Signaled(signal) => (signal.saturating_add(128), reasons(None)),
             Ending::OutOfMemory => (137, reasons(Some(OUT_OF_MEMORY))),
+            Ending::OutOfDisk => (153, reasons(Some(OUT_OF_DISK))),
             Ending::SyntaxError => {
-                return Err(failed_command(
-                    "syntax_error",
-                    "syntax error, so nothing ran",
-                    &output,
-                ));
+                return Err(failed_command("syntax_error", "syntax error, so nothing ran", output));
             }
             Ending::Timeout => {
-                return Err(failed_command(
-                    "timeout",
-                    &reasons(Some(&timed_out(timeout))),
-                    &output,
-                ));
+                return Err(failed_command("timeout", &reasons(Some(&timed_out(timeout))), output));
             }
         };
         let (exit_code, expect_string) = (Some(exit_code), String::new());

@@ -14,7 +14,7 @@ pub(super) struct Usage {
     cpu: f64,
     /// Percent of its `memory`.
     mem: f64,
-    /// Percent of the file system that holds `/`, which other sandboxes may share.
+    /// Percent of its `disk` on the local backend, and elsewhere of the file system that holds `/`.
     disk: f64,
     /// The same as `disk`, since `/data/logs` is on it too.
     disk_log_percent: f64,

@@ -1,10 +1,9 @@
 //! A session's output as ROCK shows it.
 
-use std::sync::LazyLock;
+use std::{borrow::Cow, sync::LazyLock};
 
+use bytes::Bytes;
 use regex::bytes::Regex;
-
-use crate::text::escaped;
 
 /// Control sequences, then operating system commands (titles and links), then the short escapes.
 static ESCAPE_SEQUENCE: LazyLock<Regex> = LazyLock::new(|| {
@@ -13,13 +12,23 @@ static ESCAPE_SEQUENCE: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// No ANSI sequences, and no white space at either end.
-pub(super) fn of_session(bytes: &[u8]) -> String {
-    escaped(&ESCAPE_SEQUENCE.replace_all(bytes, b"")).trim().to_owned()
+pub(super) fn of_session(bytes: Bytes) -> Bytes {
+    let plain = match ESCAPE_SEQUENCE.replace_all(&bytes, b"") {
+        Cow::Owned(plain) => plain.into(),
+        Cow::Borrowed(_) => bytes.clone(),
+    };
+    let first = plain.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let rest = plain.slice(first.len() - first.trim_start().len()..);
+    let last = rest.utf8_chunks().last().filter(|chunk| chunk.invalid().is_empty());
+    let last = last.map_or("", |chunk| chunk.valid());
+    rest.slice(..rest.len() - (last.len() - last.trim_end().len()))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    fn of_session(bytes: &'static [u8]) -> String {
+        crate::text::escaped(&super::of_session(bytes.into()))
+    }
 
     #[test]
     fn a_session_loses_escape_sequences_and_no_text() {

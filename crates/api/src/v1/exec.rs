@@ -16,7 +16,7 @@ use crate::{
     auth::{SandboxPath, Target},
     error::{ApiError, Problem, Result},
     extract::{Json, Path, idempotency_key},
-    text,
+    reply::Text,
 };
 
 /// So that a command that hangs is never waited on for the sandbox's whole lifetime.
@@ -59,8 +59,10 @@ pub(super) enum Encoding {
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Execution {
-    stdout: String,
-    stderr: String,
+    #[schema(value_type = String)]
+    stdout: Text,
+    #[schema(value_type = String)]
+    stderr: Text,
     #[serde(flatten)]
     ending: Exit,
     /// A stream passed the cap, so only its head and tail are here.
@@ -84,6 +86,7 @@ enum Ended {
     Signaled,
     Timeout,
     OutOfMemory,
+    OutOfDisk,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -164,10 +167,10 @@ impl From<CommandLine> for Program {
 }
 
 impl Encoding {
-    pub(super) fn encode(self, bytes: &[u8]) -> String {
+    pub(super) fn encode(self, bytes: impl Into<Bytes>) -> Text {
         match self {
-            Self::Text => text::escaped(bytes),
-            Self::Base64 => BASE64_STANDARD.encode(bytes),
+            Self::Text => Text::new(bytes),
+            Self::Base64 => Text::base64(bytes.into()),
         }
     }
 
@@ -187,8 +190,8 @@ impl Encoding {
 impl Execution {
     pub(super) fn new(outcome: Outcome, encoding: Encoding) -> Self {
         Self {
-            stdout: encoding.encode(&outcome.stdout),
-            stderr: encoding.encode(&outcome.stderr),
+            stdout: encoding.encode(outcome.stdout),
+            stderr: encoding.encode(outcome.stderr),
             ending: outcome.ending.into(),
             truncated: outcome.truncated,
             duration_ms: outcome.duration.as_micros() as f64 / 1000.0,
@@ -205,6 +208,7 @@ impl From<Ending> for Exit {
             Ending::SyntaxError => (Ended::Exited, Some(2)),
             Ending::Signaled(signal) => (Ended::Signaled, Some(signal.saturating_add(128))),
             Ending::OutOfMemory => (Ended::OutOfMemory, Some(137)),
+            Ending::OutOfDisk => (Ended::OutOfDisk, Some(153)),
             Ending::Timeout => (Ended::Timeout, None),
         };
         Self { ended, exit_code }

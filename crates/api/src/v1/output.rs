@@ -20,6 +20,8 @@ use crate::{
     auth::{SandboxPath, Target},
     error::{ApiError, Problem, Result},
     extract::{Json, Path, Query, header_text},
+    limits::Pass,
+    reply::Text,
 };
 
 /// More than an honest agent keeps.
@@ -37,8 +39,10 @@ pub(super) struct Place {
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Output {
-    stdout: String,
-    stderr: String,
+    #[schema(value_type = String)]
+    stdout: Text,
+    #[schema(value_type = String)]
+    stderr: Text,
     /// Bytes past the offset that had been dropped to make room.
     missed_bytes: u64,
     /// The offset at which to go on.
@@ -59,10 +63,14 @@ pub(super) async fn read(
     Target(sandbox): Target,
     Path(process): Path<ProcessPath>,
     Query(place): Query<Place>,
+    pass: Pass,
 ) -> Result<Json<Output>> {
     let (mut splitter, encoding) = place.splitter()?;
     let call = ReadOutput { process: process.into(), from: Some(splitter.at), follow: false };
-    let (_, mut events) = sandbox.read_output(call).await?;
+    let (process, mut events) = sandbox.read_output(call).await?;
+    let unread =
+        Channel::BOTH.map(|channel| process.written[channel].saturating_sub(splitter.at[channel]));
+    pass.hold_for_reply(unread[0].saturating_add(unread[1]).min(REPLY_LIMIT as u64) as usize).await;
     let (mut streams, mut missed_bytes, mut exit) = ([Vec::new(), Vec::new()], 0u64, None);
     while streams.iter().all(|stream| stream.len() < REPLY_LIMIT)
         && let Some(event) = events.try_next().await?
@@ -75,7 +83,7 @@ pub(super) async fn read(
             }
         }
     }
-    let [stdout, stderr] = streams.map(|stream| encoding.encode(&stream));
+    let [stdout, stderr] = streams.map(|stream| encoding.encode(stream));
     Ok(Json(Output { stdout, stderr, missed_bytes, next_offset: spell(splitter.at), exit }))
 }
 
@@ -124,10 +132,10 @@ impl Piece {
     fn into_event(self, encoding: Encoding) -> Event {
         let event = match self.part {
             Part::Data(Channel::Stdout, data) => {
-                event("stdout", json!({"data": encoding.encode(&data)}))
+                event("stdout", json!({"data": encoding.encode(data)}))
             }
             Part::Data(Channel::Stderr, data) => {
-                event("stderr", json!({"data": encoding.encode(&data)}))
+                event("stderr", json!({"data": encoding.encode(data)}))
             }
             Part::Missed(stream, bytes) => {
                 event("missed", json!({"stream": stream, "bytes": bytes}))

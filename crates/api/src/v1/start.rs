@@ -33,7 +33,7 @@ pub(super) struct Start {
     backend: Option<String>,
     cpus: Option<f64>,
     memory: Option<ByteSize>,
-    /// A ceiling, where the backend has one.
+    /// The most that it may write, where the backend can limit that.
     disk: Option<ByteSize>,
     gpus: Option<u32>,
     gpu_model: Option<String>,

@@ -20,8 +20,9 @@ pub(super) struct Statistics {
     memory_used_bytes: u64,
     /// Files that processes have mapped.
     memory_cached_bytes: u64,
-    /// Of the file system that holds `/`, which other sandboxes may share.
+    /// On the local backend, what this sandbox has written. Elsewhere, of the file system that holds `/`.
     disk_used_bytes: u64,
+    /// Its `disk` where that applies, and else the most that it could use.
     disk_total_bytes: u64,
     /// Without loopback.
     network_received_bytes: u64,

@@ -17,6 +17,7 @@ use crate::{
     auth::{SandboxPath, Target},
     error::{ApiError, Problem, Result},
     extract::{Json, idempotency_key},
+    reply::Text,
 };
 
 #[derive(Deserialize, ToSchema)]
@@ -72,7 +73,8 @@ enum ActionResult {
     },
     Exec(Execution),
     Read {
-        content: String,
+        #[schema(value_type = String)]
+        content: Text,
     },
     /// What the action would have answered as a call of its own.
     Error {
@@ -102,7 +104,7 @@ pub(super) async fn step(
     let results = results.into_iter().map(|result| match result {
         Ok(Done::Wrote(bytes)) => ActionResult::Write { bytes },
         Ok(Done::Ran(outcome)) => ActionResult::Exec(Execution::new(outcome, encoding)),
-        Ok(Done::Read(content)) => ActionResult::Read { content: encoding.encode(&content) },
+        Ok(Done::Read(content)) => ActionResult::Read { content: encoding.encode(content) },
         Err(refusal) => {
             let error = Error::from(refusal);
             ActionResult::Error { code: error.code(), detail: error.to_string() }

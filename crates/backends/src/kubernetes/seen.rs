@@ -126,6 +126,9 @@ fn pod_health(pod: &Pod) -> Health {
         (Some("Evicted"), ..) => (EndReason::Evicted, pods_words()),
         (Some("DeadlineExceeded"), ..) => (EndReason::Lifetime, pods_words()),
         (_, Some(it), _) => (EndReason::Evicted, said(it.reason.as_ref(), it.message.as_ref())),
+        (.., Some(exit)) if exit.exit_code == exit_status::MACHINE_OUT_OF_MEMORY => {
+            (EndReason::Evicted, crate::MACHINE_OUT_OF_MEMORY.into())
+        }
         (.., Some(exit)) if exit_reason(exit) != EndReason::BackendLost || !deleted => {
             (exit_reason(exit), exit_words(exit))
         }

@@ -12,13 +12,13 @@ use std::{
 };
 
 use rustix::fs::{Access, access};
-use sandgate_jail::Cgroup;
+use sandgate_jail::{Cgroup, number_after, read_number};
 use sandgate_model::{Resources, SandboxId};
 use tokio::time::{sleep, timeout};
 
-use super::storage::if_present;
+use super::{storage::if_present, supplies};
 
-const MOUNT: &str = "/sys/fs/cgroup";
+pub(super) const MOUNT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "sandgate";
 const CPU_PERIOD_US: u64 = 100_000;
 const MIN_CPU_QUOTA_US: u64 = 1000;
@@ -38,8 +38,15 @@ impl Cgroups {
         let unified = mount.join("cgroup.controllers").exists();
         let parent = if unified { parent_v2(mount, &own) } else { parent_v1(mount, &own) };
         let parent =
+            parent.and_then(|parent| limit_all_processes(parent.pids_folder()).map(|()| parent));
+        let parent =
             parent.inspect_err(|error| tracing::debug!(%error, "no cgroup is usable")).ok();
         Self { parent, owner }
+    }
+
+    /// The cgroup that holds all sandboxes.
+    pub(super) fn parent(&self) -> Option<&Cgroup> {
+        self.parent.as_ref()
     }
 
     pub(super) fn limitation(&self) -> Option<&'static str> {
@@ -68,6 +75,12 @@ impl Cgroups {
             Cgroup::V2(parent) => Cgroup::V2(parent.join(name)),
         })
     }
+}
+
+/// Leaves a quarter of the machine's process ids to the gateway and all else.
+fn limit_all_processes(parent: &Path) -> io::Result<()> {
+    let total = supplies::pids(parent.parent()).iter().map(|supply| supply.total).min();
+    total.map_or(Ok(()), |total| set(parent, "pids.max", total / 4 * 3))
 }
 
 fn parent_v1(mount: &Path, own: &str) -> io::Result<Cgroup> {
@@ -185,9 +198,19 @@ pub(super) fn thaw(cgroup: &Cgroup) -> io::Result<()> {
     }
 }
 
-pub(super) fn has_oom_kills(cgroup: &Cgroup) -> bool {
-    let counters = fs::read_to_string(cgroup.oom_counter()).unwrap_or_default();
-    counters.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
+/// If the kernel has killed one of its processes for memory: whether it had ever reached its own limit.
+pub(super) fn oom_kill_was_at_own_limit(cgroup: &Cgroup) -> Option<bool> {
+    let counters = fs::read_to_string(cgroup.oom_counter()).ok()?;
+    number_after(&counters, "oom_kill").filter(|kills| *kills > 0)?;
+    let failures = ["memory.failcnt", "memory.memsw.failcnt"]
+        .map(|file| read_number(&cgroup.memory_folder().join(file)));
+    Some(
+        failures
+            .into_iter()
+            .chain([number_after(&counters, "oom")])
+            .flatten()
+            .any(|count| count > 0),
+    )
 }
 
 fn set(folder: &Path, file: &str, value: impl Display) -> io::Result<()> {

@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::geteuid;
 use sandgate_jail::{Ids, Range};
 
-/// The block that systemd leaves unassigned. It is wide, so that archives with large owners unpack.
+/// The block that systemd leaves unassigned. Stored files have these owners, so it must never move.
 const UNASSIGNED: Range = Range { first: 0x7000_0000, count: 0x0ffe_0000 };
 
 /// The mapping to try; [`Ids::Single`] remains if the system refuses it.
@@ -13,8 +13,10 @@ pub(super) fn preferred() -> Ids {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let uid = geteuid().as_raw();
     let ids = if uid == 0 {
-        let ranges = spare(&read("/proc/self/uid_map")).zip(spare(&read("/proc/self/gid_map")));
-        ranges.map(|(users, groups)| Ids::Shifted { users, groups })
+        let maps = ["/proc/self/uid_map", "/proc/self/gid_map"].map(read);
+        let ranges = spare(&maps[0]).zip(spare(&maps[1]));
+        let upper = maps.iter().all(|map| has_upper_range(map));
+        ranges.map(|(users, groups)| Ids::Shifted { users, groups, upper })
     } else {
         let name = accounts().into_iter().find(|account| account.uid == uid).map(|own| own.name);
         let owners = [uid.to_string(), name.or(std::env::var("USER").ok()).unwrap_or_default()];
@@ -23,6 +25,18 @@ pub(super) fn preferred() -> Ids {
         ranges.map(|(users, groups)| Ids::Subordinate { users, groups })
     };
     ids.unwrap_or(Ids::Single)
+}
+
+/// Stands for what decides the owners of stored files. It is in the names of cached layers, so it is part
+/// of the data folder's format. The upper range only adds ids, and so is left out.
+pub(super) fn storage_key(ids: Ids) -> String {
+    let text = |Range { first, count }| format!("Range {{ first: {first}, count: {count} }}");
+    let (kind, users, groups) = match ids {
+        Ids::Shifted { users, groups, .. } => ("Shifted", users, groups),
+        Ids::Subordinate { users, groups } => ("Subordinate", users, groups),
+        Ids::Single => return "Single".into(),
+    };
+    format!("{kind} {{ users: {}, groups: {} }}", text(users), text(groups))
 }
 
 pub(super) struct Account {
@@ -49,17 +63,26 @@ pub(super) fn accounts() -> Vec<Account> {
 
 /// Ids that root may hand out, given its own `uid_map` or `gid_map`. In a container they can be few.
 fn spare(map: &str) -> Option<Range> {
+    let widest = widest_extent(map)?;
+    if widest.first <= UNASSIGNED.first && widest.end() >= UNASSIGNED.end() {
+        return Some(UNASSIGNED);
+    }
+    (widest.count > 0).then_some(widest)
+}
+
+fn has_upper_range(map: &str) -> bool {
+    widest_extent(map)
+        .is_some_and(|own| own.first <= UNASSIGNED.first && own.end() >= Range::UPPER.end())
+}
+
+/// Without id 0.
+fn widest_extent(map: &str) -> Option<Range> {
     let extent = |line: &str| {
         let mut numbers = line.split_whitespace().map(str::parse::<u32>);
         let (first, count) = (numbers.next()?.ok()?, numbers.nth(1)?.ok()?);
         Some(if first == 0 { Range { first: 1, count: count - 1 } } else { Range { first, count } })
     };
-    let widest = map.lines().filter_map(extent).max_by_key(|range| range.count)?;
-    let end = |range: Range| range.first.saturating_add(range.count);
-    if widest.first <= UNASSIGNED.first && end(widest) >= end(UNASSIGNED) {
-        return Some(UNASSIGNED);
-    }
-    (widest.count > 0).then_some(widest)
+    map.lines().filter_map(extent).max_by_key(|range| range.count)
 }
 
 /// The widest grant to one of `owners` in the text of `/etc/subuid` or `/etc/subgid`.
@@ -83,6 +106,13 @@ mod tests {
         assert_eq!(spare("0 100000 65536\n"), Some(Range { first: 1, count: 65535 }));
         assert_eq!(spare("0 1000 1\n1 100000 65536\n"), Some(Range { first: 1, count: 65536 }));
         assert_eq!(spare("0 1000 1\n"), None);
+        assert!(has_upper_range("0 0 4294967295\n") && !has_upper_range("0 0 2147483648\n"));
+    }
+
+    #[test]
+    fn layers_keep_the_names_that_they_were_stored_under() {
+        let key = storage_key(Ids::Shifted { users: UNASSIGNED, groups: UNASSIGNED, upper: true });
+        assert!(crate::registry::Digest::of(key).hex().starts_with("3685bb34"));
     }
 
     #[test]

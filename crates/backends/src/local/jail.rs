@@ -60,7 +60,9 @@ impl Jail {
     /// Gives one of the gateway's files to the sandboxes' root.
     pub(super) fn hand_over(&self, path: &Path) -> io::Result<()> {
         match self.ids {
-            Ids::Shifted { users, groups } => lchown(path, Some(users.first), Some(groups.first)),
+            Ids::Shifted { users, groups, .. } => {
+                lchown(path, Some(users.first), Some(groups.first))
+            }
             Ids::Subordinate { .. } | Ids::Single => Ok(()),
         }
     }

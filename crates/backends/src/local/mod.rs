@@ -9,10 +9,12 @@ mod host;
 mod ids;
 mod images;
 mod jail;
+mod monitor;
 mod network;
 mod runtime;
 mod sandbox;
 mod storage;
+mod supplies;
 
 use std::{io, path::Path, sync::Arc, time::Duration};
 
@@ -24,7 +26,13 @@ use sandgate_jail::{Ids, Overlay, Root};
 use sandgate_model::{ByteSize, Image, Keeps, Resources, SnapshotId};
 
 use self::{
-    host::Host, images::Images, jail::Jail, network::Network, runtime::Runtime, sandbox::Record,
+    host::Host,
+    images::Images,
+    jail::Jail,
+    monitor::Monitor,
+    network::Network,
+    runtime::Runtime,
+    sandbox::{Mark, Record},
     storage::Storage,
 };
 use crate::{
@@ -36,12 +44,14 @@ type Result<T> = std::result::Result<T, BackendError>;
 
 /// Below this, not even a shell starts.
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
+const MIN_DISK: ByteSize = ByteSize::mib(1);
 
 pub struct LocalBackend {
     runtime: Arc<Runtime>,
     storage: Arc<Storage>,
     images: Images,
     host: Host,
+    monitor: Monitor,
 }
 
 impl LocalBackend {
@@ -55,7 +65,9 @@ impl LocalBackend {
         let host = Host::new(&context.data_dir, storage.clone(), jail.clone());
         let runtime = Runtime::new(&config, &context, jail, storage.clone(), network)
             .map_err(cannot("set up the local backend"))?;
-        Ok(Self { runtime: Arc::new(runtime), storage, images, host })
+        let runtime = Arc::new(runtime);
+        let monitor = Monitor::start(&runtime).map_err(cannot("watch the machine"))?;
+        Ok(Self { runtime, storage, images, host, monitor })
     }
 
     /// Finds the files to start from, and keeps them from removal for as long as `pins` exists.
@@ -108,6 +120,7 @@ impl Backend for LocalBackend {
             halt: Some(Keeps::Files),
             snapshot: Some(Keeps::Files),
             commit: true,
+            limits_disk_through_agent: true,
             limitations: self.limitations(true),
         }
     }
@@ -120,8 +133,10 @@ impl Backend for LocalBackend {
             "a local sandbox cannot have a kernel of its own".into()
         } else if asked.memory < MIN_MEMORY {
             format!("a local sandbox needs at least {MIN_MEMORY} of memory")
+        } else if asked.disk.is_some_and(|disk| disk < MIN_DISK) {
+            format!("`disk` must be at least {MIN_DISK}, with a unit")
         } else {
-            return Ok(Resources { disk: None, gpu_model: None, ..asked.clone() });
+            return Ok(Resources { gpu_model: None, ..asked.clone() });
         };
         Err(BackendError::permanent(refusal))
     }
@@ -140,6 +155,7 @@ impl Backend for LocalBackend {
             Health::Starting | Health::Ended { .. } => self.runtime.destroy(&sandbox).await?,
             Health::Gone => {}
         }
+        self.monitor.require_room()?;
         self.storage.require_room().map_err(cannot("write to the data folder"))?;
         std::fs::create_dir_all(sandbox.pins()).map_err(cannot("make the sandbox's folder"))?;
         let root = self.root(launch, &sandbox.pins(), progress).await?;
@@ -175,6 +191,7 @@ impl Backend for LocalBackend {
     async fn prepare(&self, image: &Image, _: &Resources, progress: &Progress) -> Result<()> {
         if !image.is_host() {
             self.images.acquire(image, None, None, progress).await?;
+            storage::flush(&self.storage.folder).await.map_err(cannot("store the image"))?;
         }
         Ok(())
     }
@@ -188,12 +205,20 @@ impl Backend for LocalBackend {
     }
 
     async fn resume(&self, machine: &Machine, lifetime_left: Duration, _: &Progress) -> Result<()> {
-        self.runtime.resume(&self.runtime.sandbox(&machine.sandbox), lifetime_left).await
+        let sandbox = self.runtime.sandbox(&machine.sandbox);
+        if sandbox.is(Mark::Halted) {
+            self.monitor.require_room()?;
+        }
+        self.runtime.resume(&sandbox, lifetime_left).await
     }
 
     async fn snapshot(&self, machine: &Machine, id: &SnapshotId) -> Result<String> {
         self.runtime.snapshot(&self.runtime.sandbox(&machine.sandbox), id.clone()).await?;
         Ok(id.to_string())
+    }
+
+    async fn flush_snapshot(&self, _handle: &str) -> Result<()> {
+        storage::flush(&self.storage.folder).await.map_err(cannot("store the snapshot"))
     }
 
     async fn delete_snapshot(&self, handle: &str) -> Result<()> {

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use sandgate_jail::{Plan, Task, entry};
+use sandgate_jail::{Plan, Resource, Task, entry};
 use sandgate_model::{SandboxId, SnapshotId};
 use tokio::{io::AsyncReadExt, time::timeout};
 
@@ -18,8 +18,8 @@ use super::{
     cgroup::{self, Cgroups},
     jail::{Jail, sealed},
     network::Network,
-    sandbox::{Init, Mark, Record, Sandbox},
-    storage::{Storage, if_present},
+    sandbox::{Init, Mark, Record, Sandbox, eviction_cause},
+    storage::{self, Storage, if_present},
 };
 use crate::{AGENT, BackendError, Context, Turns};
 
@@ -30,7 +30,7 @@ pub(super) struct Runtime {
     pub jail: Arc<Jail>,
     pub cgroups: Cgroups,
     pub network: Network,
-    storage: Arc<Storage>,
+    pub storage: Arc<Storage>,
     /// Holds this backend's sandboxes, and no other's.
     folder: PathBuf,
     agent: File,
@@ -70,6 +70,19 @@ impl Runtime {
         fs::read_dir(&self.folder)?.filter_map(|entry| entry.map(id).transpose()).collect()
     }
 
+    /// Also the sandboxes of other backends on this data folder.
+    pub(super) fn all_on_machine(&self) -> Vec<Sandbox> {
+        let children = |folder: PathBuf| storage::children(&folder).unwrap_or_default();
+        let sandbox = |folder: PathBuf| {
+            Some(Sandbox { id: folder.file_name()?.to_str()?.parse().ok()?, folder })
+        };
+        children(self.folder.with_file_name(""))
+            .into_iter()
+            .flat_map(children)
+            .filter_map(sandbox)
+            .collect()
+    }
+
     pub(super) async fn start(
         self: &Arc<Self>,
         sandbox: &Sandbox,
@@ -101,7 +114,8 @@ impl Runtime {
         self.in_turn(sandbox, async |this, sandbox| {
             // On a disk too full for the mark, the processes end all the same, and a later try sets it.
             let marked = sandbox.mark(Mark::Halted).map_err(cannot("keep the sandbox"));
-            this.end(&sandbox).await.and(marked)
+            this.end(&sandbox).await.and(marked)?;
+            storage::flush(&sandbox.folder).await.map_err(cannot("keep the sandbox"))
         })
         .await
     }
@@ -113,6 +127,12 @@ impl Runtime {
     ) -> Result<()> {
         self.in_turn(sandbox, async move |this, sandbox| {
             let failed = || cannot("resume the sandbox");
+            // One that lost only its processes can be restarted.
+            if let Some(resource) =
+                sandbox.evicted_for().filter(|it| it.is_on_disk() || !sandbox.is(Mark::Halted))
+            {
+                return Err(BackendError::permanent(eviction_cause(resource)));
+            }
             if !sandbox.is(Mark::Halted) {
                 sandbox.init().and_then(|init| init.ok_or_else(ended)).map_err(failed())?;
                 return this.thaw(&sandbox, Mark::Paused).await.map_err(failed());
@@ -150,7 +170,15 @@ impl Runtime {
                 let saved = save.await;
                 this.thaw(&sandbox, Mark::Held).await.and(saved)
             };
-            take.await.map_err(cannot("take the snapshot"))
+            let taken = take.await;
+            // An eviction does not wait its turn, and may have removed files before they were copied.
+            if let Some(resource) = sandbox.evicted_for().filter(|resource| resource.is_on_disk()) {
+                this.storage
+                    .discard(&this.storage.snapshot(&id))
+                    .map_err(cannot("delete the snapshot"))?;
+                return Err(BackendError::permanent(eviction_cause(resource)));
+            }
+            taken.map_err(cannot("take the snapshot"))
         })
         .await
     }
@@ -167,6 +195,13 @@ impl Runtime {
             Ok(())
         })
         .await
+    }
+
+    /// Ends its processes, and leaves the cause for [`Sandbox::health`].
+    pub(super) async fn evict(&self, sandbox: &Sandbox, resource: Resource) -> Result<()> {
+        // Out of turn, since the machine cannot wait for a snapshot.
+        sandbox.mark_evicted(resource).map_err(cannot("mark the sandbox"))?;
+        self.end(sandbox).await
     }
 
     pub(super) async fn destroy(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
@@ -245,6 +280,7 @@ impl Runtime {
             cgroup: record.cgroup,
             memory_bytes: record.resources.memory.0,
             max_processes: self.max_processes,
+            cpus: record.resources.whole_cpus(),
             deadline,
         };
         fs::write(sandbox.folder.join(entry::PLAN), serde_json::to_vec(&plan)?)?;
@@ -257,7 +293,8 @@ impl Runtime {
         for name in [entry::INIT, entry::SOCKET] {
             if_present(fs::remove_file(sandbox.folder.join(name)))?;
         }
-        sandbox.unmark(Mark::Paused)?;
+        let mut marks = Resource::ALL.into_iter().map(Mark::Evicted).chain([Mark::Paused]);
+        marks.try_for_each(|mark| sandbox.unmark(mark))?;
         self.storage.discard(&sandbox.folder.join(entry::WORK))
     }
 

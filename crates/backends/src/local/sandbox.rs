@@ -12,7 +12,7 @@ use rustix::{
     io::Errno,
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
 };
-use sandgate_jail::{Cgroup, Root, entry};
+use sandgate_jail::{Cgroup, Resource, Root, entry};
 use sandgate_link::calls::exit_status;
 use sandgate_link::unix::Socket;
 use sandgate_model::{EndReason, Resources, SandboxId};
@@ -40,13 +40,14 @@ pub(super) struct Record {
     pub cgroup: Option<Cgroup>,
 }
 
-/// A state that is kept as an empty file.
+/// A state that is kept as the name of a file.
 #[derive(Clone, Copy)]
 pub(super) enum Mark {
     Paused,
     Halted,
     /// Frozen only while its files are read.
     Held,
+    Evicted(Resource),
 }
 
 #[derive(Clone)]
@@ -58,6 +59,10 @@ pub(super) struct Sandbox {
 impl Sandbox {
     pub(super) fn pins(&self) -> PathBuf {
         self.folder.join(PINS)
+    }
+
+    pub(super) fn changes(&self) -> PathBuf {
+        self.folder.join(entry::CHANGES)
     }
 
     pub(super) fn record(&self) -> io::Result<Record> {
@@ -83,11 +88,25 @@ impl Sandbox {
         if_present(fs::remove_file(self.path_of(mark))).map(drop)
     }
 
+    /// The disk may be full, so the mark takes the place of a file that only the boot needed.
+    pub(super) fn mark_evicted(&self, resource: Resource) -> io::Result<()> {
+        fs::rename(self.folder.join(entry::PLAN), self.path_of(Mark::Evicted(resource)))
+    }
+
+    /// What the machine was short of, if the sandbox was evicted.
+    pub(super) fn evicted_for(&self) -> Option<Resource> {
+        Resource::ALL.into_iter().find(|resource| self.is(Mark::Evicted(*resource)))
+    }
+
     fn path_of(&self, mark: Mark) -> PathBuf {
         self.folder.join(match mark {
             Mark::Paused => "paused",
             Mark::Halted => "halted",
             Mark::Held => "held",
+            Mark::Evicted(Resource::Memory) => "evicted-for-memory",
+            Mark::Evicted(Resource::Disk) => "evicted-for-disk",
+            Mark::Evicted(Resource::Inodes) => "evicted-for-inodes",
+            Mark::Evicted(Resource::Pids) => "evicted-for-pids",
         })
     }
 
@@ -125,6 +144,14 @@ impl Sandbox {
         let Some(file) = if_present(File::open(self.folder.join(entry::INIT)))? else {
             return Ok(if self.folder.try_exists()? { Health::Starting } else { Health::Gone });
         };
+        if let Some(resource) = self.evicted_for() {
+            let at = Timestamp::try_from(self.folder.metadata()?.modified()?).ok();
+            return Ok(Health::Ended {
+                reason: EndReason::Evicted,
+                detail: eviction_cause(resource),
+                at,
+            });
+        }
         if is_locked(&file)? {
             return Ok(if self.is(Mark::Paused) { Health::Paused } else { Health::Running });
         }
@@ -132,20 +159,20 @@ impl Sandbox {
             let detail = "the sandbox was killed from outside, or the machine restarted".into();
             return Ok(Health::Ended { reason: EndReason::BackendLost, detail, at: None });
         };
+        let at_own_limit = || cgroup::oom_kill_was_at_own_limit(&self.record().ok()?.cgroup?);
+        let lost_a_process = || (EndReason::Evicted, crate::MACHINE_OUT_OF_MEMORY.into());
         let (reason, detail) = match status {
             exit_status::IDLE => (EndReason::Idle, "the sandbox ended itself when idle".into()),
             exit_status::LIFETIME => (EndReason::Lifetime, "the sandbox's time ran out".into()),
-            KILLED if self.ran_out_of_memory() => {
+            exit_status::MACHINE_OUT_OF_MEMORY => lost_a_process(),
+            KILLED if at_own_limit() == Some(false) => lost_a_process(),
+            KILLED if at_own_limit() == Some(true) => {
                 (EndReason::OutOfMemory, "the kernel killed the agent to free memory".into())
             }
             _ => (EndReason::BackendLost, self.last_words(status)),
         };
         let at = Timestamp::try_from(file.metadata()?.modified()?).ok();
         Ok(Health::Ended { reason, detail, at })
-    }
-
-    fn ran_out_of_memory(&self) -> bool {
-        self.record().is_ok_and(|record| record.cgroup.as_ref().is_some_and(cgroup::has_oom_kills))
     }
 
     fn last_words(&self, status: i32) -> String {
@@ -165,7 +192,11 @@ pub(super) struct Init {
 impl Init {
     /// The kernel then kills the rest of the sandbox.
     pub(super) fn kill(&self) -> io::Result<()> {
-        match pidfd_send_signal(&self.handle, Signal::KILL) {
+        self.signal(Signal::KILL)
+    }
+
+    pub(super) fn signal(&self, signal: Signal) -> io::Result<()> {
+        match pidfd_send_signal(&self.handle, signal) {
             Ok(()) | Err(Errno::SRCH) => Ok(()),
             Err(error) => Err(error.into()),
         }
@@ -178,6 +209,10 @@ impl Init {
         let handle = unsafe { AsyncFd::register_with_interest(self.handle, Interest::READABLE) }?;
         handle.readable().await.map(drop)
     }
+}
+
+pub(super) fn eviction_cause(resource: Resource) -> String {
+    format!("the machine was short of {resource}, and this sandbox used the most")
 }
 
 fn numbers(file: &File) -> io::Result<Vec<i32>> {

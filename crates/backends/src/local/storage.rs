@@ -15,11 +15,10 @@ use std::{
     sync::Arc,
 };
 
-use rustix::io::Errno;
-use sandgate_jail::{Root, Task, entry};
+use sandgate_jail::{Root, Supply, Task, entry};
 use sandgate_model::SnapshotId;
 
-use super::jail::Jail;
+use super::{blocking, jail::Jail};
 
 pub(super) const PINS: &str = "pins";
 const ROOT: &str = "root.json";
@@ -31,10 +30,6 @@ const TRASH: &str = "trash";
 
 /// Overlayfs stacks 500, and one is kept for the machine's own folder.
 const MAX_LAYERS: usize = 499;
-
-/// A boot needs far less. But overlayfs, on a disk that is full, mounts read-only instead of failing.
-const MIN_FREE_BYTES: u64 = 16 << 20;
-const MIN_FREE_FILES: u64 = 256;
 
 pub(super) struct Storage {
     pub folder: PathBuf,
@@ -73,14 +68,19 @@ impl Storage {
         Ok(storage)
     }
 
+    pub(super) fn supplies(&self) -> io::Result<Vec<Supply>> {
+        Ok(Supply::of_disk(File::open(&self.folder)?)?.collect())
+    }
+
     pub(super) fn require_room(&self) -> io::Result<()> {
-        let disk = rustix::fs::statvfs(&self.folder)?;
-        // Btrfs counts no files.
-        let out_of_files = disk.f_files > 0 && disk.f_favail < MIN_FREE_FILES;
-        if out_of_files || disk.f_bavail * disk.f_frsize < MIN_FREE_BYTES {
-            return Err(Errno::NOSPC.into());
-        }
-        Ok(())
+        Supply::require_disk_room(File::open(&self.folder)?, 0)
+    }
+
+    /// Waits for other evictions of the same kind, by any process. The locks are on folders, since a full
+    /// disk may take no new file.
+    pub(super) fn lock_evictions(&self, for_disk: bool) -> io::Result<File> {
+        let folder = File::open(self.folder.join(if for_disk { LAYERS } else { SNAPSHOTS }))?;
+        folder.lock().map(|()| folder)
     }
 
     /// A path as the helper needs it.
@@ -174,6 +174,14 @@ impl Storage {
         unpinned
     }
 
+    /// Returns once the disk is freed. The folder must have no pins.
+    pub(super) async fn remove_now(&self, folder: &Path) -> io::Result<()> {
+        // Out of sight first, so that no snapshot copies a part of it.
+        let trashed = self.folder.join(TRASH).join(SnapshotId::random().as_str());
+        if_present(fs::rename(folder, &trashed))?;
+        self.jail.remove(&trashed).await
+    }
+
     /// A sandbox's folder also holds the drafts that a crash has left, each with pins of its own.
     fn unpin(&self, folder: &Path) -> io::Result<()> {
         let holders = iter::once(folder.to_owned()).chain(children(folder)?);
@@ -202,6 +210,13 @@ impl Storage {
             }
         });
     }
+}
+
+/// Returns once all that was written to the file system of `folder` would outlast a power cut. That
+/// covers the layers below a snapshot too, and is far quicker than flushing many files one by one.
+pub(super) async fn flush(folder: &Path) -> io::Result<()> {
+    let folder = File::open(folder)?;
+    blocking(move || Ok(rustix::fs::syncfs(folder)?)).await
 }
 
 fn share_pins(from: &Path, to: &Path) -> io::Result<()> {

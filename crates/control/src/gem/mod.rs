@@ -92,6 +92,7 @@ impl Handle {
             Ending::Exited(0) => return Ok(()),
             Ending::Timeout => "it took too long",
             Ending::OutOfMemory => "out of memory",
+            Ending::OutOfDisk => "out of disk",
             _ => stderr.lines().last().unwrap_or("python3 died"),
         };
         let image = &self.sandbox().image;

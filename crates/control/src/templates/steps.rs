@@ -68,6 +68,7 @@ impl Control {
                     Ending::Exited(0) => return Ok(outcome.stdout),
                     Ending::Exited(status) => format!("exited with status {status}"),
                     Ending::OutOfMemory => "ran out of memory".to_owned(),
+                    Ending::OutOfDisk => "ran out of disk".to_owned(),
                     _ => "was killed".to_owned(),
                 };
                 self.failed_outputs.keep(id, &[outcome.stdout, outcome.stderr].concat());

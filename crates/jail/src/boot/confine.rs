@@ -13,11 +13,12 @@ use rustix::{
         set_capabilities, unshare_unsafe,
     },
 };
-use sandgate_jail::{Ids, Plan};
+use sandgate_jail::{Ids, Plan, read_number};
 
-use super::{furnish::HOST_NAME, seccomp};
+use super::furnish::HOST_NAME;
 
-/// Enough to install packages and manage users, and nothing over mounts or the network.
+/// Docker's, and the right to trace. A program that is marked as needing one cannot start without it,
+/// so `MKNOD` and `NET_RAW` are here although the namespace and the filter take most of their effect.
 const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
@@ -28,6 +29,8 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SETPCAP)
     .union(CapabilitySet::SETFCAP)
     .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::MKNOD)
     .union(CapabilitySet::SYS_CHROOT)
     .union(CapabilitySet::SYS_PTRACE)
     .union(CapabilitySet::AUDIT_WRITE);
@@ -44,26 +47,42 @@ pub(super) fn close_inherited_files() -> Result<()> {
 }
 
 #[expect(unsafe_code, reason = "only unsharing the descriptor table is unsafe")]
-pub(super) fn finish_namespaces() -> Result<()> {
+pub(super) fn finish_namespaces(ids: Ids) -> Result<()> {
     // SAFETY: a cgroup namespace changes nothing that Rust relies on.
     unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP) }.context(crate::namespaces::REMEDY)?;
     setsid()?;
     sethostname(HOST_NAME.as_bytes())?;
     raise_loopback().context("cannot bring up the loopback interface")?;
-    // As in Docker, any user may listen on a low port. Some containers keep these settings read-only.
+    // As in Docker, any user may listen on a low port and send a ping. Some containers keep these
+    // settings read-only.
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").ok();
+    let last_group = (ids.counts()[1] - 1).min(i32::MAX as u32);
+    fs::write("/proc/sys/net/ipv4/ping_group_range", format!("0 {last_group}")).ok();
+    if ids.namespace_owner(0).is_none() {
+        limit_inotify();
+    }
     Ok(())
 }
 
-pub(super) fn confine(plan: &Plan, ids: Ids) -> Result<()> {
+/// Where all sandboxes count against one user's limits, none may take more than a quarter.
+fn limit_inotify() {
+    for kind in ["instances", "watches"] {
+        let shared = read_number(format!("/proc/sys/fs/inotify/max_user_{kind}").as_ref());
+        let own = format!("/proc/sys/user/max_inotify_{kind}");
+        shared.map(|shared| fs::write(own, shared.div_ceil(4).to_string()));
+    }
+}
+
+pub(super) fn confine(plan: &Plan) -> Result<()> {
     limit(Resource::Nofile, MAX_OPEN_FILES)?;
+    // The keeper lowers the soft limit, which is how the agent knows that the sandbox is over its `disk`.
+    limit(Resource::Fsize, u64::MAX)?;
     // A dump would go to whatever handles them on the machine.
     limit(Resource::Core, 0)?;
     if plan.cgroup.is_none() {
         limit(Resource::Data, plan.memory_bytes)?;
         limit(Resource::Nproc, plan.max_processes.into())?;
     }
-    seccomp::install(ids).context("sandboxes need a kernel with seccomp filters")?;
     for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
         if !CAPABILITIES.contains(capability) {
             match remove_capability_from_bounding_set(capability) {
@@ -92,6 +111,6 @@ fn raise_loopback() -> io::Result<()> {
     checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }.into())
 }
 
-pub(super) fn checked(result: libc::c_long) -> io::Result<()> {
+fn checked(result: libc::c_long) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

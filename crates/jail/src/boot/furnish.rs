@@ -2,9 +2,9 @@
 
 use std::{
     env,
-    fs::{self, Permissions},
+    fs::{self, File, Permissions},
     io,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink},
     path::Path,
 };
 
@@ -14,6 +14,9 @@ use sandgate_jail::{Ids, Plan};
 /// The same everywhere, so that a fork's files still fit its name.
 pub(super) const HOST_NAME: &str = "sandbox";
 
+const STANDARD_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n\
+    fe00::0\tip6-localnet\nff00::0\tip6-mcastprefix\nff02::1\tip6-allnodes\nff02::2\tip6-allrouters\n";
+
 /// Runs inside the new root, so the image's links cannot lead out of it.
 pub(super) fn furnish(plan: &Plan, ids: Ids) -> Result<()> {
     if plan.root.pristine {
@@ -21,8 +24,7 @@ pub(super) fn furnish(plan: &Plan, ids: Ids) -> Result<()> {
             open_to_all(folder).with_context(|| format!("cannot make {folder}"))?;
         }
         fs::create_dir_all("/etc").context("cannot make /etc")?;
-        let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{HOST_NAME}\n");
-        replace("/etc/hosts", &hosts)?;
+        replace("/etc/hosts", &format!("{STANDARD_HOSTS}127.0.1.1\t{HOST_NAME}\n"))?;
         replace("/etc/hostname", &format!("{HOST_NAME}\n"))?;
         if ids == Ids::Single && Path::new("/etc/apt/apt.conf.d").is_dir() {
             // Apt would notice that its change of user had no effect, and stop.
@@ -31,7 +33,14 @@ pub(super) fn furnish(plan: &Plan, ids: Ids) -> Result<()> {
     }
     if Path::new("/etc").is_dir() {
         replace("/etc/resolv.conf", &plan.resolv_conf)?;
+        // An image's own would be out of date.
+        if !Path::new("/etc/mtab").is_symlink() {
+            fs::remove_file("/etc/mtab").ok();
+            symlink("/proc/mounts", "/etc/mtab").ok();
+        }
     }
+    // Programs look for it to learn that they are in a container, and then do without systemd and the like.
+    File::options().write(true).create_new(true).mode(0o755).open("/.dockerenv").ok();
     let workdir = Path::new("/").join(plan.root.workdir.as_deref().unwrap_or_default());
     fs::create_dir_all(&workdir)
         .and_then(|()| env::set_current_dir(&workdir))

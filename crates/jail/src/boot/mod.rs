@@ -1,38 +1,49 @@
 //! Starts a sandbox, as two processes.
 //!
 //! The *init* is born in new namespaces, builds the root, gives up its privileges and becomes the agent.
-//! Its parent, the *keeper*, stays outside to record how it ends. Neither depends on the gateway, which
-//! learns that the start is over when standard error closes.
+//! Its parent, the [keeper](crate::keeper), stays outside. Neither depends on the gateway, which learns
+//! that the start is over when standard error closes.
 
 mod confine;
+mod counters;
 mod furnish;
+mod mounts;
 mod root;
-mod seccomp;
+pub(crate) mod seccomp;
+mod special;
 
 use std::{
     convert::Infallible,
     fs::{self, File},
-    io::{self, PipeReader, PipeWriter, Read, Write},
+    io::{self, PipeWriter, Write},
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
         unix::{net::UnixListener, process::CommandExt},
     },
     path::{Path, PathBuf},
-    process::Command,
+    process::{self, Command},
 };
 
 use anyhow::{Context, Result};
 use rustix::{
     fs::Mode,
     io::{FdFlags, fcntl_setfd},
+    net::{AddressFamily, SocketFlags, SocketType, socketpair},
     process::{setsid, umask},
     stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
     thread::UnshareFlags,
 };
 use sandgate_jail::{Cgroup, Ids, Plan, entry};
 
-use self::root::{MachineFolders, Sources};
-use crate::namespaces::{self, Child, Side, path_of};
+use self::{
+    root::{MachineFolders, Sources},
+    special::{Opened, Special},
+};
+use crate::{
+    handover,
+    keeper::{Keeper, Size},
+    namespaces::{self, Side, path_of},
+};
 
 /// The cgroup namespace follows, once the init is in its cgroup.
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
@@ -41,9 +52,6 @@ const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
     .union(UnshareFlags::NEWNET)
     .union(UnshareFlags::NEWIPC)
     .union(UnshareFlags::NEWUTS);
-
-/// The workload can write to the agent's output, so only this much of it is kept.
-const LOG_BYTES: u64 = 1024;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -54,10 +62,13 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
     setsid()?;
     umask(Mode::WGRP | Mode::WOTH);
     let plan: Plan = serde_json::from_slice(&fs::read(folder.join(entry::PLAN))?)?;
-    let record = File::create_new(folder.join(entry::INIT))?;
+    let mut record = File::create_new(folder.join(entry::INIT))?;
     record.lock()?;
 
     let (printed, output) = io::pipe()?;
+    let (socket, keeper) =
+        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let size = Size::of(&plan)?;
     let machine = MachineFolders::detach(&plan.root, ids);
     let (unified, task_lists) = match &plan.cgroup {
         Some(Cgroup::V2(folder)) => (Some(File::open(folder)?), Vec::new()),
@@ -67,10 +78,16 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
         }
         None => (None, Vec::new()),
     };
-    match namespaces::fork(NAMESPACES, unified.as_ref().map(File::as_fd))? {
+    let fork = || namespaces::fork(NAMESPACES, unified.as_ref().map(File::as_fd));
+    match namespaces::owned_by(ids.namespace_owner(process::id()), fork)? {
         Side::Parent(init) => {
-            drop((unified, task_lists, output));
-            keep(init, ids, machine, record, printed, File::create(folder.join(entry::LOG))?)
+            drop((unified, task_lists, output, keeper));
+            record.write_all(format!("{}\n", init.pid).as_bytes())?;
+            init.map(ids)?;
+            machine.map_owners(init.pid)?;
+            let log = File::create(folder.join(entry::LOG))?;
+            let changes = File::open(folder.join(entry::CHANGES))?;
+            Keeper { init, record, log, changes, printed, socket }.run(&plan, size)
         }
         Side::Child(gate) => {
             for mut tasks in task_lists {
@@ -78,77 +95,72 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
                 tasks.write_all(b"0").context("cannot enter the cgroup")?;
             }
             gate.wait();
-            match become_agent(&plan, ids, folder, machine, output)? {}
+            let descriptors = enter_sandbox(&plan, ids, folder, machine, size, keeper)?;
+            match become_agent(&plan, descriptors, output)? {}
         }
     }
 }
 
-fn keep(
-    mut init: Child,
-    ids: Ids,
-    machine: MachineFolders,
-    mut record: File,
-    mut printed: PipeReader,
-    mut log: File,
-) -> Result<()> {
-    record.write_all(format!("{}\n", init.pid).as_bytes())?;
-    init.map(ids)?;
-    machine.map_owners(init.pid)?;
-    init.release()?;
-    dup2_stderr(File::create("/dev/null")?)?;
-    // A full disk must not end the sandbox.
-    io::copy(&mut printed.by_ref().take(LOG_BYTES), &mut log).ok();
-    io::copy(&mut printed, &mut io::sink())?;
-    let status = init.wait()?;
-    Ok(record.write_all(format!("{status}\n").as_bytes())?)
-}
-
-fn become_agent(
+/// Returns the descriptors that the agent inherits, each with the flag that names it.
+fn enter_sandbox(
     plan: &Plan,
     ids: Ids,
     folder: &Path,
     machine: MachineFolders,
-    output: PipeWriter,
-) -> Result<Infallible> {
+    mut size: Size,
+    keeper: OwnedFd,
+) -> Result<Vec<(&'static str, OwnedFd)>> {
     // Only the gateway's user may enter the data folder, so all is opened before that identity goes.
     let listener = UnixListener::bind(path_of(&File::open(folder)?).join(entry::SOCKET))?;
-
-    let oom_counter = plan.cgroup.as_ref().map(|own| File::open(own.oom_counter())).transpose()?;
-    let sources = Sources::open(&plan.root, folder, machine)?;
+    let counters = plan.cgroup.as_ref().map(counters::open).transpose()?.unwrap_or_default();
+    let (sources, opened) = (Sources::open(&plan.root, folder, machine)?, Opened::open(plan)?);
 
     namespaces::assume_root(ids)?;
-    confine::finish_namespaces()?;
-    let special = sources.enter(plan)?;
+    confine::finish_namespaces(ids)?;
+    let stage = sources.stage()?;
+    let special = Special::prepare(plan, ids, opened, &mut size, &stage.0, &keeper)?;
+    sources.enter(&plan.root, stage)?;
     furnish::furnish(plan, ids)?;
     // Last, so that no link in the image can lead through `/proc/self/fd` to the machine's files.
     special.attach()?;
-    confine::confine(plan, ids)?;
 
+    let emulated = if size.has_every_cpu() {
+        "sysinfo"
+    } else {
+        "sysinfo sched_getaffinity sched_setaffinity"
+    };
+    let calls =
+        seccomp::install(ids, emulated).context("sandboxes need a kernel with seccomp filters")?;
+    handover::send(&keeper, calls.as_ref().map(AsFd::as_fd))?;
+    confine::confine(plan)?;
+    Ok([("--listen-fd", listener.into()), ("--keeper-fd", keeper)]
+        .into_iter()
+        .chain(counters)
+        .collect())
+}
+
+fn become_agent(
+    plan: &Plan,
+    descriptors: Vec<(&str, OwnedFd)>,
+    output: PipeWriter,
+) -> Result<Infallible> {
     let executable = io::stdin().as_fd().try_clone_to_owned()?;
     let mut agent = Command::new(path_of(&executable));
     agent.arg0("sandgate-agent").arg("serve");
     agent.args(["--deadline", &plan.deadline.as_secs().max(1).to_string()]);
     agent.args(plan.root.user.iter().flat_map(|user| ["--user", user]));
-    agent.env_clear().env("PATH", DEFAULT_PATH);
+    agent.env_clear().env("PATH", DEFAULT_PATH).env("HOSTNAME", furnish::HOST_NAME);
     agent.envs(plan.root.env.iter().filter_map(|variable| variable.split_once('=')));
-    let listener = pass(&mut agent, "--listen-fd", listener)?;
-    let oom_counter =
-        oom_counter.map(|file| pass(&mut agent, "--oom-counter-fd", file)).transpose()?;
+    for (flag, descriptor) in &descriptors {
+        fcntl_setfd(descriptor, FdFlags::empty())?;
+        agent.args([flag, descriptor.as_raw_fd().to_string().as_str()]);
+    }
 
     let report = io::stderr().as_fd().try_clone_to_owned()?;
     dup2_stdin(File::open("/dev/null")?)?;
     dup2_stdout(&output)?;
     dup2_stderr(&output)?;
     let error = agent.exec();
-    drop((listener, oom_counter));
     dup2_stderr(report)?;
     Err(error).context("cannot start the agent")
-}
-
-/// Lets the agent inherit `file`, which must stay open until then.
-fn pass(agent: &mut Command, flag: &str, file: impl Into<OwnedFd>) -> io::Result<OwnedFd> {
-    let file = file.into();
-    fcntl_setfd(&file, FdFlags::empty())?;
-    agent.args([flag, &file.as_raw_fd().to_string()]);
-    Ok(file)
 }

@@ -1,47 +1,30 @@
-//! Builds a sandbox's mounts, and moves the init into them.
+//! Mounts a sandbox's files, and moves the init into them.
 
 use std::{
     collections::HashSet,
     env,
     ffi::CString,
-    fs::{self, File},
+    fs::File,
     io,
-    os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
-        unix::fs::symlink,
-    },
+    os::fd::{AsRawFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use rustix::{
-    fs::{CWD, Mode, OFlags, mkdirat, openat},
-    mount::{
-        FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags,
-        UnmountFlags, fsconfig_create, fsconfig_set_string, fsmount, fsopen, mount, move_mount,
-        open_tree, unmount,
-    },
+    fs::CWD,
+    mount::{MountAttrFlags, MountFlags, UnmountFlags, mount, unmount},
     process::{Pid, fchdir, pivot_root},
 };
-use sandgate_jail::{Cgroup, Ids, Overlay, Plan, Root, entry};
+use sandgate_jail::{Ids, Overlay, Root, entry};
 
+use super::mounts::{attach, attach_folder, clone_mount, new_mount, open_folder, subfolder};
 use crate::namespaces::path_of;
-
-const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-const DEVICE_LINKS: [(&str, &str); 5] = [
-    ("/dev/fd", "/proc/self/fd"),
-    ("/dev/stdin", "/proc/self/fd/0"),
-    ("/dev/stdout", "/proc/self/fd/1"),
-    ("/dev/stderr", "/proc/self/fd/2"),
-    ("/dev/ptmx", "pts/ptmx"),
-];
 
 const OVERLAY_REMEDY: &str = "that takes Linux 5.11 or later, and a data folder on ext4, XFS, Btrfs \
     or, from Linux 6.6, tmpfs";
 const MACHINE_REMEDY: &str = "the image `host` cannot share this folder of the machine's; use \
     another image";
-const PROC_REMEDY: &str = "the gateway's own /proc and /sys must have no part masked; run a container \
-    with --privileged";
 
 /// For each overlay, a private mount of the machine's folder beneath it. Only root gets these.
 pub(super) struct MachineFolders(Vec<Option<OwnedFd>>);
@@ -104,14 +87,18 @@ impl Sources {
         })
     }
 
+    pub(super) fn stage(&self) -> Result<Stage> {
+        let stage = new_mount("tmpfs", &[], MountAttrFlags::empty())?;
+        attach(&stage, &path_of(&self.work))?;
+        Ok(Stage(stage))
+    }
+
     /// Makes the overlays this process's root, and lets go of the machine's.
-    pub(super) fn enter(self, plan: &Plan) -> Result<Special> {
-        let special = Special::prepare(plan)?;
-        let stage = Stage::over(&self.work)?;
+    pub(super) fn enter(self, root: &Root, stage: Stage) -> Result<()> {
         // Mount options must fit in a page. From here, a folder's name is the number of its descriptor.
         env::set_current_dir("/proc/self/fd")?;
         let mut mounts = Vec::new();
-        let parts = plan.root.mounts.iter().zip(self.layers).zip(self.machine.0);
+        let parts = root.mounts.iter().zip(self.layers).zip(self.machine.0);
         for (index, ((overlay, mut layers), detached)) in parts.enumerate() {
             let mut remedy = OVERLAY_REMEDY;
             if overlay.over_machine {
@@ -143,23 +130,17 @@ impl Sources {
         pivot_root(".", ".").context("cannot change the root")?;
         unmount(".", UnmountFlags::DETACH)?;
         env::set_current_dir("/")?;
-        for (overlay, mount) in plan.root.mounts[1..].iter().zip(&inner) {
+        for (overlay, mount) in root.mounts[1..].iter().zip(&inner) {
             attach_folder(mount, &overlay.target)?;
         }
-        Ok(special)
+        Ok(())
     }
 }
 
 /// A scratch file system to mount things on until the root changes.
-struct Stage(OwnedFd);
+pub(super) struct Stage(pub OwnedFd);
 
 impl Stage {
-    fn over(folder: &OwnedFd) -> Result<Self> {
-        let stage = new_mount("tmpfs", &[], MountAttrFlags::empty())?;
-        attach(&stage, &path_of(folder))?;
-        Ok(Self(stage))
-    }
-
     fn machine_folder(
         &self,
         index: usize,
@@ -189,88 +170,4 @@ impl Stage {
         mount("overlay", path_of(&point), "overlay", MountFlags::NODEV, options.as_c_str())?;
         open_folder(&self.0, name)
     }
-}
-
-/// The kernel's file systems and devices. They can only be made while the machine's are in view.
-pub(super) struct Special {
-    folders: Vec<(&'static str, OwnedFd)>,
-    devices: Vec<(PathBuf, OwnedFd)>,
-}
-
-impl Special {
-    fn prepare(plan: &Plan) -> Result<Self> {
-        let plain = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
-        let inert = plain | MountAttrFlags::MOUNT_ATTR_NOEXEC;
-        let read_only = inert | MountAttrFlags::MOUNT_ATTR_RDONLY;
-        // No process can be killed to free shared memory, so it must never fill the limit.
-        let shared_bytes = (plan.memory_bytes / 2).to_string();
-        let terminals = [("ptmxmode", "0666"), ("mode", "0620"), ("max", "256")];
-        let mut folders = vec![
-            ("/dev", new_mount("tmpfs", &[("mode", "755"), ("size", "1m")], plain)?),
-            ("/dev/pts", new_mount("devpts", &terminals, MountAttrFlags::MOUNT_ATTR_NOSUID)?),
-            ("/dev/shm", new_mount("tmpfs", &[("size", &shared_bytes)], plain)?),
-            ("/sys", new_mount("sysfs", &[], read_only).context(PROC_REMEDY)?),
-        ];
-        if let Some(Cgroup::V2(_)) = plan.cgroup {
-            // Runtimes size their heaps and thread pools by what they read here.
-            folders.push(("/sys/fs/cgroup", new_mount("cgroup2", &[], read_only)?));
-        }
-        folders.push(("/proc", new_mount("proc", &[], inert).context(PROC_REMEDY)?));
-        let device = |name| {
-            let path = Path::new("/dev").join(name);
-            let mount = clone_mount(&path).with_context(|| format!("cannot share /dev/{name}"))?;
-            Ok((path, mount))
-        };
-        Ok(Self { folders, devices: DEVICES.into_iter().map(device).collect::<Result<_>>()? })
-    }
-
-    pub(super) fn attach(self) -> Result<()> {
-        for (path, mount) in &self.folders {
-            attach_folder(mount, Path::new(path))?;
-        }
-        for (path, mount) in &self.devices {
-            File::create_new(path)?;
-            attach(mount, path)?;
-        }
-        Ok(DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link))?)
-    }
-}
-
-fn open_folder(parent: impl AsFd, path: impl AsRef<Path>) -> Result<OwnedFd> {
-    let (path, flags) = (path.as_ref(), OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC);
-    openat(parent, path, flags, Mode::empty())
-        .with_context(|| format!("cannot open {}", path.display()))
-}
-
-fn subfolder(parent: &OwnedFd, name: &str) -> Result<OwnedFd> {
-    match mkdirat(parent, name, Mode::from(0o755)) {
-        Ok(()) | Err(rustix::io::Errno::EXIST) => open_folder(parent, name),
-        Err(error) => Err(error).context("cannot write to the data folder"),
-    }
-}
-
-fn new_mount(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -> Result<OwnedFd> {
-    let create = || {
-        let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-        fsconfig_set_string(&context, "source", kind)?;
-        options.iter().try_for_each(|(key, value)| fsconfig_set_string(&context, *key, *value))?;
-        fsconfig_create(&context)?;
-        fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)
-    };
-    create().with_context(|| format!("cannot mount {kind}"))
-}
-
-fn clone_mount(path: &Path) -> io::Result<OwnedFd> {
-    Ok(open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
-}
-
-fn attach(mount: &OwnedFd, target: &Path) -> Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
-    move_mount(mount, "", CWD, target, flags)
-        .with_context(|| format!("cannot mount {}", target.display()))
-}
-
-fn attach_folder(mount: &OwnedFd, target: &Path) -> Result<()> {
-    fs::create_dir_all(target).with_context(|| format!("cannot make {}", target.display()))?;
-    attach(mount, target)
 }

@@ -2,144 +2,235 @@
 //!
 //! Missing capabilities already stop a workload from managing the machine. The filter keeps it from
 //! regaining them in a user namespace of its own, and from the parts of the kernel that namespaces do not
-//! divide or that have a record of escapes.
+//! divide or that have a record of escapes. It also sends the keeper the calls that ask for the machine's size.
 
-use std::{io, mem::offset_of};
+use std::{
+    io,
+    mem::offset_of,
+    os::fd::{FromRawFd, OwnedFd},
+};
 
 use libc::{
-    BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, EAFNOSUPPORT, ENOSYS,
-    EPERM, c_long, seccomp_data, sock_filter,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD,
+    BPF_RET, BPF_W, EAFNOSUPPORT, ENOSYS, EPERM, seccomp_data, sock_filter,
 };
 use sandgate_jail::Ids;
 
-use super::confine::checked;
+/// One way of making system calls, with numbers of its own.
+pub(crate) struct Abi {
+    pub architecture: u32,
+    pub word_bytes: usize,
+    pub name_of: fn(usize) -> Option<&'static str>,
+    number_of: fn(&str) -> Option<i32>,
+}
 
-#[cfg(target_arch = "x86_64")]
-const ARCHITECTURE: u32 = 0xc000_003e;
-#[cfg(target_arch = "aarch64")]
-const ARCHITECTURE: u32 = 0xc000_00b7;
+macro_rules! abi {
+    ($calls:ty, $architecture:literal, $word:ty) => {
+        Abi {
+            architecture: $architecture,
+            word_bytes: size_of::<$word>(),
+            name_of: |number| Some(<$calls>::new(number)?.name()),
+            number_of: |name| Some(name.parse::<$calls>().ok()?.id()),
+        }
+    };
+}
+
+impl Abi {
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) const ALL: &[Self] =
+        &[abi!(syscalls::Sysno, 0xc000_003e, u64), abi!(syscalls::x86::Sysno, 0x4000_0003, u32)];
+    #[cfg(target_arch = "aarch64")]
+    pub(crate) const ALL: &[Self] = &[abi!(syscalls::Sysno, 0xc000_00b7, u64)];
+}
 
 /// `removexattrat`. Later calls have not been reviewed, and those of the x32 ABI lie far above.
 const NEWEST_CALL: u32 = 466;
 
-const FORBIDDEN: &[c_long] = &[
-    libc::SYS_acct,
-    libc::SYS_add_key,
-    libc::SYS_bpf,
-    libc::SYS_delete_module,
-    libc::SYS_fanotify_init,
-    libc::SYS_finit_module,
-    libc::SYS_fsconfig,
-    libc::SYS_fsmount,
-    libc::SYS_fsopen,
-    libc::SYS_fspick,
-    libc::SYS_init_module,
-    libc::SYS_kexec_load,
-    libc::SYS_mount,
-    libc::SYS_mount_setattr,
-    libc::SYS_move_mount,
-    libc::SYS_open_by_handle_at,
-    libc::SYS_open_tree,
-    libc::SYS_perf_event_open,
-    libc::SYS_pivot_root,
-    libc::SYS_quotactl,
-    libc::SYS_quotactl_fd,
-    libc::SYS_reboot,
-    libc::SYS_request_key,
-    libc::SYS_setns,
-    libc::SYS_swapoff,
-    libc::SYS_swapon,
-    libc::SYS_syslog,
-    libc::SYS_umount2,
-    libc::SYS_userfaultfd,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_modify_ldt,
-];
+const FORBIDDEN: &str = "acct add_key bpf delete_module fanotify_init finit_module fsconfig fsmount fsopen \
+    fspick init_module kexec_load modify_ldt mount mount_setattr move_mount open_by_handle_at open_tree \
+    perf_event_open pivot_root quotactl quotactl_fd reboot request_key setns swapoff swapon syslog umount \
+    umount2 userfaultfd";
 
 /// Callers fall back on older calls. A filter cannot read the flags of `clone3`.
-const ABSENT: &[c_long] = &[
-    libc::SYS_clone3,
-    libc::SYS_io_uring_enter,
-    libc::SYS_io_uring_register,
-    libc::SYS_io_uring_setup,
-    libc::SYS_keyctl,
-];
+const ABSENT: &str = "clone3 io_uring_enter io_uring_register io_uring_setup keyctl";
 
-/// With one id these could only fail, and take `tar`, `su` and package managers with them.
-const CHANGES_OF_ID: &[c_long] = &[
-    libc::SYS_fchown,
-    libc::SYS_fchownat,
-    libc::SYS_setgid,
-    libc::SYS_setgroups,
-    libc::SYS_setregid,
-    libc::SYS_setresgid,
-    libc::SYS_setresuid,
-    libc::SYS_setreuid,
-    libc::SYS_setuid,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_chown,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_lchown,
-];
+/// With one id these could only fail, and take `su` and package managers with them.
+const CHANGES_OF_ID: &str = "setgid setgid32 setgroups setgroups32 setregid setregid32 setresgid \
+    setresgid32 setresuid setresuid32 setreuid setreuid32 setuid setuid32";
 
-/// Others, such as vsock, reach past a network namespace.
-const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+/// These take a user and a group after one other argument, and `fchownat` after two.
+const CHANGES_OF_OWNER: &str = "chown chown32 fchown fchown32 lchown lchown32";
 
-const ALLOW: sock_filter = step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0);
+/// What `socketcall` may not do: `socket`, `socketpair` and `setsockopt`. It has their arguments in
+/// memory, where a filter cannot check them.
+const UNCHECKABLE_SOCKET_CALLS: [i32; 3] = [1, 8, 14];
+/// An old name for a packet socket, under the family `AF_INET`.
+const SOCK_PACKET: i32 = 10;
+const SOCKET_TYPE_MASK: u32 = 0xf;
 
-/// Leaves `no_new_privs` unset, so that `su` and `sudo` work among the sandbox's own users.
+const ALLOW: sock_filter = step(BPF_RET, libc::SECCOMP_RET_ALLOW);
+const ASK_KEEPER: sock_filter = step(BPF_RET, libc::SECCOMP_RET_USER_NOTIF);
+
+type Steps = Vec<sock_filter>;
+
+/// Returns the descriptor on which the calls named in `emulated` arrive. There is none if the gateway
+/// itself runs under such a filter, since the kernel allows one only; the calls then run as they are.
+///
+/// It leaves `no_new_privs` unset, so that `su` and `sudo` work among the sandbox's own users.
 #[expect(unsafe_code, reason = "the wrappers of seccomp set no_new_privs")]
-pub(super) fn install(ids: Ids) -> io::Result<()> {
-    let mut steps = filter(ids);
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    // SAFETY: the kernel copies the program, whose steps outlive the call.
-    checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program) })
+pub(super) fn install(ids: Ids, emulated: &str) -> io::Result<Option<OwnedFd>> {
+    let install = |emulated, flags: libc::c_ulong| {
+        let mut steps = filter(ids, emulated);
+        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        // SAFETY: the kernel copies the program, and the descriptor that it returns is new.
+        unsafe {
+            match libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) {
+                -1 => Err(io::Error::last_os_error()),
+                listener => Ok((flags != 0).then(|| OwnedFd::from_raw_fd(listener as _))),
+            }
+        }
+    };
+    let listen = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    // From Linux 5.19, this keeps a signal from interrupting a call that the keeper is answering.
+    install(emulated, listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
+        .or_else(|_| install(emulated, listen))
+        .or_else(|_| install("", 0))
 }
 
-fn filter(ids: Ids) -> Vec<sock_filter> {
-    let first_argument = load(offset_of!(seccomp_data, args));
-    let mut steps = vec![
-        load(offset_of!(seccomp_data, arch)),
-        step(BPF_JMP | BPF_JEQ, ARCHITECTURE, 1, 0),
-        answer(ENOSYS),
-        load(offset_of!(seccomp_data, nr)),
-    ];
-    steps.extend(when(BPF_JGT, NEWEST_CALL, &[answer(ENOSYS)]));
-    let mut on = |calls: &[c_long], then: &[sock_filter]| {
-        steps.extend(calls.iter().flat_map(|call| when(BPF_JEQ, *call as u32, then)));
-    };
-
+/// The calls that are not simply allowed, by name, each with the steps that decide it.
+fn rules(ids: Ids, emulated: &str) -> Vec<(&str, Steps)> {
     let new_user = when(BPF_JSET, libc::CLONE_NEWUSER as u32, &[answer(EPERM)]);
-    on(
-        &[libc::SYS_clone, libc::SYS_unshare],
-        &[&[first_argument], &new_user[..], &[ALLOW]].concat(),
-    );
-    let known = SOCKET_FAMILIES.map(|family| when(BPF_JEQ, family as u32, &[ALLOW])).concat();
-    let by_family = [&[first_argument], &known[..], &[answer(EAFNOSUPPORT)]].concat();
-    on(&[libc::SYS_socket, libc::SYS_socketpair], &by_family);
-    on(FORBIDDEN, &[answer(EPERM)]);
-    on(ABSENT, &[answer(ENOSYS)]);
-    if ids == Ids::Single {
-        on(CHANGES_OF_ID, &[answer(0)]);
+    let unchecked = when_among(&UNCHECKABLE_SOCKET_CALLS, &[answer(EPERM)]);
+    // With this option, a raw socket could send any packet at all.
+    let own_headers =
+        [&[argument(2)], &when_among(&[libc::IP_HDRINCL], &[answer(EPERM)])[..]].concat();
+    let mut rules = vec![
+        ("clone unshare", [&[argument(0)], &new_user[..], &[ALLOW]].concat()),
+        ("socket socketpair", socket_rule()),
+        ("socketcall", [&[argument(0)], &unchecked[..], &[ALLOW]].concat()),
+        (
+            "setsockopt",
+            [&[argument(1)], &when_among(&[libc::SOL_IP], &own_headers)[..], &[ALLOW]].concat(),
+        ),
+        (CHANGES_OF_OWNER, owner_rule(ids, 1)),
+        ("fchownat", owner_rule(ids, 2)),
+        (FORBIDDEN, vec![answer(EPERM)]),
+        (ABSENT, vec![answer(ENOSYS)]),
+        (emulated, vec![ASK_KEEPER]),
+    ];
+    rules.extend((ids == Ids::Single).then(|| (CHANGES_OF_ID, vec![answer(0)])));
+    rules
+}
+
+/// Other families, such as vsock, reach past a network namespace. Raw sockets are for `ping` only.
+fn socket_rule() -> Steps {
+    let icmp = when_among(&[libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6], &[ALLOW]);
+    let raw = [&[argument(2)], &icmp[..], &[answer(EPERM)]].concat();
+    let internet = [
+        vec![argument(1), step(BPF_ALU | BPF_AND, SOCKET_TYPE_MASK)],
+        when_among(&[libc::SOCK_RAW], &raw),
+        when_among(&[SOCK_PACKET], &[answer(EPERM)]),
+        vec![ALLOW],
+    ];
+    [
+        vec![argument(0)],
+        when_among(&[libc::AF_UNIX, libc::AF_NETLINK], &[ALLOW]),
+        when_among(&[libc::AF_INET, libc::AF_INET6], &internet.concat()),
+        vec![answer(EAFNOSUPPORT)],
+    ]
+    .concat()
+}
+
+/// Giving a file to an id that the sandbox lacks succeeds and changes nothing, so that any archive unpacks.
+fn owner_rule(ids: Ids, first_argument: usize) -> Steps {
+    // The highest id means "no change".
+    let check = |(index, count)| {
+        let unless_unchanged = [jump(BPF_JEQ, u32::MAX, 1, 0), answer(0)];
+        [&[argument(index)], &when(BPF_JGE, count, &unless_unchanged)[..]].concat()
+    };
+    (first_argument..).zip(ids.counts()).flat_map(check).chain([ALLOW]).collect()
+}
+
+fn filter(ids: Ids, emulated: &str) -> Steps {
+    let rules = rules(ids, emulated);
+    let mut steps = vec![load(offset_of!(seccomp_data, arch))];
+    for abi in Abi::ALL {
+        let mut numbered = Vec::new();
+        for (names, steps) in &rules {
+            let numbers = names.split_whitespace().filter_map(abi.number_of);
+            numbered.extend(numbers.map(|number| (number as u32, &steps[..])));
+        }
+        numbered.sort_by_key(|(number, _)| *number);
+        let too_new = when(BPF_JGT, NEWEST_CALL, &[answer(ENOSYS)]);
+        let own = [vec![load(offset_of!(seccomp_data, nr))], too_new, search(&numbered)].concat();
+        steps.extend(when(BPF_JEQ, abi.architecture, &own));
     }
-    steps.push(ALLOW);
+    steps.push(answer(ENOSYS));
     steps
 }
 
+/// Finds the loaded call's rule by halving. At each start, the kernel runs the filter once for every call.
+fn search(rules: &[(u32, &[sock_filter])]) -> Steps {
+    if rules.len() <= 6 {
+        return rules
+            .iter()
+            .flat_map(|(call, then)| when(BPF_JEQ, *call, then))
+            .chain([ALLOW])
+            .collect();
+    }
+    let (lower, upper) = rules.split_at(rules.len() / 2);
+    [when(BPF_JGE, upper[0].0, &search(upper)), search(lower)].concat()
+}
+
 /// Runs `then` if the loaded value passes the test, and skips it otherwise.
-fn when(test: u32, value: u32, then: &[sock_filter]) -> Vec<sock_filter> {
-    [&[step(BPF_JMP | test, value, 0, then.len() as u8)], then].concat()
+fn when(test: u32, value: u32, then: &[sock_filter]) -> Steps {
+    match then.len().try_into() {
+        Ok(length) => [&[jump(test, value, 0, length)], then].concat(),
+        Err(_) => {
+            [&[jump(test, value, 1, 0), step(BPF_JMP | BPF_JA, then.len() as u32)], then].concat()
+        }
+    }
+}
+
+/// Runs `then` if the loaded value is one of these, and skips it otherwise.
+fn when_among(values: &[i32], then: &[sock_filter]) -> Steps {
+    let test = |(later, value): (usize, &i32)| {
+        jump(BPF_JEQ, *value as u32, later as u8, if later == 0 { then.len() as u8 } else { 0 })
+    };
+    (0..values.len()).rev().zip(values).map(test).chain(then.iter().copied()).collect()
+}
+
+/// Loads the lower half of an argument, which is all that these calls read.
+fn argument(index: usize) -> sock_filter {
+    load(offset_of!(seccomp_data, args) + 8 * index)
 }
 
 fn load(offset: usize) -> sock_filter {
-    step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0)
+    step(BPF_LD | BPF_W | BPF_ABS, offset as u32)
 }
 
 /// Ends the call with this error number, without running it.
 fn answer(errno: i32) -> sock_filter {
-    step(BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32, 0, 0)
+    step(BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32)
 }
 
-const fn step(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
-    sock_filter { code: code as u16, jt, jf, k }
+/// Skips `jt` steps if the test passes, and else `jf`.
+fn jump(test: u32, value: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { jt, jf, ..step(BPF_JMP | test, value) }
+}
+
+const fn step(code: u32, k: u32) -> sock_filter {
+    sock_filter { code: code as u16, jt: 0, jf: 0, k }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_name_is_misspelled() {
+        for name in rules(Ids::Single, "").iter().flat_map(|(names, _)| names.split_whitespace()) {
+            assert!(Abi::ALL.iter().any(|abi| (abi.number_of)(name).is_some()), "{name}");
+        }
+    }
 }

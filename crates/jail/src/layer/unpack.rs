@@ -16,6 +16,7 @@ use rustix::{
     fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags},
     io::Errno,
 };
+use sandgate_jail::Supply;
 use tar::{Archive, Entry, EntryType, Header};
 
 use super::{
@@ -34,6 +35,7 @@ pub(crate) fn unpack(folder: &Path, limit: u64) -> io::Result<()> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
     fs::create_dir(folder).map_err(at(folder))?;
     confine_to(folder)?;
+    let top = File::open("/")?;
 
     let header_allowance = Cell::new(MAX_HEADER_BYTES);
     let input = BufReader::with_capacity(BUFFER_BYTES, io::stdin().lock());
@@ -48,6 +50,7 @@ pub(crate) fn unpack(folder: &Path, limit: u64) -> io::Result<()> {
         if size > limit {
             return writeln!(io::stdout(), "{size}");
         }
+        Supply::require_disk_room(&top, entry.size())?;
         header_allowance.set(u64::MAX);
         tree.add(&mut entry, &path, new_folders > 0).map_err(at(&path))?;
         io::copy(&mut entry, &mut io::sink())?;
@@ -57,7 +60,7 @@ pub(crate) fn unpack(folder: &Path, limit: u64) -> io::Result<()> {
     // The layer's digest covers the padding after the last entry, so the sender must get rid of it all.
     io::copy(&mut archive.into_inner().input, &mut io::sink())?;
     // A layer is never checked again, so it must not be half on disk after a power cut.
-    rustix::fs::syncfs(File::open("/")?)?;
+    rustix::fs::syncfs(top)?;
     writeln!(io::stdout(), "{size}")
 }
 

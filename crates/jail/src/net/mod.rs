@@ -11,8 +11,7 @@ mod relay;
 
 use std::{
     fs::File,
-    io::{self, IoSlice, IoSliceMut},
-    mem::MaybeUninit,
+    io,
     net::Ipv4Addr,
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
@@ -25,14 +24,12 @@ use std::{
 use netlink::Netlink;
 use rustix::{
     event::{PollFd, PollFlags},
-    net::{
-        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-        SendAncillaryMessage, SendFlags,
-    },
     process::{Gid, Pid, PidfdFlags, Uid},
     thread::ThreadNameSpaceType,
 };
 use sandgate_jail::NetworkPlan;
+
+use crate::handover;
 
 /// From the range that RFC 7335 keeps for links within one host, so they hide nobody's servers.
 const ROUTER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
@@ -62,7 +59,7 @@ pub(crate) fn attach(plan: &NetworkPlan, pid: i32) -> io::Result<()> {
             rustix::thread::move_into_thread_name_spaces(sandbox.as_fd(), namespaces)?;
             let device = create_device()?;
             Netlink::open()?.route_all_through(DEVICE, ADDRESS, MTU, passt::window()?)?;
-            send_device(&inside, &device)
+            handover::send(&inside, Some(device.as_fd()))
         }
     }
 }
@@ -82,7 +79,7 @@ pub(crate) fn probe(plan: &NetworkPlan) -> io::Result<()> {
     Err(io::Error::other(format!("passt ended with {}: {}", output.status, said.join("; "))))
 }
 
-fn serve(plan: &NetworkPlan, sandbox: OwnedFd, handover: UnixStream) -> io::Result<()> {
+fn serve(plan: &NetworkPlan, sandbox: OwnedFd, socket: UnixStream) -> io::Result<()> {
     rustix::process::setsid()?;
     rustix::thread::set_name(c"sandgate-relay")?;
     std::env::set_current_dir("/")?;
@@ -91,7 +88,8 @@ fn serve(plan: &NetworkPlan, sandbox: OwnedFd, handover: UnixStream) -> io::Resu
     rustix::stdio::dup2_stdout(&null)?;
     rustix::stdio::dup2_stderr(&null)?;
     give_up_root()?;
-    let device = receive_device(handover)?;
+    let device = File::from(handover::receive(&socket)?.ok_or(io::ErrorKind::UnexpectedEof)?);
+    drop(socket);
     thread::spawn(move || {
         let mut ended = [PollFd::new(&sandbox, PollFlags::IN)];
         let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut ended, None));
@@ -129,25 +127,4 @@ fn create_device() -> io::Result<File> {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(tun),
     }
-}
-
-fn send_device(socket: &UnixStream, device: &File) -> io::Result<()> {
-    let descriptors = [device.as_fd()];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
-}
-
-fn receive_device(socket: UnixStream) -> io::Result<File> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::CMSG_CLOEXEC;
-    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
-    let device = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
-    Ok(device.ok_or(io::ErrorKind::UnexpectedEof)?.into())
 }

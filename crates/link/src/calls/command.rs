@@ -66,6 +66,8 @@ pub enum Ending {
     Signaled(i32),
     Timeout,
     OutOfMemory,
+    /// A write killed it, because the sandbox was over its limit on disk.
+    OutOfDisk,
     /// A session's shell could not parse the text, so nothing ran. Its complaint is the output.
     SyntaxError,
 }

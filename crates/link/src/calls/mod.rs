@@ -2,6 +2,7 @@
 
 mod account;
 mod command;
+mod env;
 mod file;
 mod folder;
 mod port;
@@ -13,6 +14,7 @@ mod step;
 
 pub use account::*;
 pub use command::*;
+pub use env::*;
 pub use file::*;
 pub use folder::*;
 pub use port::*;
@@ -22,8 +24,6 @@ use serde::{Serialize, de::DeserializeOwned};
 pub use session::*;
 pub use statistics::*;
 pub use step::*;
-
-pub type Env = std::collections::BTreeMap<String, String>;
 
 pub trait Call: Serialize + DeserializeOwned + Send + Sync {
     const PATH: &'static str;

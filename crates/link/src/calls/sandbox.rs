@@ -6,10 +6,21 @@ use serde::{Deserialize, Serialize};
 
 use super::{Env, call};
 
-/// The status with which the agent, and so the sandbox, exits when nobody stopped it in time.
+/// The statuses with which the agent ends its sandbox.
 pub mod exit_status {
     pub const IDLE: i32 = 75;
     pub const LIFETIME: i32 = 76;
+    /// The kernel killed one of the sandbox's processes, although the sandbox was within its own limit.
+    pub const MACHINE_OUT_OF_MEMORY: i32 = 77;
+}
+
+/// The signals by which a backend tells the agent that the machine has just run out of something. The
+/// commands that were running then get no result.
+pub mod shortage_signal {
+    /// `SIGUSR1`.
+    pub const DISK: i32 = 10;
+    /// `SIGUSR2`.
+    pub const PIDS: i32 = 12;
 }
 
 /// The first call on every link. Its shape never changes.
@@ -33,6 +44,11 @@ pub struct Configure {
     pub lifetime_left: Duration,
     /// How long after either limit the agent waits for the gateway before it ends the sandbox itself.
     pub grace: Duration,
+    /// The limit on CPUs, rounded up.
+    pub cpus: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    /// For a backend that learns the limit this way, and so can set it on a pool's machine too.
+    pub disk_bytes: Option<u64>,
 }
 call!(Configure, "/configure" => ());
 

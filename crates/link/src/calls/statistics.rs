@@ -22,7 +22,7 @@ pub struct Statistics {
     pub memory_used: u64,
     /// Files that processes have mapped.
     pub memory_cached: u64,
-    /// Of the file system that holds `/`, which other sandboxes may share.
+    /// The sandbox's own files where its backend counts them, and else the file system that holds `/`.
     pub disk_used: u64,
     pub disk_total: u64,
     /// Bytes on all interfaces but loopback.

@@ -145,7 +145,7 @@ impl Actor {
 pub(in crate::e2b) async fn redeem(app: &App, pass: &Pass, ticket: &Ticket) -> Result<Handle> {
     let sandbox = app.control.redeem(ticket).await?;
     pass.enter(sandbox.sandbox().owner.as_deref())?;
-    Ok(sandbox)
+    Ok(pass.counting_replies_of(sandbox))
 }
 
 pub(in crate::e2b) async fn health(app: &App, headers: &HeaderMap) -> Result<StatusCode> {

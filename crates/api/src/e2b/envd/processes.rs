@@ -190,6 +190,7 @@ fn end(ending: Ending) -> Result<Frame> {
         Ending::Signaled(15) => (-1, "signal: terminated".into()),
         Ending::Signaled(number) => (-1, format!("signal: {number}")),
         Ending::OutOfMemory => (-1, "signal: killed (out of memory)".into()),
+        Ending::OutOfDisk => (-1, "signal: file size limit exceeded (out of disk)".into()),
         Ending::Timeout => {
             return Err(rpc::deadline_exceeded("the command's time is up, and it was killed"));
         }

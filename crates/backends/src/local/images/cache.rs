@@ -23,7 +23,7 @@ use tokio::task::spawn_blocking;
 
 use super::{error::Result, record::Record};
 use crate::{
-    local::{jail::Jail, storage::if_present},
+    local::{ids, jail::Jail, storage::if_present},
     registry::{Digest, Reference},
 };
 
@@ -177,7 +177,7 @@ impl Cache {
 
     /// Owners on disk depend on the mapping of ids, so a layer unpacked under another is another layer.
     pub(super) fn layer(&self, digest: &Digest) -> PathBuf {
-        let mapping = Digest::of(format!("{:?}", self.jail.ids)).hex();
+        let mapping = Digest::of(ids::storage_key(self.jail.ids)).hex();
         self.folder.join(LAYERS).join(format!("{}.{mapping:.8}", digest.hex()))
     }
 

@@ -28,7 +28,8 @@ use crate::{
 };
 
 /// What the runtime puts into every sandbox. The first holds the caller's variables.
-const RUNTIME_FILES: [&str; 4] = [".sandgate", "etc/hosts", "etc/hostname", "etc/resolv.conf"];
+const RUNTIME_FILES: [&str; 6] =
+    [".sandgate", ".dockerenv", "etc/mtab", "etc/hosts", "etc/hostname", "etc/resolv.conf"];
 
 struct Packed {
     uncompressed: Digest,

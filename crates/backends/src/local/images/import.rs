@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     BackendError,
-    local::jail::Jail,
+    local::{jail::Jail, storage},
     registry::{Reference, RegistryError},
 };
 
@@ -29,6 +29,7 @@ pub async fn import_image(
         let scratch = cache.blocking(Cache::scratch).await?;
         let names = import(&cache, file, archive, &scratch).await;
         cache.discard(&scratch).await;
+        storage::flush(&cache.folder).await?;
         names
     };
     imported.await.map_err(|error| {

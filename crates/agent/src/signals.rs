@@ -1,0 +1,45 @@
+//! The signals that the agent heeds. As PID 1, it gets only those that it has a handler for.
+
+use std::{
+    ffi::c_void,
+    mem, ptr,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use sandgate_link::calls::shortage_signal;
+
+static RECEIVED: [AtomicU32; 32] = [const { AtomicU32::new(0) }; 32];
+
+/// How often this signal has come from outside the sandbox.
+pub(crate) fn received(signal: i32) -> u32 {
+    RECEIVED[signal as usize].load(Relaxed)
+}
+
+/// `SIGTERM` lets a container runtime end the sandbox without waiting out its grace period. No sender
+/// inside the sandbox is heeded, so a workload's `kill 1` stays harmless.
+#[expect(unsafe_code)]
+pub(crate) fn listen() {
+    extern "C" fn on_signal(signal: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
+        // SAFETY: the kernel passes a valid `info`, and `_exit` may be called in a handler.
+        unsafe {
+            // A sender outside our PID namespace has no PID in it.
+            match ((*info).si_pid(), signal) {
+                (0, libc::SIGTERM) => libc::_exit(128 + signal),
+                (0, _) => _ = RECEIVED[signal as usize].fetch_add(1, Relaxed),
+                _ => {}
+            }
+        }
+    }
+    if std::process::id() != 1 {
+        return;
+    }
+    // SAFETY: all zeros is a valid `sigaction`, and the handler has the shape that SA_SIGINFO asks for.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        action.sa_sigaction = on_signal as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
+        for signal in [libc::SIGTERM, shortage_signal::DISK, shortage_signal::PIDS] {
+            libc::sigaction(signal, &action, ptr::null_mut());
+        }
+    }
+}

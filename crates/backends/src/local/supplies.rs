@@ -1,0 +1,51 @@
+//! What the machine has left of memory and process ids.
+//!
+//! In a container, the limits of the cgroups above the sandboxes' are the machine's too.
+
+use std::{fs, path::Path};
+
+use sandgate_jail::{Cgroup, MemoryUse, Resource, Supply, number_after, read_number};
+
+/// `parent` is the cgroup that holds all sandboxes.
+pub(super) fn memory(parent: Option<&Cgroup>) -> Vec<Supply> {
+    let resource = Resource::Memory;
+    let machine = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let [total, free] =
+        ["MemTotal:", "MemAvailable:"].map(|name| number_after(&machine, name).unwrap_or(0) << 10);
+    let of_cgroup = |folder: &Path| {
+        let limits = ["memory.max", "memory.limit_in_bytes"];
+        let limit = limits.iter().find_map(|file| read_number(&folder.join(file)));
+        let limit = limit.filter(|limit| *limit < total)?;
+        let free = limit.saturating_sub(MemoryUse::of_cgroup(folder)?.used);
+        Some(Supply { resource, total: limit, free })
+    };
+    let cgroups = parent.into_iter().flat_map(|parent| and_above(parent.memory_folder()));
+    cgroups.filter_map(of_cgroup).chain([Supply { resource, total, free }]).collect()
+}
+
+/// `folder` is a cgroup that holds all sandboxes.
+pub(super) fn pids(folder: Option<&Path>) -> Vec<Supply> {
+    let supply = |total: u64, used| Supply {
+        resource: Resource::Pids,
+        total,
+        free: total.saturating_sub(used),
+    };
+    let of_machine = || {
+        let limits = ["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"];
+        let total = limits.iter().filter_map(|file| read_number(file.as_ref())).min()?;
+        // The fourth field is `running/all`, and counts the threads of every namespace.
+        let load = fs::read_to_string("/proc/loadavg").ok()?;
+        Some(supply(total, load.split_once('/')?.1.split(' ').next()?.parse().ok()?))
+    };
+    let of_cgroup = |folder: &Path| {
+        Some(supply(
+            read_number(&folder.join("pids.max"))?,
+            read_number(&folder.join("pids.current"))?,
+        ))
+    };
+    folder.into_iter().flat_map(and_above).filter_map(of_cgroup).chain(of_machine()).collect()
+}
+
+fn and_above(cgroup: &Path) -> impl Iterator<Item = &Path> {
+    cgroup.ancestors().take_while(|folder| folder.starts_with(super::cgroup::MOUNT))
+}

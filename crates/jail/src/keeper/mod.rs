@@ -1,0 +1,108 @@
+//! The process that stays outside a sandbox for as long as that lives.
+//!
+//! It records how the sandbox ends, answers programs that ask how large it is, and enforces its limit on
+//! disk. It is outside the sandbox's cgroup and out of the workload's sight, and needs no gateway.
+
+mod affinity;
+mod disk_limit;
+mod fuse;
+mod size;
+mod system_calls;
+
+use std::{
+    fs::File,
+    io::{self, PipeReader, Read, Write},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    thread,
+};
+
+use anyhow::Result;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::retry_on_intr,
+    process::{Resource, Rlimit, getrlimit, setpriority_process, setrlimit},
+    stdio::dup2_stderr,
+};
+use sandgate_jail::{Plan, Processes};
+
+pub(crate) use self::size::{Size, SizeFile};
+use self::{disk_limit::DiskLimit, fuse::FileServer, system_calls::CallServer};
+use crate::{
+    handover,
+    namespaces::{self, Child},
+};
+
+/// The workload can write to the agent's output, so only this much of it is kept.
+const LOG_BYTES: usize = 1024;
+const HIGHEST_PRIORITY: i32 = -20;
+
+/// What the keeper holds of a sandbox whose first process waits to be released.
+pub(crate) struct Keeper {
+    pub init: Child,
+    /// See [`sandgate_jail::entry`] for these three.
+    pub record: File,
+    pub log: File,
+    pub changes: File,
+    /// What the agent prints. It closes when the sandbox ends.
+    pub printed: PipeReader,
+    /// The init sends two descriptors over it, and then leaves it to the agent.
+    pub socket: OwnedFd,
+}
+
+impl Keeper {
+    pub(crate) fn run(mut self, plan: &Plan, mut size: Size) -> Result<()> {
+        let processes = Processes::of(self.init.pid.as_raw_pid());
+        // The agent shares the sandbox's CPU time with any number of busy processes, and must still keep
+        // their timeouts. Only root may do this, and commands do not inherit it.
+        if plan.cgroup.is_some() {
+            setpriority_process(Some(self.init.pid), HIGHEST_PRIORITY).ok();
+        }
+        self.init.release()?;
+        namespaces::join_users_of(processes.init)?;
+        let most_files = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })?;
+        size.count_memory_of(processes);
+
+        let mut files = handover::receive(&self.socket)?.map(FileServer::new);
+        while !wait_for([Some(self.socket.as_fd()), files.as_ref().map(AsFd::as_fd)])?[0] {
+            files.take_if(|files| files.answer(&mut size).is_err());
+        }
+        let mut calls = handover::receive(&self.socket)?.map(CallServer::new);
+        let disk = DiskLimit::new(self.changes, processes);
+        thread::Builder::new().spawn(move || disk.watch(&self.socket))?;
+        dup2_stderr(File::create("/dev/null")?)?;
+
+        let mut log_room = LOG_BYTES;
+        loop {
+            let servers = (files.as_ref().map(AsFd::as_fd), calls.as_ref().map(AsFd::as_fd));
+            let [output, file, call] =
+                wait_for([Some(self.printed.as_fd()), servers.0, servers.1])?;
+            // These fail only when the sandbox is ending.
+            files.take_if(|files| file && files.answer(&mut size).is_err());
+            calls.take_if(|calls| call && calls.answer(&mut size, processes).is_err());
+            if output {
+                let mut buffer = [0; LOG_BYTES];
+                let length = self.printed.read(&mut buffer)?;
+                if length == 0 {
+                    break;
+                }
+                // A full disk must not end the sandbox.
+                self.log.write_all(&buffer[..length.min(log_room)]).ok();
+                log_room = log_room.saturating_sub(length);
+            }
+        }
+        // A process that waits for either could otherwise not end.
+        drop((files, calls));
+        let status = self.init.wait()?;
+        Ok(self.record.write_all(format!("{status}\n").as_bytes())?)
+    }
+}
+
+/// Says which of them can be read, or have closed.
+fn wait_for<const N: usize>(sources: [Option<BorrowedFd>; N]) -> io::Result<[bool; N]> {
+    let mut polled =
+        Vec::from_iter(sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)));
+    retry_on_intr(|| poll(&mut polled, None))?;
+    let mut ready = polled.iter().map(|fd| !fd.revents().is_empty());
+    Ok(sources.map(|source| source.is_some() && ready.next() == Some(true)))
+}

@@ -1,0 +1,167 @@
+//! Answers the system calls that ask for the machine's size, which the filter sends here.
+
+#![expect(
+    unsafe_code,
+    reason = "rustix has neither seccomp's requests nor other processes' memory"
+)]
+
+use std::{
+    io, iter,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
+    process::Pid,
+    system::sysinfo,
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
+use sandgate_jail::{MemoryUse, Processes};
+
+use super::Size;
+use crate::boot::seccomp::Abi;
+
+/// From Linux 6.6, it runs the keeper on the caller's core, which is about three times as quick.
+const SET_FLAGS: libc::Ioctl = 0x4008_2104;
+const WAKE_ON_SAME_CORE: u64 = 1;
+/// The unit of the sizes that `sysinfo` gives, which then fit in 32 bits too.
+const MEMORY_UNIT: u64 = 4096;
+
+pub(super) struct CallServer(OwnedFd);
+
+/// The thread that waits for an answer.
+struct Caller {
+    id: i32,
+    word_bytes: usize,
+}
+
+impl CallServer {
+    pub(super) fn new(listener: OwnedFd) -> Self {
+        // SAFETY: the request takes a plain number.
+        unsafe { libc::ioctl(listener.as_raw_fd(), SET_FLAGS, WAKE_ON_SAME_CORE) };
+        Self(listener)
+    }
+
+    /// Answers one call. Fails once no process is left to make one.
+    pub(super) fn answer(&mut self, size: &mut Size, processes: Processes) -> io::Result<()> {
+        let mut polled = [PollFd::new(&self.0, PollFlags::IN)];
+        poll(&mut polled, Some(&Timespec::default()))?;
+        if polled[0].revents().contains(PollFlags::HUP) {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        // SAFETY: the kernel wants it zeroed, and writes only within it.
+        let call = unsafe {
+            let mut call: libc::seccomp_notif = std::mem::zeroed();
+            if libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) < 0 {
+                // The caller was interrupted or killed.
+                return Ok(());
+            }
+            call
+        };
+        let (val, error, flags) = match carry_out(&call, size, processes) {
+            Ok(value) => (value as i64, 0, 0),
+            // A security module keeps us out of the caller's memory. The kernel's answer is better than none.
+            Err(Errno::PERM) => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Err(error) => (0, -error.raw_os_error(), 0),
+        };
+        let reply = libc::seccomp_notif_resp { id: call.id, val, error, flags };
+        // SAFETY: the kernel only reads the reply.
+        unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const reply)
+        };
+        Ok(())
+    }
+}
+
+impl AsFd for CallServer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn carry_out(
+    call: &libc::seccomp_notif,
+    size: &mut Size,
+    processes: Processes,
+) -> Result<usize, Errno> {
+    let abi = Abi::ALL.iter().find(|abi| abi.architecture == call.data.arch).ok_or(Errno::NOSYS)?;
+    let caller = Caller { id: call.pid as i32, word_bytes: abi.word_bytes };
+    let [first, length, address, ..] = call.data.args;
+    let length = length as u32 as usize;
+    match (abi.name_of)(call.data.nr as usize) {
+        Some("sysinfo") => caller.write(first, &system_info(size, caller.word_bytes)).map(|()| 0),
+        Some("sched_getaffinity") => {
+            let thread = caller.find_thread(first as i32, processes)?;
+            let mut mask = size.cpus.mask_of(&sched_getaffinity(Some(thread))?);
+            mask.resize(mask.len().next_multiple_of(caller.word_bytes), 0);
+            if length < mask.len() || !length.is_multiple_of(caller.word_bytes) {
+                return Err(Errno::INVAL);
+            }
+            caller.write(address, &mask).map(|()| mask.len())
+        }
+        Some("sched_setaffinity") => {
+            let mask = caller.read(address, length.min(CpuSet::MAX_CPU / 8))?;
+            let thread = caller.find_thread(first as i32, processes)?;
+            sched_setaffinity(Some(thread), &size.cpus.real_cpus_of(&mask)).map(|()| 0)
+        }
+        _ => Err(Errno::NOSYS),
+    }
+}
+
+/// A `struct sysinfo`, whose fields are words but for two.
+fn system_info(size: &mut Size, word_bytes: usize) -> Vec<u8> {
+    let (machine, MemoryUse { used, cached }) = (sysinfo(), size.memory_use());
+    let [total, free] =
+        [size.memory_bytes, size.memory_bytes - used - cached].map(|bytes| bytes / MEMORY_UNIT);
+    let [load_1, load_5, load_15] = machine.loads;
+    let (uptime, processes) = (machine.uptime as u64, machine.procs.into());
+    let words = [uptime, load_1, load_5, load_15, total, free, 0, 0, 0, 0, processes, 0, 0];
+    let words = words.into_iter().flat_map(|word| word.to_le_bytes().into_iter().take(word_bytes));
+    words.chain((MEMORY_UNIT as u32).to_le_bytes()).collect()
+}
+
+fn check_copied(copied: isize, length: usize) -> Result<(), Errno> {
+    match copied {
+        -1 => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::FAULT)),
+        _ if copied as usize == length => Ok(()),
+        _ => Err(Errno::FAULT),
+    }
+}
+
+impl Caller {
+    /// The machine's id for the thread that the sandbox knows as `inner`, where 0 is the caller.
+    fn find_thread(&self, inner: i32, processes: Processes) -> Result<Pid, Errno> {
+        let wanted = inner.to_string();
+        let is_it = |thread: &i32| {
+            let status = Processes::read(*thread, "status");
+            let ids = status.lines().find(|line| line.starts_with("NSpid:"));
+            ids.and_then(|ids| ids.rsplit('\t').next()) == Some(&wanted)
+        };
+        // Nearly always it is the caller, or else a thread of the same process.
+        let others = iter::once(self.id).chain(processes.iter()).flat_map(Processes::threads);
+        let found = iter::once(self.id).chain(others).find(|thread| inner == 0 || is_it(thread));
+        found.and_then(Pid::from_raw).ok_or(Errno::SRCH)
+    }
+
+    fn read(&self, address: u64, length: usize) -> Result<Vec<u8>, Errno> {
+        let mut bytes = vec![0; length];
+        let [ours, theirs] = self.spans(bytes.as_mut_ptr(), address, length);
+        // SAFETY: the kernel writes at most `length` bytes to the vector.
+        let copied = unsafe { libc::process_vm_readv(self.id, &ours, 1, &theirs, 1, 0) };
+        check_copied(copied, length).map(|()| bytes)
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+        let [ours, theirs] = self.spans(bytes.as_ptr().cast_mut(), address, bytes.len());
+        // SAFETY: in this process, the kernel only reads the slice.
+        let copied = unsafe { libc::process_vm_writev(self.id, &ours, 1, &theirs, 1, 0) };
+        check_copied(copied, bytes.len())
+    }
+
+    fn spans(&self, ours: *mut u8, theirs: u64, iov_len: usize) -> [libc::iovec; 2] {
+        // A 32-bit call ignores the upper half of a register.
+        let theirs = theirs & (u64::MAX >> (64 - 8 * self.word_bytes));
+        [ours.cast(), theirs as _].map(|iov_base| libc::iovec { iov_base, iov_len })
+    }
+}

@@ -1,0 +1,66 @@
+//! A sandbox's processes, as seen from outside it. This needs no cgroup.
+
+use std::{fs, io, iter, os::unix::fs::MetadataExt};
+
+use crate::number_after;
+
+#[derive(Clone, Copy)]
+pub struct Processes {
+    pub init: i32,
+}
+
+impl Processes {
+    pub fn of(init: i32) -> Self {
+        Self { init }
+    }
+
+    /// The init first. A process's children are read only when the next one is asked for, so what the
+    /// caller does to it is either inherited by a new child or done to that child too.
+    pub fn iter(self) -> impl Iterator<Item = i32> {
+        let (mut pending, mut last) = (vec![self.init], None);
+        iter::from_fn(move || {
+            pending.extend(last.into_iter().flat_map(children));
+            last = pending.pop();
+            last
+        })
+    }
+
+    /// To be asked just before acting on a process, since one that has ended passes its id on.
+    pub fn contains(self, pid: i32) -> bool {
+        let namespace = |pid| io::Result::Ok(fs::metadata(format!("/proc/{pid}/ns/pid"))?.ino());
+        matches!((namespace(pid), namespace(self.init)), (Ok(its), Ok(ours)) if its == ours)
+    }
+
+    /// In bytes, without mapped files.
+    pub fn memory(self) -> u64 {
+        self.sum_of_status(&["RssAnon:", "RssShmem:"]) << 10
+    }
+
+    pub fn thread_count(self) -> u64 {
+        self.sum_of_status(&["Threads:"])
+    }
+
+    /// The ids of one process's threads.
+    pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
+        let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        tasks.filter_map(|task| task.file_name().to_str()?.parse().ok())
+    }
+
+    /// One of a process's files in `/proc`. It is empty if the process has just ended.
+    pub fn read(pid: i32, file: &str) -> String {
+        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into()
+    }
+
+    fn sum_of_status(self, lines: &[&str]) -> u64 {
+        let of_one = |status: String| -> u64 {
+            lines.iter().filter_map(|line| number_after(&status, line)).sum()
+        };
+        self.iter().map(|pid| of_one(Self::read(pid, "status"))).sum()
+    }
+}
+
+fn children(pid: i32) -> Vec<i32> {
+    let lists =
+        Processes::threads(pid).map(|id| Processes::read(pid, &format!("task/{id}/children")));
+    lists.collect::<String>().split_ascii_whitespace().filter_map(|id| id.parse().ok()).collect()
+}

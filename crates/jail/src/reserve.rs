@@ -1,0 +1,104 @@
+//! How much of each of the machine's resources is kept free.
+//!
+//! Below one *reserve* a sandbox is evicted, and below two nothing new starts.
+
+use std::{fmt, io, num::NonZero, os::fd::AsFd, sync::LazyLock, thread};
+
+use rustix::{fs::fstatvfs, io::Errno};
+
+/// Overlayfs, on a disk that is full, mounts read-only instead of failing. So a start always has this much.
+const LEAST_BYTES: u64 = 8 << 20;
+
+static CORES: LazyLock<u64> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get) as u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    Memory,
+    Disk,
+    Inodes,
+    Pids,
+}
+
+/// One limit on a resource, and what is left under it.
+#[derive(Clone, Copy, Debug)]
+pub struct Supply {
+    pub resource: Resource,
+    pub total: u64,
+    pub free: u64,
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Memory => "memory",
+            Self::Disk => "disk space",
+            Self::Inodes => "inodes",
+            Self::Pids => "process ids",
+        })
+    }
+}
+
+impl Resource {
+    pub const ALL: [Self; 4] = [Self::Memory, Self::Disk, Self::Inodes, Self::Pids];
+
+    pub fn is_on_disk(self) -> bool {
+        matches!(self, Self::Disk | Self::Inodes)
+    }
+
+    /// About the most that all cores together can use up in a second.
+    pub fn top_rate(self) -> u64 {
+        *CORES
+            * match self {
+                Self::Memory | Self::Disk => 2560 << 20,
+                Self::Inodes => 100_000,
+                Self::Pids => 10_000,
+            }
+    }
+}
+
+impl Supply {
+    /// The bytes and, unless the file system sets no limit on them, the inodes.
+    pub fn of_disk(file: impl AsFd) -> io::Result<impl Iterator<Item = Self>> {
+        let disk = fstatvfs(file)?;
+        let (total, free) = (disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize);
+        let bytes = Self { resource: Resource::Disk, total, free };
+        let inodes = Self { resource: Resource::Inodes, total: disk.f_files, free: disk.f_favail };
+        Ok([bytes, inodes].into_iter().filter(|supply| supply.total > 0))
+    }
+
+    /// Refuses to store `bytes` where no start would fit afterwards. So a pull or a snapshot never
+    /// causes an eviction.
+    pub fn require_disk_room(file: impl AsFd, bytes: u64) -> io::Result<()> {
+        let fits = Self::of_disk(file)?.all(|supply| {
+            let needed = if supply.resource == Resource::Disk { bytes } else { 1 };
+            Self { free: supply.free.saturating_sub(needed), ..supply }.allows_starts()
+        });
+        if fits { Ok(()) } else { Err(Errno::NOSPC.into()) }
+    }
+
+    /// What lasts a tenth of a second at the top rate, which is time enough to evict a sandbox. On a
+    /// small machine it is a share of the total.
+    pub fn reserve(self) -> u64 {
+        let share = match self.resource {
+            Resource::Memory => self.total / 20,
+            Resource::Disk => (self.total / 10).max(LEAST_BYTES),
+            Resource::Inodes | Resource::Pids => self.total / 10,
+        };
+        share.min(self.resource.top_rate() / 10)
+    }
+
+    pub fn allows_starts(self) -> bool {
+        self.free >= 2 * self.reserve()
+    }
+
+    pub fn is_short(self) -> bool {
+        self.free < self.reserve()
+    }
+
+    /// So little is left that a sandbox may just have been refused some.
+    pub fn is_exhausted(self) -> bool {
+        self.free
+            < if matches!(self.resource, Resource::Memory | Resource::Disk) { 2 << 20 } else { 16 }
+    }
+}
