@@ -4,7 +4,7 @@ use reqwest::Method;
 
 use crate::{
     dialogue::{sleepers, time_out},
-    harness::{Gateway, Reply, eventually, json},
+    harness::{Gateway, Reply, Value, eventually, image, json},
 };
 
 #[tokio::test]
@@ -24,6 +24,7 @@ async fn a_result_says_how_the_command_ended() {
         (json!({"command": ["no_such_cmd"]}), 127, "no_such_cmd"),
         (json!({"command": ["/etc/passwd"]}), 126, "/etc/passwd"),
         (json!({"command": "true", "cwd": "/no/such"}), 126, "/no/such"),
+        (json!({"command": "true", "cwd": "/no/such", "session": "s"}), 126, "/no/such"),
     ] {
         let output = sandbox.exec(call).await;
         assert!(output.exit_code == Some(code) && output.stderr.contains(cause), "{output:?}");
@@ -158,4 +159,20 @@ async fn the_agent_outlives_what_a_workload_does() {
 
     sandbox.run_in("main", "A=2; rm -rf /.sandgate /dev/shm/.sandgate*").await;
     assert_eq!(sandbox.run_in("main", "echo $A").await.success(), "2");
+}
+
+#[tokio::test]
+async fn a_start_with_more_variables_than_a_program_can_take_is_refused() {
+    let gateway = Gateway::start().await;
+    let env = |count| {
+        Value::from_iter((0..count).map(|index| (format!("V{index}"), "x".repeat(100_000))))
+    };
+    let start = json!({"image": image(), "env": env(36)});
+    assert!(
+        gateway.post("/v1/sandboxes", start).await.problem(422, "invalid_request").contains("env")
+    );
+    assert_eq!(
+        gateway.sandbox_with(json!({"env": env(15)})).await.sh("echo ${#V14}").await,
+        "100000"
+    );
 }

@@ -33,6 +33,11 @@ def test_a_pod_is_safe_by_default_and_follows_the_template(connect, namespace):
     assert namespace.list("pods") == []
 
 
+def test_programs_are_told_how_many_cpus_the_pod_has(connect):
+    sandbox = connect('[sandboxes]\nenv = { GOMAXPROCS = "7" }').start()
+    assert sandbox.sh("echo $OMP_NUM_THREADS $PYTEST_XDIST_AUTO_NUM_WORKERS $GOMAXPROCS") == "1 1 7"
+
+
 def test_an_image_without_a_shell_needs_the_agent_image(connect):
     with pytest.raises(RefusedError, match=r"no shell.*`agent_image`.*StartError"):
         connect().start(GATEWAY_IMAGE)

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use sandgate_link::calls::exit_status;
 use tokio::time::Instant;
 
-const TICK: Duration = Duration::from_millis(500);
+pub(crate) const TICK: Duration = Duration::from_millis(500);
 const LONGEST_TICK: Duration = Duration::from_millis(750);
 
 pub(crate) struct Clock(Mutex<State>);

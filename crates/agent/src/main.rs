@@ -58,6 +58,7 @@ fn run() -> Result<(), Box<dyn Error>> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
+    let watchdog = options.watchdog.take();
     let agent = if let Some(port) = options.port {
         let Some(listener) = WebListener::open(port, &options.state_dir).await? else {
             return Ok(());
@@ -73,6 +74,12 @@ async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
     };
     scheduling::ask_for_short_turns();
     signals::listen();
-    let status = agent.clock.run_out(|| agent.limits.end_sandbox_if_a_process_was_lost()).await;
+    let wind_up = || watchdog.iter().for_each(scheduling::wind_up);
+    wind_up();
+    let each_tick = || {
+        wind_up();
+        agent.limits.end_sandbox_if_a_process_was_lost();
+    };
+    let status = agent.clock.run_out(each_tick).await;
     std::process::exit(status)
 }

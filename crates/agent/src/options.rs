@@ -17,8 +17,9 @@ pub(crate) struct Options {
     /// How long to wait for the first `Configure`.
     pub deadline: Option<Duration>,
 
-    // The local backend passes these. `limits`, `oom` and `disk` say what they are.
+    // The local backend passes these. `limits`, `oom`, `disk` and `scheduling` say what they are.
     pub keeper: Option<File>,
+    pub watchdog: Option<File>,
     pub oom_counter: Option<File>,
     pub oom_events: Option<File>,
     pub outer_oom_events: Option<File>,
@@ -49,6 +50,7 @@ impl Options {
             "--user" => self.user = Some(value.to_owned()).filter(|user| !user.is_empty()),
             "--state-dir" => self.state_dir = std::path::absolute(value)?,
             "--keeper-fd" => self.keeper = file()?,
+            "--watchdog-fd" => self.watchdog = file()?,
             "--oom-counter-fd" => self.oom_counter = file()?,
             "--oom-events-fd" => self.oom_events = file()?,
             "--outer-oom-events-fd" => self.outer_oom_events = file()?,

@@ -1,8 +1,21 @@
 //! Lets the agent answer promptly in a sandbox whose CPUs are busy.
 
-use std::time::Duration;
+use std::{fs::File, time::Duration};
+
+use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
+
+use crate::clock::TICK;
 
 const SLICE: Duration = Duration::from_micros(100);
+/// Longer than the usual wait for a CPU quota, which is renewed every 100 ms.
+const LATE: Duration = Duration::from_millis(150);
+
+/// If this timer expires before the next tick, the backend gets the agent some CPU time.
+pub(crate) fn wind_up(watchdog: &File) {
+    let it_value = Timespec::try_from(TICK + LATE).unwrap_or_default();
+    let once = Itimerspec { it_interval: Timespec::default(), it_value };
+    let _ = timerfd_settime(watchdog, TimerfdTimerFlags::empty(), &once);
+}
 
 /// Since Linux 6.12, a task that asks for short turns gets them sooner, though no more time in all.
 /// Elsewhere that does nothing. Commands inherit neither this nor a priority that the backend has raised.

@@ -40,6 +40,21 @@ impl Cgroup {
         folder
     }
 
+    /// Whether its processes have been told to freeze.
+    pub fn is_freezing(&self) -> bool {
+        let order = match self {
+            Self::V1 { freezer, .. } => freezer.join("freezer.self_freezing"),
+            Self::V2(folder) => folder.join("cgroup.freeze"),
+        };
+        read_number(&order) == Some(1)
+    }
+
+    /// How many of its processes the kernel has killed for memory.
+    pub fn oom_kills(&self) -> u64 {
+        number_after(&fs::read_to_string(self.oom_counter()).unwrap_or_default(), "oom_kill")
+            .unwrap_or(0)
+    }
+
     /// The file with the line `oom_kill N`.
     pub fn oom_counter(&self) -> PathBuf {
         match self {

@@ -1,6 +1,8 @@
 //! A sandbox's processes, as seen from outside it. This needs no cgroup.
 
-use std::{fs, io, iter, os::unix::fs::MetadataExt};
+use std::{collections::HashSet, fs, io, iter, os::unix::fs::MetadataExt};
+
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::number_after;
 
@@ -25,8 +27,26 @@ impl Processes {
         })
     }
 
-    /// To be asked just before acting on a process, since one that has ended passes its id on.
-    pub fn contains(self, pid: i32) -> bool {
+    /// As [`Self::iter`], for acting on them. Each is checked last thing, since a process that has ended
+    /// passes its id on.
+    pub fn checked(self) -> impl Iterator<Item = Pid> {
+        self.iter().filter(move |pid| self.contains(*pid)).filter_map(Pid::from_raw)
+    }
+
+    /// Spares the init. It looks again until it finds nothing new, since orphans move meanwhile.
+    pub fn kill_workload(self) {
+        const PASSES: usize = 50;
+        let mut killed = HashSet::new();
+        for _ in 0..PASSES {
+            let new =
+                self.checked().filter(|pid| pid.as_raw_pid() != self.init && killed.insert(*pid));
+            if new.map(|pid| kill_process(pid, Signal::KILL)).count() == 0 {
+                return;
+            }
+        }
+    }
+
+    fn contains(self, pid: i32) -> bool {
         let namespace = |pid| io::Result::Ok(fs::metadata(format!("/proc/{pid}/ns/pid"))?.ino());
         matches!((namespace(pid), namespace(self.init)), (Ok(its), Ok(ours)) if its == ours)
     }

@@ -1,4 +1,5 @@
-//! Sandboxes churn through two replicas, with a fault every few seconds.
+//! Sandboxes churn through two replicas, with a fault every few seconds. The local ones share a small
+//! machine with greedy ones.
 //!
 //! | Variable | Chooses | Default |
 //! |---|---|---|
@@ -7,6 +8,7 @@
 //! | `SANDGATE_SOAK_SEED` | the faults and the work, though not how they interleave | 1 |
 //! | `KUBECONFIG` | a cluster as a third backend, with the image `SANDGATE_TEST_IMAGE` | none |
 
+mod greedy;
 mod tenant;
 
 use std::{
@@ -27,7 +29,7 @@ use tokio::time::{Instant, sleep};
 use self::tenant::{Tally, Tenant, World};
 use crate::{
     database::{Condition, Database},
-    harness::{Client, Gateway, Hosted, eventually, image},
+    harness::{Client, Gateway, Hosted, Machine, eventually, image},
     machine_count, machines, memory_mib, on_local,
 };
 
@@ -51,6 +53,7 @@ struct Deployment {
     database: Database,
     replicas: [Gateway; 2],
     hosted: Arc<Hosted>,
+    _machine: Machine,
 }
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -66,16 +69,20 @@ fn descriptors(gateway: &Gateway) -> usize {
 }
 
 impl Deployment {
-    async fn start() -> Self {
+    async fn start(size: u64) -> Self {
         let hosted = Hosted::start().await;
-        let mut builder = on_local().e2b("cloud", &hosted).env("SANDGATE_DRAIN_TIMEOUT", "3");
+        // Each honest sandbox needs a little of its own.
+        let megabytes = |each: u64| format!("{}M", 1024 + each * size);
+        let machine = Machine::new(&megabytes(12), 1000 + 16 * size as u32, &megabytes(2));
+        let mut builder =
+            machine.holding(on_local()).e2b("cloud", &hosted).env("SANDGATE_DRAIN_TIMEOUT", "3");
         if has_cluster() {
             builder = builder.config("[backends.cluster]\nkind = 'kubernetes'");
         }
         let mut first = builder.start().await;
         let database = Database::interpose(&mut first);
         let second = first.replica();
-        Self { database, replicas: [first, second], hosted }
+        Self { database, replicas: [first, second], hosted, _machine: machine }
     }
 
     /// The replicas before `spared` are not restarted.
@@ -129,7 +136,7 @@ impl Deployment {
 async fn nothing_is_lost_leaked_or_run_twice() {
     let length = Duration::from_secs(setting("SECONDS", 60));
     let (size, seed) = (setting("SANDBOXES", 16), setting("SEED", 1));
-    let mut deployment = Deployment::start().await;
+    let mut deployment = Deployment::start(size).await;
     let descriptors_before = descriptors(&deployment.replicas[0]);
 
     let mut places = vec![("local", "host".to_owned()); 3];
@@ -148,7 +155,10 @@ async fn nothing_is_lost_leaked_or_run_twice() {
     });
     let mut random = StdRng::seed_from_u64(seed);
     let tenant = |_| tokio::spawn(Tenant::new(world.clone(), random.random()).work());
-    let tenants = Vec::from_iter((0..size).map(tenant));
+    let mut tenants = Vec::from_iter((0..size).map(tenant));
+    tenants.extend(
+        (0..2).map(|first| tokio::spawn(greedy::work(world.clone(), random.random(), first, 2))),
+    );
 
     // The first replica is left running after the first quarter, so that a leak has time to show.
     let (mut faults, mut deck, mut memory) = (BTreeMap::<_, u32>::new(), Vec::new(), Vec::new());
@@ -170,7 +180,8 @@ async fn nothing_is_lost_leaked_or_run_twice() {
     }
     let tally = std::mem::take(&mut *world.tally.lock().unwrap());
     let (counted_usd, Tally { counts, broken_promises, .. }) = (tally.usd(), tally);
-    let report = world.replicas[0].get("/v1/usage/cost?group_by=backend").await.json();
+    let report =
+        world.replicas[0].get("/v1/usage/cost?group_by=backend&experiment=honest").await.json();
     let rows = report["rows"].as_array().unwrap();
     let billed_usd: f64 = rows.iter().map(|row| row["cost_usd"].as_f64().unwrap()).sum();
     let error = (billed_usd / counted_usd - 1.0) * 100.0;
@@ -180,6 +191,7 @@ async fn nothing_is_lost_leaked_or_run_twice() {
     println!("memory {halfway} MiB halfway, {at_the_end} MiB at the end");
     assert!(broken_promises.is_empty(), "{broken_promises:#?}");
     assert!(counts["sandboxes"] >= size && counts["commands"] >= size);
+    assert!(counts["evictions"] > 0);
 
     eventually("nothing is left", async || deployment.leftovers().await == [0; 5]).await;
     // What stays open is connections to Postgres and to backends.

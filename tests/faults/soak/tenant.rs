@@ -57,7 +57,7 @@ pub(super) struct Tenant {
 
 /// A call took effect at some time between these two.
 #[derive(Clone, Copy)]
-struct Window {
+pub(super) struct Window {
     sent: Instant,
     answered: Instant,
 }
@@ -105,7 +105,7 @@ impl Tenant {
         }
     }
 
-    fn count(&self, what: &'static str) {
+    pub(super) fn count(&self, what: &'static str) {
         *self.world.tally.lock().unwrap().counts.entry(what).or_default() += 1;
     }
 
@@ -114,7 +114,12 @@ impl Tenant {
     }
 
     /// Sends it to one replica or the other, with one idempotency key, until there is a final answer.
-    async fn call(&mut self, method: Method, path: &str, body: Value) -> (Reply, Window) {
+    pub(super) async fn call(
+        &mut self,
+        method: Method,
+        path: &str,
+        body: Value,
+    ) -> (Reply, Window) {
         let (key, sent) = (self.random.random::<u64>(), Instant::now());
         // A pause that landed late would undo the resume after it.
         let may_hang_up = !path.ends_with("/pause") && !path.ends_with("/resume");
@@ -140,7 +145,7 @@ impl Tenant {
     async fn use_a_sandbox(&mut self) -> Checked {
         let (backend, image) =
             self.world.places[self.random.random_range(0..self.world.places.len())].clone();
-        let start = json!({"backend": backend, "image": image, "cpus": 0.1, "memory": "256Mi"});
+        let start = json!({"backend": backend, "image": image, "cpus": 0.1, "memory": "256Mi", "experiment": "honest"});
         let (started, mut on) = self.call(Method::POST, "/v1/sandboxes", start).await;
         if started.json()["code"] == "start_failed" {
             self.count("failed starts");
@@ -175,13 +180,18 @@ impl Tenant {
     async fn live(&mut self, path: &str, on: &mut Window, books: &mut Books) -> Checked {
         let (exec, mut answered) = (format!("{path}/exec"), Vec::new());
         for number in 0..self.random.random_range(8..24) {
-            let command = format!("echo {number} >>/tmp/ran; sleep 0.05; echo {number}; (exit 7)");
+            // It prints its number only if it gets some memory, disk and processes.
+            let work =
+                "dd if=/dev/zero bs=2M count=1 2>/dev/null | head -c 256K >/tmp/data && sleep 0.05";
+            let command = format!("echo {number} >>/tmp/ran && {work} && echo {number}; (exit 7)");
             let session = self.random.random_bool(0.5).then_some("main");
             let body = json!({"command": command, "session": session});
             let (reply, _) = self.call(Method::POST, &exec, body).await;
             let result = reply.json();
             if result["code"] == "outcome_unknown" {
                 self.count("unknown outcomes");
+            } else if result["code"] == "machine_shortage" {
+                self.count("withheld results");
             } else {
                 let is_its_own =
                     result["exit_code"] == 7 && result["stdout"] == format!("{number}\n");

@@ -1,6 +1,9 @@
 //! Users inside a sandbox, and what each kind of gateway says is missing.
 
+use std::os::unix::fs::MetadataExt;
+
 use crate::{
+    checks::folder_of,
     harness::{Builder, Gateway, Sandbox},
     setups,
 };
@@ -27,7 +30,7 @@ async fn accounts_are_real(sandbox: &Sandbox, foreign_owner: u32) {
 
 #[tokio::test]
 async fn under_root_nothing_is_missing_and_packages_install() {
-    let (_gateway, sandbox, limitations) = start(setups::root()).await;
+    let (gateway, sandbox, limitations) = start(setups::root()).await;
     assert!(
         ["cgroup", "subuid", "/usr"].iter().all(|gap| !limitations.contains(gap)),
         "{limitations}"
@@ -37,6 +40,11 @@ async fn under_root_nothing_is_missing_and_packages_install() {
         sandbox.sh("chown 2147483648:2147483648 /tmp/a; stat -c %u:%g /tmp/a").await,
         "2147483648:2147483648"
     );
+
+    // Stored images and snapshots have these owners, so the lower ids must never move.
+    sandbox.sh("chown 1000:268304383 /tmp/a").await;
+    let stored = folder_of(&gateway, &sandbox).join("changes/0/tmp/a").metadata().unwrap();
+    assert_eq!((stored.uid(), stored.gid()), (0x7000_0000 + 1000, 0x7ffd_ffff));
 
     let install = r"set -e; mkdir -p /p/DEBIAN /p/usr/share/doc/probe; echo here > /p/usr/share/doc/probe/note
         printf 'Package: probe\nVersion: 1\nArchitecture: all\nMaintainer: -\nDescription: -\n' > /p/DEBIAN/control

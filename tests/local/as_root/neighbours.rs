@@ -1,6 +1,6 @@
 //! No sandbox decides another's result, on a machine that is too small for all that they ask.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::join_all;
 use rustix::process::Signal;
@@ -184,17 +184,23 @@ async fn a_timeout_ends_a_fork_bomb() {
         let server = sandbox.run_in("main", "sleep 600 & echo $!").await.success().to_owned();
         let bomb = ":(){ :|:& };:; sleep 100";
         let command = if session.is_some() { json!(bomb) } else { json!(["bash", "-c", bomb]) };
-        let began = Instant::now();
+        let body = json!({"command": command, "session": session, "timeout_s": 3});
         let output =
-            sandbox.exec(json!({"command": command, "session": session, "timeout_s": 3})).await;
-        println!("with {memory}: {} after {:?}", output.ended, began.elapsed());
-        assert_eq!(output.ended, "timeout", "{output:?}");
-        // The agent, a session's shell, the server, and this command.
-        let left = sandbox.sh("grep -L 'State:.Z' /proc/[0-9]*/status | wc -l").await;
-        assert!(left.parse::<u32>().unwrap() <= 6, "{left}");
-        if memory != "512Mi" {
+            tokio::time::timeout(Duration::from_secs(90), sandbox.exec(body)).await.unwrap();
+        if memory == "512Mi" {
+            // It has no room for all the processes that it may have.
+            assert!(matches!(&*output.ended, "timeout" | "out_of_memory"), "{output:?}");
+        } else {
+            assert_eq!(output.ended, "timeout", "{output:?}");
             sandbox.sh(&format!("grep -q 'State:.S' /proc/{server}/status")).await;
         }
+        // The agent, a session's shell, the server, and this command.
+        let count =
+            async || sandbox.run("set -- /proc/[0-9]*; echo $#").await.stdout.trim().parse();
+        eventually("none of its processes is left", async || {
+            count().await.is_ok_and(|left: u32| left <= 4)
+        })
+        .await;
         sandbox.stop().await;
     }
 }

@@ -141,6 +141,8 @@ impl Children {
                         None => Ending::Exited(status.exit_status().unwrap_or_default()),
                     };
                     self.waiting.lock().remove(&pid).map(|waiter| waiter.send(ending));
+                    // A fork bomb's orphans never run out, and timers must still fire.
+                    tokio::task::consume_budget().await;
                 }
                 exits.recv().await;
             }

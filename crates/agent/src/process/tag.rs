@@ -3,11 +3,18 @@
 //! The mark is the soft limit on file locks. Linux no longer enforces it, and it is inherited through
 //! `setsid`, double forks, `env -i` and `su`.
 
-use std::{collections::HashSet, fs};
+use std::{
+    collections::HashSet,
+    fs::{self, File},
+    io::Read,
+};
 
 use rustix::process::{Pid, Rlimit, Signal};
 
 use crate::agent::random;
+
+/// A command with this many processes may be making new ones faster than they can be killed.
+const CROWD: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tag(pub u64);
@@ -27,19 +34,55 @@ impl Tag {
         const PASSES: usize = 50;
         let mark = format!(" {} ", self.0);
         let mut handled: HashSet<Pid> = spared.into_iter().collect();
+        let mut stopped = None;
         for _ in 0..PASSES {
             let handled_before = handled.len();
             for pid in all_processes() {
-                let limits = fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_pid()));
-                if limits.is_ok_and(|limits| limits.contains(&mark)) && handled.insert(pid) {
+                if !handled.contains(&pid) && has_limit(pid, &mark) {
+                    handled.insert(pid);
                     let _ = rustix::process::kill_process(pid, Signal::KILL);
                 }
-                tokio::task::consume_budget().await;
+                if handled.len() >= CROWD {
+                    stopped.get_or_insert_with(AllStopped::new);
+                } else {
+                    tokio::task::consume_budget().await;
+                }
             }
             if handled.len() == handled_before {
                 return;
             }
         }
+    }
+}
+
+fn has_limit(pid: Pid, mark: &str) -> bool {
+    let mut limits = [0; 2048];
+    let length = File::open(format!("/proc/{}/limits", pid.as_raw_pid()))
+        .and_then(|mut file| file.read(&mut limits));
+    length.is_ok_and(|length| String::from_utf8_lossy(&limits[..length]).contains(mark))
+}
+
+/// Keeps every other process of the sandbox stopped, until it is dropped. One signal reaches them all at
+/// once, so none can fork meanwhile, and the agent has the CPU to itself.
+struct AllStopped;
+
+impl AllStopped {
+    fn new() -> Self {
+        Self::signal(Signal::STOP);
+        Self
+    }
+
+    fn signal(signal: Signal) {
+        // Elsewhere, "all" would include processes that are not the sandbox's.
+        if std::process::id() == 1 {
+            let _ = rustix::process::kill_process_group(Pid::INIT, signal);
+        }
+    }
+}
+
+impl Drop for AllStopped {
+    fn drop(&mut self) {
+        Self::signal(Signal::CONT);
     }
 }
 

@@ -29,7 +29,7 @@ pub(super) async fn run(
     slot: &mut Option<Shell>,
     call: &RunInSession,
 ) -> Result<Outcome, Refusal> {
-    let (started, baseline) = (Instant::now(), agent.limits.baseline());
+    let (started, baseline, tag) = (Instant::now(), agent.limits.baseline(), Tag::new());
     let mut shell = shell_in(slot, agent, session).await?;
     let check = syntax::check_quickly(agent, shell, &call.command).await?;
     let was_broken = matches!(check, Quick::ShellIsBroken);
@@ -46,12 +46,16 @@ pub(super) async fn run(
             shell.status = UNPARSED;
             outcome
         }
-        None => run_checked(agent, session, shell, call).await?,
+        None => run_checked(agent, session, shell, call, tag).await?,
     };
     if outcome.shell_replaced {
         *slot = None;
     }
     outcome.ending = agent.limits.judge(outcome.ending, baseline)?;
+    if outcome.shell_replaced && outcome.ending == Ending::OutOfMemory {
+        // The kernel takes the largest process, so what filled the memory is a crowd of smaller ones.
+        tag.kill_all(None).await;
+    }
     outcome.shell_replaced |= was_broken;
     outcome.duration = started.elapsed();
     Ok(outcome)
@@ -73,6 +77,7 @@ async fn run_checked(
     session: &Session,
     shell: &mut Shell,
     call: &RunInSession,
+    tag: Tag,
 ) -> Result<Outcome, Refusal> {
     // Pipes of this command's own, so that no earlier background job can write into its reply.
     let (stdout_path, stdout) = tap(agent, call.output_cap)?;
@@ -84,7 +89,7 @@ async fn run_checked(
     };
     let file = shell.prepare(agent, &call.command, &redirections)?;
 
-    let (mut output, tag) = (Output { stdout, stderr }, Tag::new());
+    let mut output = Output { stdout, stderr };
     let command = session.closed.run_until_cancelled(shell.source(&file, tag));
     let result = output.during(agent.clock.within(call.timeout, command)).await;
     let ending = match result {

@@ -32,6 +32,7 @@ use rustix::{
     process::{setsid, umask},
     stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
     thread::UnshareFlags,
+    time::{TimerfdClockId, TimerfdFlags, timerfd_create},
 };
 use sandgate_jail::{Cgroup, Ids, Plan, entry};
 
@@ -68,6 +69,8 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
     let (printed, output) = io::pipe()?;
     let (socket, keeper) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let watchdog =
+        timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
     let size = Size::of(&plan)?;
     let machine = MachineFolders::detach(&plan.root, ids);
     let (unified, task_lists) = match &plan.cgroup {
@@ -87,7 +90,7 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
             machine.map_owners(init.pid)?;
             let log = File::create(folder.join(entry::LOG))?;
             let changes = File::open(folder.join(entry::CHANGES))?;
-            Keeper { init, record, log, changes, printed, socket }.run(&plan, size)
+            Keeper { init, record, log, changes, printed, socket, watchdog }.run(&plan, size)
         }
         Side::Child(gate) => {
             for mut tasks in task_lists {
@@ -95,7 +98,8 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
                 tasks.write_all(b"0").context("cannot enter the cgroup")?;
             }
             gate.wait();
-            let descriptors = enter_sandbox(&plan, ids, folder, machine, size, keeper)?;
+            let mut descriptors = enter_sandbox(&plan, ids, folder, machine, size, keeper)?;
+            descriptors.push(("--watchdog-fd", watchdog));
             match become_agent(&plan, descriptors, output)? {}
         }
     }

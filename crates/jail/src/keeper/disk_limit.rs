@@ -18,7 +18,7 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::retry_on_intr,
     net::{SendFlags, send},
-    process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit},
+    process::{Resource, Rlimit, getrlimit, prlimit},
 };
 use sandgate_jail::{Processes, Supply};
 
@@ -170,7 +170,7 @@ impl DiskLimit {
             }
             earlier => {
                 if earlier.is_some() {
-                    self.members().skip(1).for_each(|pid| _ = kill_process(pid, Signal::KILL));
+                    self.processes.kill_workload();
                 }
                 // What was written during the count is not held against it.
                 let now = disk_use::measure(&self.changes, self.processes).bytes;
@@ -181,12 +181,7 @@ impl DiskLimit {
 
     fn limit_file_size(&self, current: Option<u64>) {
         let limit = Rlimit { current, ..getrlimit(Resource::Fsize) };
-        self.members().for_each(|pid| _ = prlimit(Some(pid), Resource::Fsize, limit));
-    }
-
-    /// The agent first.
-    fn members(&self) -> impl Iterator<Item = Pid> {
-        self.processes.iter().filter(|pid| self.processes.contains(*pid)).filter_map(Pid::from_raw)
+        self.processes.checked().for_each(|pid| _ = prlimit(Some(pid), Resource::Fsize, limit));
     }
 }
 

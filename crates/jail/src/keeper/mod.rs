@@ -1,24 +1,26 @@
 //! The process that stays outside a sandbox for as long as that lives.
 //!
-//! It records how the sandbox ends, answers programs that ask how large it is, and enforces its limit on
-//! disk. It is outside the sandbox's cgroup and out of the workload's sight, and needs no gateway.
+//! It records how the sandbox ends, answers programs that ask how large it is, enforces its limit on
+//! disk, and keeps its agent from starving. It is outside the sandbox's cgroup and out of the workload's sight, and needs no gateway.
 
 mod affinity;
 mod disk_limit;
 mod fuse;
 mod size;
 mod system_calls;
+mod watchdog;
 
 use std::{
     fs::File,
     io::{self, PipeReader, Read, Write},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     thread,
+    time::Duration,
 };
 
 use anyhow::Result;
 use rustix::{
-    event::{PollFd, PollFlags, poll},
+    event::{PollFd, PollFlags, Timespec, poll},
     io::retry_on_intr,
     process::{Resource, Rlimit, getrlimit, setpriority_process, setrlimit},
     stdio::dup2_stderr,
@@ -26,7 +28,7 @@ use rustix::{
 use sandgate_jail::{Plan, Processes};
 
 pub(crate) use self::size::{Size, SizeFile};
-use self::{disk_limit::DiskLimit, fuse::FileServer, system_calls::CallServer};
+use self::{disk_limit::DiskLimit, fuse::FileServer, system_calls::CallServer, watchdog::Watchdog};
 use crate::{
     handover,
     namespaces::{self, Child},
@@ -47,6 +49,8 @@ pub(crate) struct Keeper {
     pub printed: PipeReader,
     /// The init sends two descriptors over it, and then leaves it to the agent.
     pub socket: OwnedFd,
+    /// A timer that the agent has too.
+    pub watchdog: OwnedFd,
 }
 
 impl Keeper {
@@ -64,7 +68,7 @@ impl Keeper {
         size.count_memory_of(processes);
 
         let mut files = handover::receive(&self.socket)?.map(FileServer::new);
-        while !wait_for([Some(self.socket.as_fd()), files.as_ref().map(AsFd::as_fd)])?[0] {
+        while !wait_for([Some(self.socket.as_fd()), files.as_ref().map(AsFd::as_fd)], None)?[0] {
             files.take_if(|files| files.answer(&mut size).is_err());
         }
         let mut calls = handover::receive(&self.socket)?.map(CallServer::new);
@@ -72,11 +76,17 @@ impl Keeper {
         thread::Builder::new().spawn(move || disk.watch(&self.socket))?;
         dup2_stderr(File::create("/dev/null")?)?;
 
+        let mut watchdog = Watchdog::new(self.watchdog, plan.cgroup.as_ref(), processes);
         let mut log_room = LOG_BYTES;
         loop {
-            let servers = (files.as_ref().map(AsFd::as_fd), calls.as_ref().map(AsFd::as_fd));
-            let [output, file, call] =
-                wait_for([Some(self.printed.as_fd()), servers.0, servers.1])?;
+            let sources = [
+                Some(self.printed.as_fd()),
+                files.as_ref().map(AsFd::as_fd),
+                calls.as_ref().map(AsFd::as_fd),
+                Some(watchdog.as_fd()),
+            ];
+            let [output, file, call, agent_is_late] = wait_for(sources, watchdog.wait())?;
+            watchdog.act(agent_is_late);
             // These fail only when the sandbox is ending.
             files.take_if(|files| file && files.answer(&mut size).is_err());
             calls.take_if(|calls| call && calls.answer(&mut size, processes).is_err());
@@ -99,10 +109,14 @@ impl Keeper {
 }
 
 /// Says which of them can be read, or have closed.
-fn wait_for<const N: usize>(sources: [Option<BorrowedFd>; N]) -> io::Result<[bool; N]> {
+fn wait_for<const N: usize>(
+    sources: [Option<BorrowedFd>; N],
+    limit: Option<Duration>,
+) -> io::Result<[bool; N]> {
     let mut polled =
         Vec::from_iter(sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)));
-    retry_on_intr(|| poll(&mut polled, None))?;
+    let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+    retry_on_intr(|| poll(&mut polled, limit.as_ref()))?;
     let mut ready = polled.iter().map(|fd| !fd.revents().is_empty());
     Ok(sources.map(|source| source.is_some() && ready.next() == Some(true)))
 }
