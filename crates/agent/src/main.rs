@@ -2,6 +2,9 @@
 //!
 //! One thread does all of it: a call is a few system calls, and handing it to another thread costs more.
 
+// Rust's own start-up reads `/proc/self/maps` to find the stack, which is felt in every sandbox's start.
+#![cfg_attr(not(test), no_main)]
+
 mod account;
 mod agent;
 mod background;
@@ -33,7 +36,7 @@ mod statistics;
 mod step;
 mod web;
 
-use std::{error::Error, process::ExitCode};
+use std::{error::Error, ffi::c_int};
 
 use crate::{agent::Agent, listener::Listener, options::Options, web::WebListener};
 
@@ -41,10 +44,14 @@ const USAGE: &str = "usage: sandgate-agent connect
        sandgate-agent serve [--listen-fd N | --listen-port N] [--user USER[:GROUP]] [--state-dir DIR]
                             [--deadline SECONDS]";
 
-fn main() -> ExitCode {
-    let Err(error) = run() else { return ExitCode::SUCCESS };
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[allow(unsafe_code, reason = "the C library calls this")]
+extern "C" fn main() -> c_int {
+    // SAFETY: it takes plain numbers. A closed pipe is then an error, as in any Rust program.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    let Err(error) = run() else { return 0 };
     eprintln!("sandgate-agent: {error}");
-    ExitCode::FAILURE
+    1
 }
 
 fn run() -> Result<(), Box<dyn Error>> {

@@ -32,7 +32,7 @@ pub struct Request {
 pub enum Task {
     /// Succeeds if the ids can be mapped.
     Probe,
-    /// Starts the sandbox that `folder` describes, and stays until it ends.
+    /// Starts a sandbox in `folder`, by the [`Plan`] on standard input, and stays until it ends.
     Boot { folder: PathBuf },
     /// Stops or continues every process in the sandbox whose first one is `init`.
     Suspend { init: i32, stop: bool },

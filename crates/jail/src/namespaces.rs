@@ -16,14 +16,14 @@ use rustix::{
     },
     thread::{
         LinkNameSpaceType, UnshareFlags, capabilities, move_into_link_name_space, set_capabilities,
-        set_thread_groups, set_thread_res_gid, set_thread_res_uid,
+        set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe,
     },
 };
 use sandgate_jail::{Ids, Range};
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
-pub(crate) const REMEDY: &str = "sandboxes need user namespaces: set the sysctls \
+const REMEDY: &str = "sandboxes need user namespaces: set the sysctls \
     user.max_user_namespaces above 0 and, where they exist, kernel.unprivileged_userns_clone=1 and \
     kernel.apparmor_restrict_unprivileged_userns=0; run a container with --privileged";
 
@@ -94,6 +94,12 @@ pub(crate) fn assume_root(ids: Ids) -> Result<()> {
     set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT).context(REMEDY)?;
     // Last, because a change of user clears it.
     Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+}
+
+#[expect(unsafe_code, reason = "only unsharing the descriptor table is unsafe")]
+pub(crate) fn unshare(namespace: UnshareFlags) -> Result<()> {
+    // SAFETY: the descriptor table is left out, and a namespace changes nothing that Rust relies on.
+    unsafe { unshare_unsafe(namespace - UnshareFlags::FILES) }.context(REMEDY)
 }
 
 /// Runs `fork` as the user `owner`, with all of root's rights. The new user namespace belongs to that user.

@@ -8,8 +8,6 @@ use crate::Cgroup;
 
 /// The entries of a sandbox's folder that both sides use.
 pub mod entry {
-    /// The [`Plan`](super::Plan), as JSON.
-    pub const PLAN: &str = "plan.json";
     /// Holds the upper layer of each mount, named by its index. It belongs to the sandboxes' root.
     pub const CHANGES: &str = "changes";
     /// Overlayfs's scratch space. It belongs to the sandboxes' root, and is empty at each boot.

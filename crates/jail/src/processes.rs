@@ -40,7 +40,7 @@ impl Processes {
         for _ in 0..PASSES {
             let new =
                 self.checked().filter(|pid| pid.as_raw_pid() != self.init && killed.insert(*pid));
-            if new.map(|pid| kill_process(pid, Signal::KILL)).count() == 0 {
+            if new.inspect(|pid| _ = kill_process(*pid, Signal::KILL)).count() == 0 {
                 return;
             }
         }

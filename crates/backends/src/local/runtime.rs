@@ -11,7 +11,10 @@ use std::{
 
 use sandgate_jail::{Plan, Resource, Task, entry};
 use sandgate_model::{SandboxId, SnapshotId};
-use tokio::{io::AsyncReadExt, time::timeout};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::timeout,
+};
 
 use super::{
     LocalConfig, Result, blocking, cannot,
@@ -90,7 +93,6 @@ impl Runtime {
         deadline: Duration,
     ) -> Result<()> {
         self.in_turn(sandbox, async move |this, sandbox| {
-            sandbox.save(&record).map_err(cannot("write to the data folder"))?;
             this.boot(&sandbox, record, deadline).await
         })
         .await
@@ -143,7 +145,6 @@ impl Runtime {
             let mut record = sandbox.record().map_err(failed())?;
             record.root.pristine = false;
             record.cgroup = this.cgroups.place(&sandbox.id);
-            sandbox.save(&record).map_err(failed())?;
             this.forget_last_run(&sandbox).map_err(failed())?;
             this.boot(&sandbox, record, deadline).await?;
             sandbox.unmark(Mark::Halted).map_err(failed())
@@ -240,8 +241,17 @@ impl Runtime {
     ) -> Result<()> {
         let network = record.network;
         let launch = async {
+            // Side by side, since the keeper takes as long to start as the sandbox's folders do to make.
             let (this, own) = (self.clone(), sandbox.clone());
-            let mut keeper = blocking(move || this.spawn_keeper(&own, record, deadline)).await?;
+            let spawn = blocking(move || this.spawn_keeper(&own));
+            let (this, own) = (self.clone(), sandbox.clone());
+            let (keeper, plan) =
+                tokio::join!(spawn, blocking(move || this.prepare(&own, record, deadline)));
+            let (mut keeper, plan) = (keeper?, plan?);
+            if let Some(mut stdin) = keeper.stdin.take() {
+                // If it fails, the keeper has ended and says why.
+                stdin.write_all(&plan).await.ok();
+            }
             let mut complaint = String::new();
             if let Some(mut stderr) = keeper.stderr.take() {
                 stderr.read_to_string(&mut complaint).await?;
@@ -259,12 +269,21 @@ impl Runtime {
         Ok(())
     }
 
-    fn spawn_keeper(
+    fn spawn_keeper(&self, sandbox: &Sandbox) -> io::Result<tokio::process::Child> {
+        let task = Task::Boot { folder: self.storage.relative(&sandbox.folder) };
+        let mut keeper = self.jail.command(&self.storage.folder, task)?;
+        keeper.stdin(Stdio::piped()).stdout(self.agent.try_clone()?).stderr(Stdio::piped()).spawn()
+    }
+
+    /// Makes what the keeper needs, and returns its plan.
+    fn prepare(
         &self,
         sandbox: &Sandbox,
         record: Record,
         deadline: Duration,
-    ) -> io::Result<tokio::process::Child> {
+    ) -> io::Result<Vec<u8>> {
+        // First, since it is how the cgroup is found again.
+        sandbox.save(&record)?;
         for name in [entry::CHANGES, entry::WORK] {
             let folder = sandbox.folder.join(name);
             if !folder.exists() {
@@ -283,10 +302,7 @@ impl Runtime {
             cpus: record.resources.whole_cpus(),
             deadline,
         };
-        fs::write(sandbox.folder.join(entry::PLAN), serde_json::to_vec(&plan)?)?;
-        let task = Task::Boot { folder: self.storage.relative(&sandbox.folder) };
-        let mut keeper = self.jail.command(&self.storage.folder, task)?;
-        keeper.stdin(self.agent.try_clone()?).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
+        Ok(serde_json::to_vec(&plan)?)
     }
 
     fn forget_last_run(&self, sandbox: &Sandbox) -> io::Result<()> {

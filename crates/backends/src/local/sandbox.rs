@@ -88,9 +88,9 @@ impl Sandbox {
         if_present(fs::remove_file(self.path_of(mark))).map(drop)
     }
 
-    /// The disk may be full, so the mark takes the place of a file that only the boot needed.
+    /// The disk may be full, so the mark takes the place of the socket, which nobody needs any more.
     pub(super) fn mark_evicted(&self, resource: Resource) -> io::Result<()> {
-        fs::rename(self.folder.join(entry::PLAN), self.path_of(Mark::Evicted(resource)))
+        fs::rename(self.folder.join(entry::SOCKET), self.path_of(Mark::Evicted(resource)))
     }
 
     /// What the machine was short of, if the sandbox was evicted.

@@ -1,21 +1,21 @@
 //! What the init sets up and gives up before it becomes the agent.
 
-use std::{fs, io, os::fd::AsRawFd};
+use std::{fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use rustix::{
     io::Errno,
-    net::{AddressFamily, SocketType, socket},
     process::{Resource, Rlimit, getrlimit, setrlimit, setsid},
     system::sethostname,
     thread::{
         CapabilitySet, CapabilitySets, UnshareFlags, remove_capability_from_bounding_set,
-        set_capabilities, unshare_unsafe,
+        set_capabilities,
     },
 };
 use sandgate_jail::{Ids, Plan, read_number};
 
 use super::furnish::HOST_NAME;
+use crate::namespaces;
 
 /// Docker's, and the right to trace. A program that is marked as needing one cannot start without it,
 /// so `MKNOD` and `NET_RAW` are here although the namespace and the filter take most of their effect.
@@ -42,22 +42,15 @@ const MAX_OPEN_FILES: u64 = 1 << 20;
 #[expect(unsafe_code, reason = "rustix has no close_range")]
 pub(super) fn close_inherited_files() -> Result<()> {
     // SAFETY: this runs first, when nothing in the program owns a descriptor above the standard three.
-    checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) })
-        .context("sandboxes need Linux 5.11 or later")
+    let result = unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    ensure!(result == 0, "sandboxes need Linux 5.11 or later: {}", io::Error::last_os_error());
+    Ok(())
 }
 
-#[expect(unsafe_code, reason = "only unsharing the descriptor table is unsafe")]
 pub(super) fn finish_namespaces(ids: Ids) -> Result<()> {
-    // SAFETY: a cgroup namespace changes nothing that Rust relies on.
-    unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP) }.context(crate::namespaces::REMEDY)?;
+    namespaces::unshare(UnshareFlags::NEWCGROUP)?;
     setsid()?;
     sethostname(HOST_NAME.as_bytes())?;
-    raise_loopback().context("cannot bring up the loopback interface")?;
-    // As in Docker, any user may listen on a low port and send a ping. Some containers keep these
-    // settings read-only.
-    fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").ok();
-    let last_group = (ids.counts()[1] - 1).min(i32::MAX as u32);
-    fs::write("/proc/sys/net/ipv4/ping_group_range", format!("0 {last_group}")).ok();
     if ids.namespace_owner(0).is_none() {
         limit_inotify();
     }
@@ -98,19 +91,4 @@ pub(super) fn confine(plan: &Plan) -> Result<()> {
 fn limit(resource: Resource, most: u64) -> io::Result<()> {
     let most = Some(getrlimit(resource).maximum.map_or(most, |ceiling| ceiling.min(most)));
     Ok(setrlimit(resource, Rlimit { current: most, maximum: most })?)
-}
-
-#[expect(unsafe_code, reason = "rustix has no SIOCSIFFLAGS")]
-fn raise_loopback() -> io::Result<()> {
-    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut ifr_name = [0; libc::IFNAMSIZ];
-    ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-    let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ };
-    let request = libc::ifreq { ifr_name, ifr_ifru };
-    // SAFETY: this request only reads an `ifreq`, which outlives the call.
-    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }.into())
-}
-
-fn checked(result: libc::c_long) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -4,7 +4,7 @@ use std::{
     env,
     fs::{self, File, Permissions},
     io,
-    os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink},
     path::Path,
 };
 
@@ -57,6 +57,9 @@ fn open_to_all(folder: &str) -> io::Result<()> {
 
 /// Images often have a dangling link in place of these files.
 fn replace(path: &str, text: &str) -> Result<()> {
-    fs::remove_file(path).ok();
+    // Writing over a plain file is quicker than a removal, which the overlay has to record.
+    if fs::symlink_metadata(path).is_ok_and(|old| !old.is_file() || old.mode() & 0o777 != 0o644) {
+        fs::remove_file(path).ok();
+    }
     fs::write(path, text).with_context(|| format!("cannot write {path}"))
 }

@@ -14,7 +14,7 @@ mod special;
 
 use std::{
     convert::Infallible,
-    fs::{self, File},
+    fs::File,
     io::{self, PipeWriter, Write},
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
@@ -31,38 +31,38 @@ use rustix::{
     net::{AddressFamily, SocketFlags, SocketType, socketpair},
     process::{setsid, umask},
     stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
-    thread::UnshareFlags,
+    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space},
     time::{TimerfdClockId, TimerfdFlags, timerfd_create},
 };
 use sandgate_jail::{Cgroup, Ids, Plan, entry};
 
 use self::{
     root::{MachineFolders, Sources},
+    seccomp::Filter,
     special::{Opened, Special},
 };
 use crate::{
     handover,
     keeper::{Keeper, Size},
-    namespaces::{self, Side, path_of},
+    namespaces::{self, Gate, Side, path_of},
 };
 
-/// The cgroup namespace follows, once the init is in its cgroup.
+/// The cgroup namespace follows once the init is in its cgroup, and the keeper makes the network's.
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
     .union(UnshareFlags::NEWNS)
     .union(UnshareFlags::NEWPID)
-    .union(UnshareFlags::NEWNET)
     .union(UnshareFlags::NEWIPC)
     .union(UnshareFlags::NEWUTS);
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Standard input is the agent's executable.
+/// Standard input brings the [`Plan`] as JSON, and standard output is the agent's executable.
 pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
     confine::close_inherited_files()?;
     // A Ctrl-C at the gateway's terminal must not reach the sandbox.
     setsid()?;
     umask(Mode::WGRP | Mode::WOTH);
-    let plan: Plan = serde_json::from_slice(&fs::read(folder.join(entry::PLAN))?)?;
+    let plan: Plan = serde_json::from_slice(io::read_to_string(io::stdin())?.as_bytes())?;
     let mut record = File::create_new(folder.join(entry::INIT))?;
     record.lock()?;
 
@@ -90,15 +90,15 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
             machine.map_owners(init.pid)?;
             let log = File::create(folder.join(entry::LOG))?;
             let changes = File::open(folder.join(entry::CHANGES))?;
-            Keeper { init, record, log, changes, printed, socket, watchdog }.run(&plan, size)
+            Keeper { init, record, log, changes, printed, socket, watchdog }.run(&plan, ids, size)
         }
         Side::Child(gate) => {
+            drop(socket);
             for mut tasks in task_lists {
                 // Unlike `cgroup.procs`, this takes no machine-wide lock.
                 tasks.write_all(b"0").context("cannot enter the cgroup")?;
             }
-            gate.wait();
-            let mut descriptors = enter_sandbox(&plan, ids, folder, machine, size, keeper)?;
+            let mut descriptors = enter_sandbox(&plan, ids, folder, machine, size, keeper, gate)?;
             descriptors.push(("--watchdog-fd", watchdog));
             match become_agent(&plan, descriptors, output)? {}
         }
@@ -113,28 +113,29 @@ fn enter_sandbox(
     machine: MachineFolders,
     mut size: Size,
     keeper: OwnedFd,
+    gate: Gate,
 ) -> Result<Vec<(&'static str, OwnedFd)>> {
     // Only the gateway's user may enter the data folder, so all is opened before that identity goes.
     let listener = UnixListener::bind(path_of(&File::open(folder)?).join(entry::SOCKET))?;
     let counters = plan.cgroup.as_ref().map(counters::open).transpose()?.unwrap_or_default();
     let (sources, opened) = (Sources::open(&plan.root, folder, machine)?, Opened::open(plan)?);
+    let cpu_calls = if size.has_every_cpu() { "" } else { "sched_getaffinity sched_setaffinity" };
+    let filter = Filter::new(ids, &format!("sysinfo {cpu_calls}"));
 
+    gate.wait();
     namespaces::assume_root(ids)?;
     confine::finish_namespaces(ids)?;
     let stage = sources.stage()?;
+    let overlays = sources.mount(&plan.root, &stage)?;
+    let network = handover::receive(&keeper)?.context("the sandbox got no network namespace")?;
+    move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
     let special = Special::prepare(plan, ids, opened, &mut size, &stage.0, &keeper)?;
-    sources.enter(&plan.root, stage)?;
+    root::enter(&plan.root, &overlays)?;
     furnish::furnish(plan, ids)?;
     // Last, so that no link in the image can lead through `/proc/self/fd` to the machine's files.
     special.attach()?;
 
-    let emulated = if size.has_every_cpu() {
-        "sysinfo"
-    } else {
-        "sysinfo sched_getaffinity sched_setaffinity"
-    };
-    let calls =
-        seccomp::install(ids, emulated).context("sandboxes need a kernel with seccomp filters")?;
+    let calls = filter.install().context("sandboxes need a kernel with seccomp filters")?;
     handover::send(&keeper, calls.as_ref().map(AsFd::as_fd))?;
     confine::confine(plan)?;
     Ok([("--listen-fd", listener.into()), ("--keeper-fd", keeper)]
@@ -148,7 +149,7 @@ fn become_agent(
     descriptors: Vec<(&str, OwnedFd)>,
     output: PipeWriter,
 ) -> Result<Infallible> {
-    let executable = io::stdin().as_fd().try_clone_to_owned()?;
+    let executable = io::stdout().as_fd().try_clone_to_owned()?;
     let mut agent = Command::new(path_of(&executable));
     agent.arg0("sandgate-agent").arg("serve");
     agent.args(["--deadline", &plan.deadline.as_secs().max(1).to_string()]);

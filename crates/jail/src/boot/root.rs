@@ -93,8 +93,8 @@ impl Sources {
         Ok(Stage(stage))
     }
 
-    /// Makes the overlays this process's root, and lets go of the machine's.
-    pub(super) fn enter(self, root: &Root, stage: Stage) -> Result<()> {
+    /// Returns a mount for each of `root.mounts`.
+    pub(super) fn mount(self, root: &Root, stage: &Stage) -> Result<Vec<OwnedFd>> {
         // Mount options must fit in a page. From here, a folder's name is the number of its descriptor.
         env::set_current_dir("/proc/self/fd")?;
         let mut mounts = Vec::new();
@@ -123,18 +123,22 @@ impl Sources {
             let target = overlay.target.display();
             mounts.push(mounted.with_context(|| format!("cannot mount {target}: {remedy}"))?);
         }
-
-        let inner = mounts[1..].iter().map(|mount| clone_mount(&path_of(mount)));
-        let inner = inner.collect::<io::Result<Vec<_>>>()?;
-        fchdir(&mounts[0])?;
-        pivot_root(".", ".").context("cannot change the root")?;
-        unmount(".", UnmountFlags::DETACH)?;
-        env::set_current_dir("/")?;
-        for (overlay, mount) in root.mounts[1..].iter().zip(&inner) {
-            attach_folder(mount, &overlay.target)?;
-        }
-        Ok(())
+        Ok(mounts)
     }
+}
+
+/// Makes the overlays this process's root, and lets go of the machine's.
+pub(super) fn enter(root: &Root, mounts: &[OwnedFd]) -> Result<()> {
+    let inner = mounts[1..].iter().map(|mount| clone_mount(&path_of(mount)));
+    let inner = inner.collect::<io::Result<Vec<_>>>()?;
+    fchdir(&mounts[0])?;
+    pivot_root(".", ".").context("cannot change the root")?;
+    unmount(".", UnmountFlags::DETACH)?;
+    env::set_current_dir("/")?;
+    for (overlay, mount) in root.mounts[1..].iter().zip(&inner) {
+        attach_folder(mount, &overlay.target)?;
+    }
+    Ok(())
 }
 
 /// A scratch file system to mount things on until the root changes.

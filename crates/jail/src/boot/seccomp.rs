@@ -73,15 +73,32 @@ const ASK_KEEPER: sock_filter = step(BPF_RET, libc::SECCOMP_RET_USER_NOTIF);
 
 type Steps = Vec<sock_filter>;
 
-/// Returns the descriptor on which the calls named in `emulated` arrive. There is none if the gateway
-/// itself runs under such a filter, since the kernel allows one only; the calls then run as they are.
-///
-/// It leaves `no_new_privs` unset, so that `su` and `sudo` work among the sandbox's own users.
-#[expect(unsafe_code, reason = "the wrappers of seccomp set no_new_privs")]
-pub(super) fn install(ids: Ids, emulated: &str) -> io::Result<Option<OwnedFd>> {
-    let install = |emulated, flags: libc::c_ulong| {
-        let mut steps = filter(ids, emulated);
-        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+pub(super) struct Filter {
+    ids: Ids,
+    steps: Steps,
+}
+
+impl Filter {
+    /// The calls named in `emulated` go to the keeper.
+    pub(super) fn new(ids: Ids, emulated: &str) -> Self {
+        Self { ids, steps: filter(ids, emulated) }
+    }
+
+    /// Returns the descriptor on which the emulated calls arrive. There is none if the gateway itself runs
+    /// under such a filter, since the kernel allows one only; the calls then run as they are.
+    pub(super) fn install(mut self) -> io::Result<Option<OwnedFd>> {
+        let listen = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+        // From Linux 5.19, this keeps a signal from interrupting a call that the keeper is answering.
+        self.install_with(listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
+            .or_else(|_| self.install_with(listen))
+            .or_else(|_| Self::new(self.ids, "").install_with(0))
+    }
+
+    /// Leaves `no_new_privs` unset, so that `su` and `sudo` work among the sandbox's own users.
+    #[expect(unsafe_code, reason = "the wrappers of seccomp set no_new_privs")]
+    fn install_with(&mut self, flags: libc::c_ulong) -> io::Result<Option<OwnedFd>> {
+        let program =
+            libc::sock_fprog { len: self.steps.len() as u16, filter: self.steps.as_mut_ptr() };
         // SAFETY: the kernel copies the program, and the descriptor that it returns is new.
         unsafe {
             match libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) {
@@ -89,12 +106,7 @@ pub(super) fn install(ids: Ids, emulated: &str) -> io::Result<Option<OwnedFd>> {
                 listener => Ok((flags != 0).then(|| OwnedFd::from_raw_fd(listener as _))),
             }
         }
-    };
-    let listen = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
-    // From Linux 5.19, this keeps a signal from interrupting a call that the keeper is answering.
-    install(emulated, listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
-        .or_else(|_| install(emulated, listen))
-        .or_else(|_| install("", 0))
+    }
 }
 
 /// The calls that are not simply allowed, by name, each with the steps that decide it.

@@ -6,6 +6,7 @@
 mod affinity;
 mod disk_limit;
 mod fuse;
+mod network;
 mod size;
 mod system_calls;
 mod watchdog;
@@ -25,7 +26,7 @@ use rustix::{
     process::{Resource, Rlimit, getrlimit, setpriority_process, setrlimit},
     stdio::dup2_stderr,
 };
-use sandgate_jail::{Plan, Processes};
+use sandgate_jail::{Ids, Plan, Processes};
 
 pub(crate) use self::size::{Size, SizeFile};
 use self::{disk_limit::DiskLimit, fuse::FileServer, system_calls::CallServer, watchdog::Watchdog};
@@ -47,14 +48,15 @@ pub(crate) struct Keeper {
     pub changes: File,
     /// What the agent prints. It closes when the sandbox ends.
     pub printed: PipeReader,
-    /// The init sends two descriptors over it, and then leaves it to the agent.
+    /// The init gets its network namespace over it, sends back the descriptors for FUSE and for system
+    /// calls, and then leaves it to the agent.
     pub socket: OwnedFd,
     /// A timer that the agent has too.
     pub watchdog: OwnedFd,
 }
 
 impl Keeper {
-    pub(crate) fn run(mut self, plan: &Plan, mut size: Size) -> Result<()> {
+    pub(crate) fn run(mut self, plan: &Plan, ids: Ids, mut size: Size) -> Result<()> {
         let processes = Processes::of(self.init.pid.as_raw_pid());
         // The agent shares the sandbox's CPU time with any number of busy processes, and must still keep
         // their timeouts. Only root may do this, and commands do not inherit it.
@@ -63,6 +65,7 @@ impl Keeper {
         }
         self.init.release()?;
         namespaces::join_users_of(processes.init)?;
+        handover::send(&self.socket, Some(network::create(ids)?.as_fd()))?;
         let most_files = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })?;
         size.count_memory_of(processes);
