@@ -89,12 +89,13 @@ impl Control {
         pending: &Pending,
     ) -> Result<()> {
         let Pending { progress, cancel, running, .. } = pending;
-        let id = journey.sandbox.id.clone();
+        let admitted = journey.sandbox.clone();
+        let id = &admitted.id;
         let linked = tokio::select! {
             linked = journey.travel() => linked,
             () = cancel.cancelled() => Err(Failure::new("it was stopped")),
             () = tokio::time::sleep(limit) => Err(timed_out(limit, &progress.borrow())),
-            never = log_progress(&id, progress) => match never {},
+            never = log_progress(id, progress) => match never {},
         };
         let Journey { sandbox, mut timer, .. } = journey;
         let site = self.site_of(&sandbox)?;
@@ -120,7 +121,13 @@ impl Control {
                 stored.keep_stopped_for.take_if(|_| site.capabilities.halt.is_none());
             }
         };
-        let stored = self.update_persistently(&sandbox.id, record).await?;
+        // Mostly nothing has touched the row since its admission.
+        let mut stored = admitted.clone();
+        record(&mut stored);
+        if stored == admitted || !self.store.swap_sandbox(&admitted, &stored).await.unwrap_or(false)
+        {
+            stored = self.update_persistently(id, record).await?;
+        }
         match (stored.state, linked) {
             (State::Running, Ok(link)) => {
                 timer.succeed();

@@ -32,8 +32,8 @@ pub struct Request {
 pub enum Task {
     /// Succeeds if the ids can be mapped.
     Probe,
-    /// Starts a sandbox in `folder`, by the [`Plan`] on standard input, and stays until it ends.
-    Boot { folder: PathBuf },
+    /// Waits for a [`Plan`] on standard input, starts that sandbox, and stays until it ends.
+    Boot,
     /// Stops or continues every process in the sandbox whose first one is `init`.
     Suspend { init: i32, stop: bool },
     /// Prints how many bytes and how many files a sandbox takes on the disk.

@@ -34,7 +34,7 @@ fn run() -> Result<()> {
     let Request { ids, task } = serde_json::from_str(&request)?;
     match task {
         Task::Probe => namespaces::become_root(ids),
-        Task::Boot { folder } => boot::boot(ids, &folder),
+        Task::Boot => boot::boot(ids),
         Task::Suspend { init, stop } => {
             signal::everybody(init, if stop { Signal::STOP } else { Signal::CONT })
         }

@@ -16,14 +16,14 @@ use rustix::{
     },
     thread::{
         LinkNameSpaceType, UnshareFlags, capabilities, move_into_link_name_space, set_capabilities,
-        set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe,
+        set_thread_groups, set_thread_res_gid, set_thread_res_uid,
     },
 };
 use sandgate_jail::{Ids, Range};
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
-const REMEDY: &str = "sandboxes need user namespaces: set the sysctls \
+pub(crate) const REMEDY: &str = "sandboxes need user namespaces: set the sysctls \
     user.max_user_namespaces above 0 and, where they exist, kernel.unprivileged_userns_clone=1 and \
     kernel.apparmor_restrict_unprivileged_userns=0; run a container with --privileged";
 
@@ -96,24 +96,12 @@ pub(crate) fn assume_root(ids: Ids) -> Result<()> {
     Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
-#[expect(unsafe_code, reason = "only unsharing the descriptor table is unsafe")]
-pub(crate) fn unshare(namespace: UnshareFlags) -> Result<()> {
-    // SAFETY: the descriptor table is left out, and a namespace changes nothing that Rust relies on.
-    unsafe { unshare_unsafe(namespace - UnshareFlags::FILES) }.context(REMEDY)
-}
-
 /// Runs `fork` as the user `owner`, with all of root's rights. The new user namespace belongs to that user.
 pub(crate) fn owned_by(owner: Option<u32>, fork: impl FnOnce() -> Result<Side>) -> Result<Side> {
     let Some(owner) = owner else { return fork() };
     let rights = capabilities(None)?;
     set_thread_res_uid(None, Uid::from_raw(owner), None)?;
     set_capabilities(None, rights)?;
-    #[expect(unsafe_code, reason = "rustix has no setfsuid")]
-    // SAFETY: the call takes a plain number.
-    // The child opens the data folder before it takes on the sandbox's ids.
-    unsafe {
-        libc::setfsuid(0)
-    };
     let side = fork()?;
     if matches!(side, Side::Parent(_)) {
         set_thread_res_uid(None, Uid::ROOT, None)?;

@@ -12,16 +12,16 @@ pub mod entry {
     pub const CHANGES: &str = "changes";
     /// Overlayfs's scratch space. It belongs to the sandboxes' root, and is empty at each boot.
     pub const WORK: &str = "work";
-    /// Locked while the sandbox runs. Its first line is the agent's process id, and its second, once
-    /// there is one, the agent's exit status.
+    /// Locked while the sandbox runs. Its first line is the agent's process id. Once the agent has
+    /// ended, its exit status follows, and then the beginning of what it printed.
     pub const INIT: &str = "init";
     pub const SOCKET: &str = "agent.sock";
-    /// The beginning of what the agent prints.
-    pub const LOG: &str = "log";
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
+    /// The sandbox's own. See [`entry`].
+    pub folder: PathBuf,
     pub root: Root,
     pub resolv_conf: String,
     /// Without one, the limits on memory and processes are set on each process.

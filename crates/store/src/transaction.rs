@@ -13,6 +13,17 @@ use crate::{
     sandboxes::{Row, parse},
 };
 
+macro_rules! update_row {
+    ($condition:literal) => {
+        concat!(
+            "UPDATE sandboxes SET backend = $2, node = $3, state = $4, end_reason = $5, check_at = $6,
+                 record = $7, machine = $8, waits_for = $9, reserved_until = $10, active = $11
+             WHERE id = $1",
+            $condition
+        )
+    };
+}
+
 /// Dropping it undoes all that it did.
 pub struct Transaction<'a> {
     store: &'a Store,
@@ -25,6 +36,17 @@ impl Store {
     pub async fn begin(&self) -> Result<Transaction<'_>> {
         let (inner, _turn) = self.turnstile.pass(in_time(self.writes.begin())).await?;
         Ok(Transaction { store: self, inner, holds_gate: false, _turn })
+    }
+
+    /// Saves a change in one round trip, where a transaction takes four. Does nothing and returns false if
+    /// the row is no longer `before`, or if the change touches the sandbox's cost intervals.
+    pub async fn swap_sandbox(&self, before: &Sandbox, sandbox: &Sandbox) -> Result<bool> {
+        if begins_new_interval(before, sandbox) || sandbox.spec.resources != before.spec.resources {
+            return Ok(false);
+        }
+        let swap = with_changing_columns(update_row!(" AND record = $12"), sandbox)?;
+        let swap = swap.bind(serde_json::to_string(before)?).execute(&self.writes);
+        Ok(self.turnstile.pass(in_time(swap)).await?.0.rows_affected() == 1)
     }
 }
 
@@ -96,14 +118,8 @@ impl Transaction<'_> {
     }
 
     async fn update_rows(&mut self, before: &Sandbox, sandbox: &Sandbox) -> Result<()> {
-        let update = "UPDATE sandboxes SET backend = $2, node = $3, state = $4, end_reason = $5, check_at = $6,
-                 record = $7, machine = $8, waits_for = $9, reserved_until = $10, active = $11
-             WHERE id = $1";
-        with_changing_columns(update, sandbox)?.execute(&mut *self.inner).await?;
-        let moved = sandbox.placement.backend != before.placement.backend;
-        if moved
-            || (sandbox.meter.since, sandbox.meter.time) != (before.meter.since, before.meter.time)
-        {
+        with_changing_columns(update_row!(""), sandbox)?.execute(&mut *self.inner).await?;
+        if begins_new_interval(before, sandbox) {
             if before.meter.since.is_some() {
                 intervals::close(&mut self.inner, &before.meter, sandbox).await?;
             }
@@ -140,6 +156,11 @@ impl Transaction<'_> {
         }
         Ok(())
     }
+}
+
+fn begins_new_interval(before: &Sandbox, sandbox: &Sandbox) -> bool {
+    sandbox.placement.backend != before.placement.backend
+        || (sandbox.meter.since, sandbox.meter.time) != (before.meter.since, before.meter.time)
 }
 
 fn with_changing_columns(

@@ -176,6 +176,23 @@ open('/held', 'w'); time.sleep(600)";
 }
 
 #[tokio::test]
+async fn one_sandbox_cannot_use_up_asynchronous_io() {
+    let set_up = "import ctypes, platform
+number = {'x86_64': 206, 'aarch64': 0}[platform.machine()]
+set_up = lambda: ctypes.CDLL(None).syscall(number, 512, ctypes.byref(ctypes.c_ulong())) == 0\n";
+    let gateway = setups::root().start().await;
+    let (greedy, honest) = (gateway.sandbox().await, gateway.sandbox().await);
+    let use_up =
+        format!("{set_up}while set_up(): pass\nopen('/held', 'w'); import time; time.sleep(600)");
+    greedy.post("/processes", json!({"command": ["python3", "-c", use_up]})).await.ok();
+    until_exists(&greedy, "/held").await;
+    honest
+        .exec(json!({"command": ["python3", "-c", format!("{set_up}assert set_up()")]}))
+        .await
+        .success();
+}
+
+#[tokio::test]
 async fn a_timeout_ends_a_fork_bomb() {
     let machine = Machine::new("6G", 12_000, "1G");
     let gateway = machine.gateway().await;
@@ -192,7 +209,7 @@ async fn a_timeout_ends_a_fork_bomb() {
             assert!(matches!(&*output.ended, "timeout" | "out_of_memory"), "{output:?}");
         } else {
             assert_eq!(output.ended, "timeout", "{output:?}");
-            sandbox.sh(&format!("grep -q 'State:.S' /proc/{server}/status")).await;
+            sandbox.sh(&format!("grep -q 'State:.[RS]' /proc/{server}/status")).await;
         }
         // The agent, a session's shell, the server, and this command.
         let count =

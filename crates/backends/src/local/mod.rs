@@ -9,6 +9,7 @@ mod host;
 mod ids;
 mod images;
 mod jail;
+mod keepers;
 mod monitor;
 mod network;
 mod runtime;

@@ -1,30 +1,21 @@
 //! Changing a sandbox's state: boot, pause, halt, snapshot and destroy.
 
-use std::{
-    fs::{self, File},
-    io,
-    path::PathBuf,
-    process::Stdio,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs, io, path::PathBuf, sync::Arc, time::Duration};
 
 use sandgate_jail::{Plan, Resource, Task, entry};
 use sandgate_model::{SandboxId, SnapshotId};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    time::timeout,
-};
+use tokio::time::timeout;
 
 use super::{
     LocalConfig, Result, blocking, cannot,
     cgroup::{self, Cgroups},
-    jail::{Jail, sealed},
+    jail::Jail,
+    keepers::Keepers,
     network::Network,
     sandbox::{Init, Mark, Record, Sandbox, eviction_cause},
     storage::{self, Storage, if_present},
 };
-use crate::{AGENT, BackendError, Context, Turns};
+use crate::{BackendError, Context, Turns};
 
 /// Killed processes take longer only if they are stuck in the kernel.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -36,7 +27,7 @@ pub(super) struct Runtime {
     pub storage: Arc<Storage>,
     /// Holds this backend's sandboxes, and no other's.
     folder: PathBuf,
-    agent: File,
+    keepers: Arc<Keepers>,
     max_processes: u32,
     turns: Turns<SandboxId>,
 }
@@ -53,12 +44,12 @@ impl Runtime {
         let folder = storage.folder.join("sandboxes").join(&owner);
         fs::create_dir_all(&folder)?;
         Ok(Self {
+            keepers: Keepers::new(jail.clone(), storage.folder.clone())?,
             jail,
             cgroups: Cgroups::find(owner),
             network,
             storage,
             folder,
-            agent: sealed("sandgate-agent", AGENT)?,
             max_processes: config.max_processes.get(),
             turns: Turns::default(),
         })
@@ -241,26 +232,11 @@ impl Runtime {
     ) -> Result<()> {
         let network = record.network;
         let launch = async {
-            // Side by side, since the keeper takes as long to start as the sandbox's folders do to make.
             let (this, own) = (self.clone(), sandbox.clone());
-            let spawn = blocking(move || this.spawn_keeper(&own));
-            let (this, own) = (self.clone(), sandbox.clone());
-            let (keeper, plan) =
-                tokio::join!(spawn, blocking(move || this.prepare(&own, record, deadline)));
-            let (mut keeper, plan) = (keeper?, plan?);
-            if let Some(mut stdin) = keeper.stdin.take() {
-                // If it fails, the keeper has ended and says why.
-                stdin.write_all(&plan).await.ok();
-            }
-            let mut complaint = String::new();
-            if let Some(mut stderr) = keeper.stderr.take() {
-                stderr.read_to_string(&mut complaint).await?;
-            }
-            tokio::spawn(async move { keeper.wait().await });
-            match complaint.trim() {
-                "" => sandbox.init()?.ok_or_else(ended),
-                complaint => Err(io::Error::other(complaint)),
-            }
+            self.keepers
+                .boot(&blocking(move || this.prepare(&own, record, deadline)).await?)
+                .await?;
+            sandbox.init()?.ok_or_else(ended)
         };
         let init = launch.await.map_err(cannot("start the sandbox"))?;
         if network {
@@ -269,19 +245,8 @@ impl Runtime {
         Ok(())
     }
 
-    fn spawn_keeper(&self, sandbox: &Sandbox) -> io::Result<tokio::process::Child> {
-        let task = Task::Boot { folder: self.storage.relative(&sandbox.folder) };
-        let mut keeper = self.jail.command(&self.storage.folder, task)?;
-        keeper.stdin(Stdio::piped()).stdout(self.agent.try_clone()?).stderr(Stdio::piped()).spawn()
-    }
-
     /// Makes what the keeper needs, and returns its plan.
-    fn prepare(
-        &self,
-        sandbox: &Sandbox,
-        record: Record,
-        deadline: Duration,
-    ) -> io::Result<Vec<u8>> {
+    fn prepare(&self, sandbox: &Sandbox, record: Record, deadline: Duration) -> io::Result<Plan> {
         // First, since it is how the cgroup is found again.
         sandbox.save(&record)?;
         for name in [entry::CHANGES, entry::WORK] {
@@ -293,7 +258,8 @@ impl Runtime {
         if let Some(cgroup) = &record.cgroup {
             cgroup::create(cgroup, &record.resources, self.max_processes)?;
         }
-        let plan = Plan {
+        Ok(Plan {
+            folder: self.storage.relative(&sandbox.folder),
             root: record.root,
             resolv_conf: if record.network { self.network.resolv_conf() } else { String::new() },
             cgroup: record.cgroup,
@@ -301,8 +267,7 @@ impl Runtime {
             max_processes: self.max_processes,
             cpus: record.resources.whole_cpus(),
             deadline,
-        };
-        Ok(serde_json::to_vec(&plan)?)
+        })
     }
 
     fn forget_last_run(&self, sandbox: &Sandbox) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File, TryLockError},
-    io,
+    io::{self, BufRead, BufReader},
     os::fd::{AsRawFd, OwnedFd},
     path::PathBuf,
 };
@@ -176,8 +176,8 @@ impl Sandbox {
     }
 
     fn last_words(&self, status: i32) -> String {
-        let log = fs::read(self.folder.join(entry::LOG)).unwrap_or_default();
-        match String::from_utf8_lossy(&log).trim() {
+        let record = fs::read(self.folder.join(entry::INIT)).unwrap_or_default();
+        match String::from_utf8_lossy(&record).splitn(3, '\n').nth(2).unwrap_or_default().trim() {
             "" => format!("the agent ended with status {status}"),
             log => format!("the agent ended with status {status}: {log}"),
         }
@@ -216,7 +216,8 @@ pub(super) fn eviction_cause(resource: Resource) -> String {
 }
 
 fn numbers(file: &File) -> io::Result<Vec<i32>> {
-    Ok(io::read_to_string(file)?.lines().map_while(|line| line.parse().ok()).collect())
+    let lines = BufReader::new(file).lines().take(2).collect::<io::Result<Vec<_>>>()?;
+    Ok(lines.iter().map_while(|line| line.parse().ok()).collect())
 }
 
 fn is_locked(file: &File) -> io::Result<bool> {

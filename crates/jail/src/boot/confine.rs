@@ -1,21 +1,17 @@
 //! What the init sets up and gives up before it becomes the agent.
 
-use std::{fs, io};
+use std::io;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::{
     io::Errno,
     process::{Resource, Rlimit, getrlimit, setrlimit, setsid},
-    system::sethostname,
     thread::{
         CapabilitySet, CapabilitySets, UnshareFlags, remove_capability_from_bounding_set,
-        set_capabilities,
+        set_capabilities, unshare_unsafe,
     },
 };
-use sandgate_jail::{Ids, Plan, read_number};
-
-use super::furnish::HOST_NAME;
-use crate::namespaces;
+use sandgate_jail::Plan;
 
 /// Docker's, and the right to trace. A program that is marked as needing one cannot start without it,
 /// so `MKNOD` and `NET_RAW` are here although the namespace and the filter take most of their effect.
@@ -47,23 +43,12 @@ pub(super) fn close_inherited_files() -> Result<()> {
     Ok(())
 }
 
-pub(super) fn finish_namespaces(ids: Ids) -> Result<()> {
-    namespaces::unshare(UnshareFlags::NEWCGROUP)?;
+#[expect(unsafe_code, reason = "only unsharing the descriptor table is unsafe")]
+pub(super) fn finish_namespaces() -> Result<()> {
+    // SAFETY: a cgroup namespace changes nothing that Rust relies on.
+    unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP) }.context(crate::namespaces::REMEDY)?;
     setsid()?;
-    sethostname(HOST_NAME.as_bytes())?;
-    if ids.namespace_owner(0).is_none() {
-        limit_inotify();
-    }
     Ok(())
-}
-
-/// Where all sandboxes count against one user's limits, none may take more than a quarter.
-fn limit_inotify() {
-    for kind in ["instances", "watches"] {
-        let shared = read_number(format!("/proc/sys/fs/inotify/max_user_{kind}").as_ref());
-        let own = format!("/proc/sys/user/max_inotify_{kind}");
-        shared.map(|shared| fs::write(own, shared.div_ceil(4).to_string()));
-    }
 }
 
 pub(super) fn confine(plan: &Plan) -> Result<()> {

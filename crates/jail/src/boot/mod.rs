@@ -4,6 +4,7 @@
 //! Its parent, the [keeper](crate::keeper), stays outside. Neither depends on the gateway, which learns
 //! that the start is over when standard error closes.
 
+mod ahead;
 mod confine;
 mod counters;
 mod furnish;
@@ -20,8 +21,8 @@ use std::{
         fd::{AsFd, AsRawFd, OwnedFd},
         unix::{net::UnixListener, process::CommandExt},
     },
-    path::{Path, PathBuf},
-    process::{self, Command},
+    path::PathBuf,
+    process::Command,
 };
 
 use anyhow::{Context, Result};
@@ -29,40 +30,44 @@ use rustix::{
     fs::Mode,
     io::{FdFlags, fcntl_setfd},
     net::{AddressFamily, SocketFlags, SocketType, socketpair},
-    process::{setsid, umask},
+    process::{getpriority_process, setpriority_process, setsid, umask},
     stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
-    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space},
+    thread::UnshareFlags,
     time::{TimerfdClockId, TimerfdFlags, timerfd_create},
 };
 use sandgate_jail::{Cgroup, Ids, Plan, entry};
 
 use self::{
+    ahead::Namespaces,
     root::{MachineFolders, Sources},
-    seccomp::Filter,
     special::{Opened, Special},
 };
 use crate::{
     handover,
     keeper::{Keeper, Size},
-    namespaces::{self, Gate, Side, path_of},
+    namespaces::{self, Side, path_of},
 };
 
-/// The cgroup namespace follows once the init is in its cgroup, and the keeper makes the network's.
-const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
-    .union(UnshareFlags::NEWNS)
-    .union(UnshareFlags::NEWPID)
-    .union(UnshareFlags::NEWIPC)
-    .union(UnshareFlags::NEWUTS);
+/// Beside those that were made ahead. The cgroup namespace follows, once the init is in its cgroup.
+const NAMESPACES: UnshareFlags = UnshareFlags::NEWNS.union(UnshareFlags::NEWPID);
+const HIGHEST_PRIORITY: i32 = -20;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Standard input brings the [`Plan`] as JSON, and standard output is the agent's executable.
-pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
+pub(crate) fn boot(ids: Ids) -> Result<()> {
     confine::close_inherited_files()?;
     // A Ctrl-C at the gateway's terminal must not reach the sandbox.
     setsid()?;
     umask(Mode::WGRP | Mode::WOTH);
-    let plan: Plan = serde_json::from_slice(io::read_to_string(io::stdin())?.as_bytes())?;
+    let ahead = Namespaces::create(ids)?;
+    let plan = io::read_to_string(io::stdin())?;
+    if plan.is_empty() {
+        // The gateway has gone without needing this keeper.
+        return Ok(());
+    }
+    let plan: Plan = serde_json::from_str(&plan)?;
+    let folder = &plan.folder;
     let mut record = File::create_new(folder.join(entry::INIT))?;
     record.lock()?;
 
@@ -81,16 +86,22 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
         }
         None => (None, Vec::new()),
     };
-    let fork = || namespaces::fork(NAMESPACES, unified.as_ref().map(File::as_fd));
-    match namespaces::owned_by(ids.namespace_owner(process::id()), fork)? {
-        Side::Parent(init) => {
-            drop((unified, task_lists, output, keeper));
+    machine.map_owners(&ahead.user);
+    // The agent shares the sandbox's CPU time with any number of busy processes, and must still keep their
+    // timeouts. Only root may raise a priority, and commands do not inherit it.
+    let usual_priority = getpriority_process(None)?;
+    if plan.cgroup.is_some() {
+        setpriority_process(None, HIGHEST_PRIORITY).ok();
+    }
+    ahead.enter()?;
+    match namespaces::fork(NAMESPACES, unified.as_ref().map(File::as_fd))? {
+        Side::Parent(mut init) => {
+            drop((unified, task_lists, output, keeper, machine));
             record.write_all(format!("{}\n", init.pid).as_bytes())?;
-            init.map(ids)?;
-            machine.map_owners(init.pid)?;
-            let log = File::create(folder.join(entry::LOG))?;
+            init.release()?;
+            setpriority_process(None, usual_priority)?;
             let changes = File::open(folder.join(entry::CHANGES))?;
-            Keeper { init, record, log, changes, printed, socket, watchdog }.run(&plan, ids, size)
+            Keeper { init, record, changes, printed, socket, watchdog }.run(&plan, size)
         }
         Side::Child(gate) => {
             drop(socket);
@@ -98,7 +109,8 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
                 // Unlike `cgroup.procs`, this takes no machine-wide lock.
                 tasks.write_all(b"0").context("cannot enter the cgroup")?;
             }
-            let mut descriptors = enter_sandbox(&plan, ids, folder, machine, size, keeper, gate)?;
+            gate.wait();
+            let mut descriptors = enter_sandbox(&plan, ids, machine, size, keeper)?;
             descriptors.push(("--watchdog-fd", watchdog));
             match become_agent(&plan, descriptors, output)? {}
         }
@@ -109,33 +121,28 @@ pub(crate) fn boot(ids: Ids, folder: &Path) -> Result<()> {
 fn enter_sandbox(
     plan: &Plan,
     ids: Ids,
-    folder: &Path,
     machine: MachineFolders,
     mut size: Size,
     keeper: OwnedFd,
-    gate: Gate,
 ) -> Result<Vec<(&'static str, OwnedFd)>> {
     // Only the gateway's user may enter the data folder, so all is opened before that identity goes.
-    let listener = UnixListener::bind(path_of(&File::open(folder)?).join(entry::SOCKET))?;
+    let listener = UnixListener::bind(path_of(&File::open(&plan.folder)?).join(entry::SOCKET))?;
     let counters = plan.cgroup.as_ref().map(counters::open).transpose()?.unwrap_or_default();
-    let (sources, opened) = (Sources::open(&plan.root, folder, machine)?, Opened::open(plan)?);
-    let cpu_calls = if size.has_every_cpu() { "" } else { "sched_getaffinity sched_setaffinity" };
-    let filter = Filter::new(ids, &format!("sysinfo {cpu_calls}"));
+    let (sources, opened) =
+        (Sources::open(&plan.root, &plan.folder, machine)?, Opened::open(plan)?);
 
-    gate.wait();
     namespaces::assume_root(ids)?;
-    confine::finish_namespaces(ids)?;
+    confine::finish_namespaces()?;
     let stage = sources.stage()?;
-    let overlays = sources.mount(&plan.root, &stage)?;
-    let network = handover::receive(&keeper)?.context("the sandbox got no network namespace")?;
-    move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
     let special = Special::prepare(plan, ids, opened, &mut size, &stage.0, &keeper)?;
-    root::enter(&plan.root, &overlays)?;
+    sources.enter(&plan.root, &stage)?;
     furnish::furnish(plan, ids)?;
     // Last, so that no link in the image can lead through `/proc/self/fd` to the machine's files.
     special.attach()?;
 
-    let calls = filter.install().context("sandboxes need a kernel with seccomp filters")?;
+    let cpu_calls = if size.has_every_cpu() { "" } else { "sched_getaffinity sched_setaffinity" };
+    let calls = seccomp::install(ids, &format!("sysinfo io_setup {cpu_calls}"))
+        .context("sandboxes need a kernel with seccomp filters")?;
     handover::send(&keeper, calls.as_ref().map(AsFd::as_fd))?;
     confine::confine(plan)?;
     Ok([("--listen-fd", listener.into()), ("--keeper-fd", keeper)]

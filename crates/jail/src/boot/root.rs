@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use rustix::{
     fs::CWD,
     mount::{MountAttrFlags, MountFlags, UnmountFlags, mount, unmount},
-    process::{Pid, fchdir, pivot_root},
+    process::{fchdir, pivot_root},
 };
 use sandgate_jail::{Ids, Overlay, Root, entry};
 
@@ -41,9 +41,8 @@ impl MachineFolders {
     /// Shows root's files as those of the sandbox's root, which may then change its copy of them.
     /// A file system that cannot do this stays readable.
     #[expect(unsafe_code, reason = "rustix has no mount_setattr")]
-    pub(super) fn map_owners(self, init: Pid) -> io::Result<()> {
+    pub(super) fn map_owners(&self, namespace: &File) {
         for mount in self.0.iter().flatten() {
-            let namespace = File::open(format!("/proc/{init}/ns/user"))?;
             let attributes = libc::mount_attr {
                 attr_set: libc::MOUNT_ATTR_IDMAP,
                 attr_clr: 0,
@@ -57,7 +56,6 @@ impl MachineFolders {
                 libc::syscall(call, mount, c"".as_ptr(), flags, &attributes, size);
             }
         }
-        Ok(())
     }
 }
 
@@ -93,8 +91,8 @@ impl Sources {
         Ok(Stage(stage))
     }
 
-    /// Returns a mount for each of `root.mounts`.
-    pub(super) fn mount(self, root: &Root, stage: &Stage) -> Result<Vec<OwnedFd>> {
+    /// Makes the overlays this process's root, and lets go of the machine's.
+    pub(super) fn enter(self, root: &Root, stage: &Stage) -> Result<()> {
         // Mount options must fit in a page. From here, a folder's name is the number of its descriptor.
         env::set_current_dir("/proc/self/fd")?;
         let mut mounts = Vec::new();
@@ -123,22 +121,18 @@ impl Sources {
             let target = overlay.target.display();
             mounts.push(mounted.with_context(|| format!("cannot mount {target}: {remedy}"))?);
         }
-        Ok(mounts)
-    }
-}
 
-/// Makes the overlays this process's root, and lets go of the machine's.
-pub(super) fn enter(root: &Root, mounts: &[OwnedFd]) -> Result<()> {
-    let inner = mounts[1..].iter().map(|mount| clone_mount(&path_of(mount)));
-    let inner = inner.collect::<io::Result<Vec<_>>>()?;
-    fchdir(&mounts[0])?;
-    pivot_root(".", ".").context("cannot change the root")?;
-    unmount(".", UnmountFlags::DETACH)?;
-    env::set_current_dir("/")?;
-    for (overlay, mount) in root.mounts[1..].iter().zip(&inner) {
-        attach_folder(mount, &overlay.target)?;
+        let inner = mounts[1..].iter().map(|mount| clone_mount(&path_of(mount)));
+        let inner = inner.collect::<io::Result<Vec<_>>>()?;
+        fchdir(&mounts[0])?;
+        pivot_root(".", ".").context("cannot change the root")?;
+        unmount(".", UnmountFlags::DETACH)?;
+        env::set_current_dir("/")?;
+        for (overlay, mount) in root.mounts[1..].iter().zip(&inner) {
+            attach_folder(mount, &overlay.target)?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// A scratch file system to mount things on until the root changes.

@@ -11,8 +11,8 @@ use std::{
 };
 
 use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD,
-    BPF_RET, BPF_W, EAFNOSUPPORT, ENOSYS, EPERM, seccomp_data, sock_filter,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET,
+    BPF_W, EAFNOSUPPORT, ENOSYS, EPERM, seccomp_data, sock_filter,
 };
 use sandgate_jail::Ids;
 
@@ -73,38 +73,25 @@ const ASK_KEEPER: sock_filter = step(BPF_RET, libc::SECCOMP_RET_USER_NOTIF);
 
 type Steps = Vec<sock_filter>;
 
-pub(super) struct Filter {
-    ids: Ids,
-    steps: Steps,
+/// Returns the descriptor on which the calls named in `emulated` arrive. There is none if the gateway
+/// itself runs under such a filter, since the kernel allows one only; the calls then run as they are.
+pub(super) fn install(ids: Ids, emulated: &str) -> io::Result<Option<OwnedFd>> {
+    let (mut steps, listen) = (filter(ids, emulated), libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    // From Linux 5.19, this keeps a signal from interrupting a call that the keeper is answering.
+    set_filter(&mut steps, listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
+        .or_else(|_| set_filter(&mut steps, listen))
+        .or_else(|_| set_filter(&mut filter(ids, ""), 0))
 }
 
-impl Filter {
-    /// The calls named in `emulated` go to the keeper.
-    pub(super) fn new(ids: Ids, emulated: &str) -> Self {
-        Self { ids, steps: filter(ids, emulated) }
-    }
-
-    /// Returns the descriptor on which the emulated calls arrive. There is none if the gateway itself runs
-    /// under such a filter, since the kernel allows one only; the calls then run as they are.
-    pub(super) fn install(mut self) -> io::Result<Option<OwnedFd>> {
-        let listen = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
-        // From Linux 5.19, this keeps a signal from interrupting a call that the keeper is answering.
-        self.install_with(listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
-            .or_else(|_| self.install_with(listen))
-            .or_else(|_| Self::new(self.ids, "").install_with(0))
-    }
-
-    /// Leaves `no_new_privs` unset, so that `su` and `sudo` work among the sandbox's own users.
-    #[expect(unsafe_code, reason = "the wrappers of seccomp set no_new_privs")]
-    fn install_with(&mut self, flags: libc::c_ulong) -> io::Result<Option<OwnedFd>> {
-        let program =
-            libc::sock_fprog { len: self.steps.len() as u16, filter: self.steps.as_mut_ptr() };
-        // SAFETY: the kernel copies the program, and the descriptor that it returns is new.
-        unsafe {
-            match libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) {
-                -1 => Err(io::Error::last_os_error()),
-                listener => Ok((flags != 0).then(|| OwnedFd::from_raw_fd(listener as _))),
-            }
+/// Leaves `no_new_privs` unset, so that `su` and `sudo` work among the sandbox's own users.
+#[expect(unsafe_code, reason = "the wrappers of seccomp set no_new_privs")]
+fn set_filter(steps: &mut Steps, flags: libc::c_ulong) -> io::Result<Option<OwnedFd>> {
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the kernel copies the program, and the descriptor that it returns is new.
+    unsafe {
+        match libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) {
+            -1 => Err(io::Error::last_os_error()),
+            listener => Ok((flags != 0).then(|| OwnedFd::from_raw_fd(listener as _))),
         }
     }
 }
@@ -163,45 +150,40 @@ fn owner_rule(ids: Ids, first_argument: usize) -> Steps {
     (first_argument..).zip(ids.counts()).flat_map(check).chain([ALLOW]).collect()
 }
 
+/// For each ABI, a list of jumps from a call's number to its rule. The rules follow, once for all ABIs,
+/// since the time that a start spends on compiling the filter grows with its length.
 fn filter(ids: Ids, emulated: &str) -> Steps {
     let rules = rules(ids, emulated);
-    let mut steps = vec![load(offset_of!(seccomp_data, arch))];
-    for abi in Abi::ALL {
-        let mut numbered = Vec::new();
-        for (names, steps) in &rules {
-            let numbers = names.split_whitespace().filter_map(abi.number_of);
-            numbered.extend(numbers.map(|number| (number as u32, &steps[..])));
+    // Built from the end, so that each jump's distance is known.
+    let mut reversed = Steps::new();
+    let mut starts = Vec::new();
+    for (_, steps) in &rules {
+        reversed.extend(steps.iter().rev());
+        starts.push(reversed.len());
+    }
+    reversed.push(answer(ENOSYS));
+    let unknown = reversed.len();
+    for abi in Abi::ALL.iter().rev() {
+        let next_abi = reversed.len();
+        let distance =
+            |steps: &Steps, to| u8::try_from(steps.len() - to).expect("the filter is short");
+        reversed.push(ALLOW);
+        for ((names, _), start) in rules.iter().zip(&starts) {
+            for number in names.split_whitespace().filter_map(abi.number_of) {
+                reversed.push(jump(BPF_JEQ, number as u32, distance(&reversed, *start), 0));
+            }
         }
-        numbered.sort_by_key(|(number, _)| *number);
-        let too_new = when(BPF_JGT, NEWEST_CALL, &[answer(ENOSYS)]);
-        let own = [vec![load(offset_of!(seccomp_data, nr))], too_new, search(&numbered)].concat();
-        steps.extend(when(BPF_JEQ, abi.architecture, &own));
+        reversed.push(jump(BPF_JGT, NEWEST_CALL, distance(&reversed, unknown), 0));
+        reversed.push(load(offset_of!(seccomp_data, nr)));
+        reversed.push(jump(BPF_JEQ, abi.architecture, 0, distance(&reversed, next_abi)));
     }
-    steps.push(answer(ENOSYS));
-    steps
-}
-
-/// Finds the loaded call's rule by halving. At each start, the kernel runs the filter once for every call.
-fn search(rules: &[(u32, &[sock_filter])]) -> Steps {
-    if rules.len() <= 6 {
-        return rules
-            .iter()
-            .flat_map(|(call, then)| when(BPF_JEQ, *call, then))
-            .chain([ALLOW])
-            .collect();
-    }
-    let (lower, upper) = rules.split_at(rules.len() / 2);
-    [when(BPF_JGE, upper[0].0, &search(upper)), search(lower)].concat()
+    reversed.push(load(offset_of!(seccomp_data, arch)));
+    reversed.into_iter().rev().collect()
 }
 
 /// Runs `then` if the loaded value passes the test, and skips it otherwise.
 fn when(test: u32, value: u32, then: &[sock_filter]) -> Steps {
-    match then.len().try_into() {
-        Ok(length) => [&[jump(test, value, 0, length)], then].concat(),
-        Err(_) => {
-            [&[jump(test, value, 1, 0), step(BPF_JMP | BPF_JA, then.len() as u32)], then].concat()
-        }
-    }
+    [&[jump(test, value, 0, then.len() as u8)], then].concat()
 }
 
 /// Runs `then` if the loaded value is one of these, and skips it otherwise.
@@ -240,7 +222,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_name_is_misspelled() {
+    fn no_name_is_misspelled_and_the_longest_filter_fits() {
+        assert!(
+            filter(Ids::Single, "sysinfo sched_getaffinity sched_setaffinity io_setup").len() < 256
+        );
         for name in rules(Ids::Single, "").iter().flat_map(|(names, _)| names.split_whitespace()) {
             assert!(Abi::ALL.iter().any(|abi| (abi.number_of)(name).is_some()), "{name}");
         }

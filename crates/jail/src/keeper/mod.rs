@@ -4,9 +4,9 @@
 //! disk, and keeps its agent from starving. It is outside the sandbox's cgroup and out of the workload's sight, and needs no gateway.
 
 mod affinity;
+mod async_io;
 mod disk_limit;
 mod fuse;
-mod network;
 mod size;
 mod system_calls;
 mod watchdog;
@@ -23,49 +23,35 @@ use anyhow::Result;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::retry_on_intr,
-    process::{Resource, Rlimit, getrlimit, setpriority_process, setrlimit},
+    process::{Resource, Rlimit, getrlimit, setrlimit},
     stdio::dup2_stderr,
 };
-use sandgate_jail::{Ids, Plan, Processes};
+use sandgate_jail::{Plan, Processes};
 
 pub(crate) use self::size::{Size, SizeFile};
 use self::{disk_limit::DiskLimit, fuse::FileServer, system_calls::CallServer, watchdog::Watchdog};
-use crate::{
-    handover,
-    namespaces::{self, Child},
-};
+use crate::{handover, namespaces::Child};
 
 /// The workload can write to the agent's output, so only this much of it is kept.
 const LOG_BYTES: usize = 1024;
-const HIGHEST_PRIORITY: i32 = -20;
 
-/// What the keeper holds of a sandbox whose first process waits to be released.
+/// What the keeper holds of a sandbox whose first process has just been made.
 pub(crate) struct Keeper {
     pub init: Child,
-    /// See [`sandgate_jail::entry`] for these three.
+    /// See [`sandgate_jail::entry`] for these two.
     pub record: File,
-    pub log: File,
     pub changes: File,
     /// What the agent prints. It closes when the sandbox ends.
     pub printed: PipeReader,
-    /// The init gets its network namespace over it, sends back the descriptors for FUSE and for system
-    /// calls, and then leaves it to the agent.
+    /// The init sends the descriptors for FUSE and for system calls over it, and then leaves it to the agent.
     pub socket: OwnedFd,
     /// A timer that the agent has too.
     pub watchdog: OwnedFd,
 }
 
 impl Keeper {
-    pub(crate) fn run(mut self, plan: &Plan, ids: Ids, mut size: Size) -> Result<()> {
+    pub(crate) fn run(mut self, plan: &Plan, mut size: Size) -> Result<()> {
         let processes = Processes::of(self.init.pid.as_raw_pid());
-        // The agent shares the sandbox's CPU time with any number of busy processes, and must still keep
-        // their timeouts. Only root may do this, and commands do not inherit it.
-        if plan.cgroup.is_some() {
-            setpriority_process(Some(self.init.pid), HIGHEST_PRIORITY).ok();
-        }
-        self.init.release()?;
-        namespaces::join_users_of(processes.init)?;
-        handover::send(&self.socket, Some(network::create(ids)?.as_fd()))?;
         let most_files = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })?;
         size.count_memory_of(processes);
@@ -80,7 +66,7 @@ impl Keeper {
         dup2_stderr(File::create("/dev/null")?)?;
 
         let mut watchdog = Watchdog::new(self.watchdog, plan.cgroup.as_ref(), processes);
-        let mut log_room = LOG_BYTES;
+        let mut log = Vec::new();
         loop {
             let sources = [
                 Some(self.printed.as_fd()),
@@ -99,15 +85,13 @@ impl Keeper {
                 if length == 0 {
                     break;
                 }
-                // A full disk must not end the sandbox.
-                self.log.write_all(&buffer[..length.min(log_room)]).ok();
-                log_room = log_room.saturating_sub(length);
+                log.extend(&buffer[..length.min(LOG_BYTES - log.len())]);
             }
         }
         // A process that waits for either could otherwise not end.
         drop((files, calls));
         let status = self.init.wait()?;
-        Ok(self.record.write_all(format!("{status}\n").as_bytes())?)
+        Ok(self.record.write_all(&[format!("{status}\n").into_bytes(), log].concat())?)
     }
 }
 

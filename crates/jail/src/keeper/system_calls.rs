@@ -1,4 +1,4 @@
-//! Answers the system calls that ask for the machine's size, which the filter sends here.
+//! Answers the system calls that the filter sends here, most of which ask for the machine's size.
 
 #![expect(
     unsafe_code,
@@ -19,7 +19,7 @@ use rustix::{
 };
 use sandgate_jail::{MemoryUse, Processes};
 
-use super::Size;
+use super::{Size, async_io};
 use crate::boot::seccomp::Abi;
 
 /// From Linux 6.6, it runs the keeper on the caller's core, which is about three times as quick.
@@ -60,9 +60,9 @@ impl CallServer {
             call
         };
         let (val, error, flags) = match carry_out(&call, size, processes) {
-            Ok(value) => (value as i64, 0, 0),
-            // A security module keeps us out of the caller's memory. The kernel's answer is better than none.
-            Err(Errno::PERM) => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Ok(Some(value)) => (value as i64, 0, 0),
+            // If a security module keeps us out of the caller's memory, the kernel's answer is better than none.
+            Ok(None) | Err(Errno::PERM) => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Err(error) => (0, -error.raw_os_error(), 0),
         };
         let reply = libc::seccomp_notif_resp { id: call.id, val, error, flags };
@@ -80,17 +80,20 @@ impl AsFd for CallServer {
     }
 }
 
+/// `None` leaves the call to the kernel.
 fn carry_out(
     call: &libc::seccomp_notif,
     size: &mut Size,
     processes: Processes,
-) -> Result<usize, Errno> {
+) -> Result<Option<usize>, Errno> {
     let abi = Abi::ALL.iter().find(|abi| abi.architecture == call.data.arch).ok_or(Errno::NOSYS)?;
     let caller = Caller { id: call.pid as i32, word_bytes: abi.word_bytes };
     let [first, length, address, ..] = call.data.args;
     let length = length as u32 as usize;
     match (abi.name_of)(call.data.nr as usize) {
-        Some("sysinfo") => caller.write(first, &system_info(size, caller.word_bytes)).map(|()| 0),
+        Some("sysinfo") => {
+            caller.write(first, &system_info(size, caller.word_bytes)).map(|()| Some(0))
+        }
         Some("sched_getaffinity") => {
             let thread = caller.find_thread(first as i32, processes)?;
             let mut mask = size.cpus.mask_of(&sched_getaffinity(Some(thread))?);
@@ -98,12 +101,15 @@ fn carry_out(
             if length < mask.len() || !length.is_multiple_of(caller.word_bytes) {
                 return Err(Errno::INVAL);
             }
-            caller.write(address, &mask).map(|()| mask.len())
+            caller.write(address, &mask).map(|()| Some(mask.len()))
         }
         Some("sched_setaffinity") => {
             let mask = caller.read(address, length.min(CpuSet::MAX_CPU / 8))?;
             let thread = caller.find_thread(first as i32, processes)?;
-            sched_setaffinity(Some(thread), &size.cpus.real_cpus_of(&mask)).map(|()| 0)
+            sched_setaffinity(Some(thread), &size.cpus.real_cpus_of(&mask)).map(|()| Some(0))
+        }
+        Some("io_setup") => {
+            async_io::allows(first as u32, processes).then_some(None).ok_or(Errno::AGAIN)
         }
         _ => Err(Errno::NOSYS),
     }
