@@ -8,6 +8,7 @@ mod ids;
 mod network;
 mod plan;
 mod processes;
+mod remove;
 mod reserve;
 
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ pub use ids::{Ids, Range};
 pub use network::{Destination, NetworkPlan, RESOLVER, is_public, is_routable};
 pub use plan::{Overlay, Plan, Root, entry};
 pub use processes::Processes;
+pub use remove::remove_tree;
 pub use reserve::{Resource, Supply};
 use serde::{Deserialize, Serialize};
 
@@ -40,7 +42,7 @@ pub enum Task {
     MeasureDisk { folder: PathBuf, init: i32 },
     /// Copies a sandbox's changes into an empty folder that belongs to the sandboxes' root.
     Copy { from: PathBuf, to: PathBuf },
-    /// Removes a tree, whichever of the ids own its parts. One that is missing is no error.
+    /// Does [`remove_tree`] with rights over all of the sandboxes' ids.
     Remove { tree: PathBuf },
     /// Unpacks the tar stream on standard input into a new overlay folder, and prints its size. Stops
     /// at a size above `limit`.

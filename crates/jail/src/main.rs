@@ -8,14 +8,13 @@ mod keeper;
 mod layer;
 mod namespaces;
 mod net;
-mod remove;
 mod signal;
 
 use std::{env, fs::File, io, process::ExitCode};
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
-use sandgate_jail::{Ids, Processes, Request, Task, entry};
+use sandgate_jail::{Processes, Request, Task, entry, remove_tree};
 
 use crate::namespaces::path_of;
 
@@ -61,11 +60,8 @@ fn run() -> Result<()> {
         Task::ProbeNetwork { plan } => Ok(net::probe(&plan)?),
         Task::AttachNetwork { plan, init } => Ok(net::attach(&plan, init)?),
         Task::Remove { tree } => {
-            // Only subordinate ids are out of the gateway's own reach.
-            if matches!(ids, Ids::Subordinate { .. }) {
-                namespaces::become_root(ids)?;
-            }
-            remove::tree(&tree).with_context(|| format!("cannot remove {}", tree.display()))
+            namespaces::become_root(ids)?;
+            remove_tree(&tree).with_context(|| format!("cannot remove {}", tree.display()))
         }
     }
 }

@@ -16,7 +16,8 @@ use rustix::{
 /// Folders deeper than this are moved to the top for a later pass, which bounds stack and descriptors.
 const MAX_DEPTH: usize = 64;
 
-pub(crate) fn tree(path: &Path) -> io::Result<()> {
+/// One that is missing is no error.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
     let removed = open_up(CWD, path).and_then(|top| {
         let mut remover = Remover { top: top.as_fd(), moved: 0 };
         loop {

@@ -14,6 +14,8 @@ use crate::{Engine, Result, Store, StoreError, in_time, turnstile::Turnstile};
 
 const CONNECTIONS: u32 = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection that has answered this lately is not asked again before its use.
+const STILL_FRESH: Duration = Duration::from_millis(100);
 
 /// The URL of an SQLite file, given its absolute path.
 pub fn sqlite_url(file: &Path) -> String {
@@ -49,6 +51,11 @@ impl Store {
                 .max_connections(size)
                 .acquire_timeout(CONNECT_TIMEOUT)
                 .after_connect(move |connection, _| Box::pin(prepare(engine, connection)))
+                .test_before_acquire(false)
+                .before_acquire(move |connection, state| match state.idle_for < STILL_FRESH {
+                    true => Box::pin(async { Ok(true) }),
+                    false => Box::pin(answers(engine, connection)),
+                })
                 .after_release(move |connection, _| Box::pin(answers(engine, connection)))
                 .connect_lazy_with(options.clone())
         };

@@ -6,11 +6,12 @@ use std::{
     os::{fd::AsRawFd, unix::fs::lchown},
     path::Path,
     process::{Output, Stdio},
+    thread,
 };
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
-use sandgate_jail::{Ids, Request, Task};
-use tokio::process::Command;
+use sandgate_jail::{Ids, Request, Task, remove_tree};
+use tokio::{process::Command, sync::oneshot};
 
 use super::ids;
 
@@ -70,7 +71,14 @@ impl Jail {
     /// Removes a folder that may hold sandboxes' files. One that is missing is no error.
     pub(super) async fn remove(&self, tree: &Path) -> io::Result<()> {
         let tree = std::path::absolute(tree)?;
-        self.run(Path::new("/"), Task::Remove { tree }).await.map(drop)
+        // Only subordinate ids are out of the gateway's own reach.
+        if matches!(self.ids, Ids::Subordinate { .. }) {
+            return self.run(Path::new("/"), Task::Remove { tree }).await.map(drop);
+        }
+        // Not on tokio's threads, for which a shutdown would wait.
+        let (done, removed) = oneshot::channel();
+        thread::Builder::new().spawn(move || done.send(remove_tree(&tree)))?;
+        removed.await.map_err(io::Error::other)?
     }
 }
 
