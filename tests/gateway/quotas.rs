@@ -35,6 +35,10 @@ async fn paused_sandboxes_and_snapshots_are_limited_for_each_key() {
     client.delete(&format!("/v1/snapshots/{}", snapshot.as_str().unwrap())).await.ok();
     running.post("/snapshots", json!({})).await.ok();
 
+    let keeping = json!({"image": "host", "auto_delete_seconds": 600});
+    assert!(
+        client.post("/apis/envs/sandbox/v1/start", keeping).await.text().contains("max_paused")
+    );
     let pausing = json!({"templateID": "host", "timeout": 1, "autoPause": true});
     let ended =
         client.attach(&client.post("/sandboxes", pausing).await.ok()["sandboxID"]).ended().await;

@@ -44,6 +44,7 @@ async fn replies_that_nobody_reads_stay_within_the_memory_and_hold_up_no_other_c
     .await;
     tokio::time::sleep(std::time::Duration::from_secs(2)).await;
     assert_eq!(others.sh("yes | head -c 1M").await.len(), MIB - 1);
+    assert_eq!(sandbox.sh("yes | head -c 1M").await.len(), MIB - 1);
     assert!(peak_mib(&gateway) < before + 128, "{before} MiB, then {}", peak_mib(&gateway));
 
     // One that has waited for its turn is whole. The others hang up.

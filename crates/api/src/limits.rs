@@ -16,7 +16,7 @@ use axum::{
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use sandgate_control::{Error, Handle};
-use sandgate_link::wire::MessageMemory;
+use sandgate_link::wire::{MessageMemory, STREAM_WINDOW};
 use sandgate_model::{ByteSize, Seconds};
 use serde::Deserialize;
 use tokio::{
@@ -243,12 +243,11 @@ impl Taken {
 impl MessageMemory for Taken {
     fn reserve(&self, bytes: usize) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            if bytes as u64 > SMALL_BODY {
+            // The link has taken in this much already, so waiting would save nothing.
+            if bytes > STREAM_WINDOW as usize {
                 // Requests that kept their own bodies' memory meanwhile would wait for each other.
                 *self.bytes.lock() = None;
-                // A message is copied as it is parsed.
-                let needed =
-                    (2 * bytes as u64).min(self.capacity.bytes_per_key()).min(u32::MAX.into());
+                let needed = (bytes as u64).min(self.capacity.bytes_per_key()).min(u32::MAX.into());
                 let taken = take_both(self.shares().map(|share| &share.bytes), needed as u32).await;
                 *self.bytes.lock() = Some(taken);
             }

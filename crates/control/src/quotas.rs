@@ -36,7 +36,12 @@ impl Control {
         let (stored, most, things, setting) = match kept {
             Kept::Paused => {
                 let stored = self.store.count_paused(owner).await?;
-                (stored, self.key_limits.max_paused(owner), "paused sandboxes", "max_paused")
+                (
+                    stored,
+                    self.key_limits.max_paused(owner),
+                    "sandboxes paused or stopped",
+                    "max_paused",
+                )
             }
             Kept::Snapshots => {
                 let stored = self.store.count_snapshots(owner).await?;

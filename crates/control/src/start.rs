@@ -12,6 +12,7 @@ use crate::{
     Caller, Control, Error, Origin, Result, StartRequest,
     journey::{Work, awake},
     now,
+    quotas::Kept,
     routing::Candidate,
 };
 
@@ -34,6 +35,10 @@ impl Control {
         request: StartRequest,
     ) -> Result<Sandbox> {
         let Plan { sandbox, launch, candidates, options } = self.plan(caller, &request).await?;
+        if sandbox.keep_stopped_for.is_some() {
+            // A stop cannot be refused, so this is the time to check.
+            self.claim(caller.key(), Kept::Paused).await?;
+        }
         let any_id = request.id.is_none() && request.idempotency_key.is_none();
         let env = self.settings.env.clone().into_iter().chain(request.env).collect();
         let caller = caller.clone();

@@ -4,6 +4,7 @@ use std::{
     collections::HashSet,
     fs::{self, File},
     os::{fd::AsFd, unix::fs::MetadataExt},
+    path::Path,
 };
 
 use rustix::{
@@ -39,6 +40,11 @@ pub(crate) fn measure(changes: &File, processes: Processes) -> DiskUse {
     }
     add_deleted_files(processes, &mut used);
     used
+}
+
+/// Tells a sandbox's own files from those in memory, such as in `/dev/shm`.
+pub(crate) fn is_on_overlay(file: &Path) -> bool {
+    statfs(file).is_ok_and(|system| system.f_type == libc::OVERLAYFS_SUPER_MAGIC)
 }
 
 /// The workload changes the tree meanwhile, so whatever is gone is passed over.
@@ -79,7 +85,7 @@ fn add_deleted_files(processes: Processes, used: &mut DiskUse) {
         let deleted = fs::read_link(&path)
             .is_ok_and(|target| target.as_os_str().as_encoded_bytes().ends_with(b" (deleted)"));
         if deleted
-            && statfs(&path).is_ok_and(|system| system.f_type == libc::OVERLAYFS_SUPER_MAGIC)
+            && is_on_overlay(&path)
             && let Ok(file) = fs::metadata(&path)
             && file.nlink() == 0
             && seen.insert((file.dev(), file.ino()))

@@ -74,7 +74,9 @@ impl Supply {
             let needed = if supply.resource == Resource::Disk { bytes } else { 1 };
             Self { free: supply.free.saturating_sub(needed), ..supply }.allows_starts()
         });
-        if fits { Ok(()) } else { Err(Errno::NOSPC.into()) }
+        let cause =
+            || format!("the data folder's disk must keep two reserves free: {}", Errno::NOSPC);
+        if fits { Ok(()) } else { Err(io::Error::new(io::ErrorKind::StorageFull, cause())) }
     }
 
     /// What lasts a tenth of a second at the top rate, which is time enough to evict a sandbox. On a

@@ -44,10 +44,10 @@ impl Store {
         tallies(&mut *self.reads.acquire().await?).await
     }
 
-    /// `None` is the callers without a key.
+    /// With the stopped ones whose files are kept. `None` is the callers without a key.
     pub async fn count_paused(&self, owner: Option<&str>) -> Result<u64> {
         self.count_owned(
-            "SELECT COUNT(*) FROM sandboxes WHERE state = 'paused' AND COALESCE(owner, '') = $1",
+            "SELECT COUNT(*) FROM sandboxes WHERE check_at IS NOT NULL AND active = 0 AND COALESCE(owner, '') = $1",
             owner,
         )
         .await

@@ -38,6 +38,16 @@ async fn the_limit_holds(builder: Builder) {
         .success();
     assert_eq!(used_mib(&sandbox).await, 40);
 
+    let allocate =
+        "rm /more; fallocate -l 30M /a && fallocate -l 30M /a && fallocate -l 60M /dev/shm/a";
+    sandbox.sh(allocate).await;
+    for too_much in
+        ["fallocate -l 1G /b", "for name in $(seq 100); do fallocate -l 15M /$name || exit; done"]
+    {
+        assert!(sandbox.run(too_much).await.stderr.contains("No space left"), "{too_much}");
+    }
+    assert_eq!(used_mib(&sandbox).await, 45);
+
     for hidden in [
         "exec 3>/gone; rm /gone; exec yes >&3",
         "mkdir -p /closed; cd /closed; exec 3>log; chmod 0 .; exec yes >&3",

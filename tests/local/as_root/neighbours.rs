@@ -140,6 +140,19 @@ async fn the_sandbox_that_fills_the_disk_is_evicted_and_its_files_go() {
 }
 
 #[tokio::test]
+async fn the_largest_is_blamed_even_if_it_is_paused_and_has_written_nothing() {
+    let machine = Machine::new("2G", 4000, "1G");
+    let gateway = machine.gateway().await;
+    let (largest, others) = (gateway.sandbox().await, several(&gateway, 9).await);
+    join_all(others.iter().map(|other| other.sh("head -c 1M /dev/zero >/own"))).await;
+    largest.sh("fallocate -l 450M /large").await;
+    largest.post("/pause", json!({})).await.ok();
+    others[0].sh("for _ in $(seq 42); do head -c 10M /dev/zero >>/own; sleep 0.05; done").await;
+    eventually("its files are gone", async || machine.disk.free_mib() > 400).await;
+    assert!(largest.post("/resume", json!({})).await.problem(424, "evicted").contains("disk"));
+}
+
+#[tokio::test]
 async fn sandboxes_that_use_up_the_process_ids_are_evicted() {
     let machine = Machine::new("2G", 1200, "1G");
     let gateway = machine.holding(setups::root().config("max_processes = 400")).start().await;
@@ -199,6 +212,7 @@ async fn a_timeout_ends_a_fork_bomb() {
     for (memory, session) in [("512Mi", Some("main")), ("4Gi", Some("main")), ("2Gi", None)] {
         let sandbox = gateway.sandbox_with(json!({"cpus": 1, "memory": memory})).await;
         let server = sandbox.run_in("main", "sleep 600 & echo $!").await.success().to_owned();
+        let stopped = sandbox.sh("sleep 600 >/dev/null 2>&1 & kill -STOP $!; echo $!").await;
         let bomb = ":(){ :|:& };:; sleep 100";
         let command = if session.is_some() { json!(bomb) } else { json!(["bash", "-c", bomb]) };
         let body = json!({"command": command, "session": session, "timeout_s": 3});
@@ -210,12 +224,13 @@ async fn a_timeout_ends_a_fork_bomb() {
         } else {
             assert_eq!(output.ended, "timeout", "{output:?}");
             sandbox.sh(&format!("grep -q 'State:.[RS]' /proc/{server}/status")).await;
+            sandbox.sh(&format!("grep -q 'State:.T' /proc/{stopped}/status")).await;
         }
-        // The agent, a session's shell, the server, and this command.
+        // The agent, a session's shell, the two sleepers, and this command.
         let count =
             async || sandbox.run("set -- /proc/[0-9]*; echo $#").await.stdout.trim().parse();
         eventually("none of its processes is left", async || {
-            count().await.is_ok_and(|left: u32| left <= 4)
+            count().await.is_ok_and(|left: u32| left <= 5)
         })
         .await;
         sandbox.stop().await;

@@ -17,7 +17,9 @@ pub(crate) async fn a_sandbox_sees_its_own_size_and_runs_on_every_core(gateway: 
         // The sandbox's answers are right, so it needs none of the variables that pods get.
         ("echo ${OMP_NUM_THREADS:-unset}", "unset"),
         ("taskset -c 0 nproc", "1"),
-        ("taskset -c 1 true 2>/dev/null || echo refused", "refused"),
+        // The 39th field is the machine's number for the core that the process last ran on.
+        ("taskset -c $(cut -d' ' -f39 /proc/self/stat) nproc", "1"),
+        ("taskset -c 1000 true 2>/dev/null || echo refused", "refused"),
     ] {
         assert_eq!(sandbox.sh(question).await, answer, "{question}");
     }

@@ -67,23 +67,32 @@ fn has_limit(pid: Pid, mark: &str) -> bool {
 struct AllStopped;
 
 impl AllStopped {
-    fn new() -> Self {
-        Self::signal(Signal::STOP);
-        Self
-    }
-
-    fn signal(signal: Signal) {
-        // Elsewhere, "all" would include processes that are not the sandbox's.
-        if std::process::id() == 1 {
-            let _ = rustix::process::kill_process_group(Pid::INIT, signal);
+    /// Only PID 1 can, since elsewhere "all" includes processes that are not the sandbox's.
+    fn new() -> Option<Self> {
+        if std::process::id() != 1 {
+            return None;
         }
+        // This is `kill(-1)`: the group of id 1 stands for every process but the sender.
+        rustix::process::kill_process_group(Pid::INIT, Signal::STOP).ok().map(|()| Self)
     }
 }
 
 impl Drop for AllStopped {
     fn drop(&mut self) {
-        Self::signal(Signal::CONT);
+        for pid in all_processes().filter(|pid| !was_already_stopped(*pid)) {
+            let _ = rustix::process::kill_process(pid, Signal::CONT);
+        }
     }
+}
+
+/// Such a process has left our `SIGSTOP` pending.
+fn was_already_stopped(pid: Pid) -> bool {
+    let status = fs::read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    let pending = field("ShdPnd:\t").and_then(|signals| u64::from_str_radix(signals, 16).ok());
+    field("State:\t").is_some_and(|state| state.starts_with('T'))
+        && pending.is_some_and(|signals| signals & (1 << (libc::SIGSTOP - 1)) != 0)
 }
 
 /// Parents tend to come first, so they die before they can react to the death of a child.

@@ -160,8 +160,8 @@ impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> Watch<F> {
             return Ok(true);
         }
         tracing::warn!(sandbox = %sandbox.id, %resource, used, free = short.free, "evicting");
-        runtime.evict(&sandbox, resource).await.map_err(io::Error::other)?;
-        if resource.is_on_disk() {
+        let evicted = runtime.evict(&sandbox, resource).await.map_err(io::Error::other)?;
+        if evicted && resource.is_on_disk() {
             // It may have filled the disk while it was being stopped.
             self.read_and_report(runtime);
             runtime.storage.remove_now(&sandbox.changes()).await?;
@@ -193,9 +193,7 @@ async fn uses_of(runtime: &Runtime, short: Supply) -> Vec<(Sandbox, u64)> {
         return sandboxes.into_iter().map(measure).collect();
     }
 
-    // A paused sandbox writes nothing, and its owner was told that its files are kept.
-    sandboxes.retain(|(sandbox, _)| !sandbox.is(Mark::Paused));
-    // Those that have written the most come first, and one that is large enough ends the search.
+    // Those that have written the most come first, since the search can end early.
     sandboxes.sort_by_cached_key(|(_, processes)| {
         let written = |pid| number_after(&Processes::read(pid, "io"), "write_bytes:");
         Reverse(processes.iter().filter_map(written).sum::<u64>())
@@ -209,7 +207,10 @@ async fn uses_of(runtime: &Runtime, short: Supply) -> Vec<(Sandbox, u64)> {
             Some((sandbox.clone(), if short.resource == Resource::Disk { bytes } else { files }))
         };
         uses.extend(join_all(batch.iter().map(measure)).await.into_iter().flatten());
-        if uses.iter().any(|(_, used)| *used >= 4 * short.reserve()) {
+        let unexplained = uses
+            .iter()
+            .fold(short.total - short.free, |rest, (_, used)| rest.saturating_sub(*used));
+        if uses.iter().any(|(_, used)| *used >= unexplained) {
             break;
         }
     }

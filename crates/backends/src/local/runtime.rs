@@ -189,11 +189,18 @@ impl Runtime {
         .await
     }
 
-    /// Ends its processes, and leaves the cause for [`Sandbox::health`].
-    pub(super) async fn evict(&self, sandbox: &Sandbox, resource: Resource) -> Result<()> {
-        // Out of turn, since the machine cannot wait for a snapshot.
+    /// Ends its processes, and leaves the cause for [`Sandbox::health`]. False if it has been halted.
+    pub(super) async fn evict(&self, sandbox: &Sandbox, resource: Resource) -> Result<bool> {
+        // Out of turn, since the machine cannot wait for a snapshot. The mark comes before the look for
+        // a halt, so either the files are kept, or the restart says why they are gone.
         sandbox.mark_evicted(resource).map_err(cannot("mark the sandbox"))?;
-        self.end(sandbox).await
+        if sandbox.is(Mark::Halted) {
+            return sandbox
+                .unmark(Mark::Evicted(resource))
+                .map(|()| false)
+                .map_err(cannot("mark the sandbox"));
+        }
+        self.end(sandbox).await.map(|()| true)
     }
 
     pub(super) async fn destroy(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {

@@ -212,7 +212,7 @@ impl Init {
 }
 
 pub(super) fn eviction_cause(resource: Resource) -> String {
-    format!("the machine was short of {resource}, and this sandbox used the most")
+    format!("the machine was short of {resource}, and of its sandboxes this one used the most")
 }
 
 fn numbers(file: &File) -> io::Result<Vec<i32>> {

@@ -141,7 +141,7 @@ fn enter_sandbox(
     special.attach()?;
 
     let cpu_calls = if size.has_every_cpu() { "" } else { "sched_getaffinity sched_setaffinity" };
-    let calls = seccomp::install(ids, &format!("sysinfo io_setup {cpu_calls}"))
+    let calls = seccomp::install(ids, &format!("sysinfo io_setup fallocate {cpu_calls}"))
         .context("sandboxes need a kernel with seccomp filters")?;
     handover::send(&keeper, calls.as_ref().map(AsFd::as_fd))?;
     confine::confine(plan)?;

@@ -2,7 +2,8 @@
 //!
 //! Missing capabilities already stop a workload from managing the machine. The filter keeps it from
 //! regaining them in a user namespace of its own, and from the parts of the kernel that namespaces do not
-//! divide or that have a record of escapes. It also sends the keeper the calls that ask for the machine's size.
+//! divide or that have a record of escapes. It also sends the keeper the calls that ask for the machine's
+//! size, or that could take all of a resource at once.
 
 use std::{
     io,
@@ -224,7 +225,9 @@ mod tests {
     #[test]
     fn no_name_is_misspelled_and_the_longest_filter_fits() {
         assert!(
-            filter(Ids::Single, "sysinfo sched_getaffinity sched_setaffinity io_setup").len() < 256
+            filter(Ids::Single, "sysinfo sched_getaffinity sched_setaffinity io_setup fallocate")
+                .len()
+                < 256
         );
         for name in rules(Ids::Single, "").iter().flat_map(|(names, _)| names.split_whitespace()) {
             assert!(Abi::ALL.iter().any(|abi| (abi.number_of)(name).is_some()), "{name}");

@@ -29,6 +29,10 @@ impl VisibleCpus {
     pub(super) fn real_cpus_of(&self, mask: &[u8]) -> CpuSet {
         let wanted =
             |cpu: usize| mask.get(cpu / 8).is_some_and(|byte| byte & (1 << (cpu % 8)) != 0);
+        // `sched_getcpu` gives the machine's number for a core, and programs pin themselves to that.
+        let named = self.pairs().filter(|(_, real)| *real >= self.count && wanted(*real));
+        let named = Vec::from_iter(named.map(|(visible, _)| visible));
+        let wanted = |cpu| wanted(cpu) || named.contains(&cpu);
         let mut allowed = CpuSet::new();
         self.pairs()
             .filter(|(visible, _)| wanted(*visible))
@@ -69,5 +73,6 @@ mod tests {
         let cpus = VisibleCpus::new(&set_of([4, 5]), 16);
         assert_eq!(cpus.mask_of(&set_of(0..64)), [0b11]);
         assert_eq!(cpus.real_cpus_of(&[0b100]).count(), 0);
+        assert!(cpus.real_cpus_of(&[1 << 5]) == set_of([5]));
     }
 }

@@ -7,13 +7,14 @@
 //! write fail, the others go on, and files can be removed. If it grows all the same, they are killed.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io,
-    os::fd::OwnedFd,
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
     thread,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::retry_on_intr,
@@ -59,13 +60,16 @@ struct Count {
     took: Duration,
     disk_lost: u64,
     disk_gained: u64,
+    /// What `fallocate` was allowed.
+    allocated: u64,
 }
 
 impl DiskLimit {
     pub(super) fn new(changes: File, processes: Processes) -> Self {
         // A restarted sandbox has files already, so the first look counts them.
         let (ended, took, disk_lost) = (Instant::now(), Duration::ZERO, u64::MAX);
-        let count = Count { bytes: 0, activity: 0, ended, took, disk_lost, disk_gained: 0 };
+        let count =
+            Count { bytes: 0, activity: 0, ended, took, disk_lost, disk_gained: 0, allocated: 0 };
         Self {
             changes,
             processes,
@@ -79,23 +83,46 @@ impl DiskLimit {
 
     /// Runs until the sandbox ends. The agent sends two numbers: an id, and a limit that applies if it is
     /// the lowest so far. Unless the id is 0 it gets three back: the id, the bytes used and the limit.
-    pub(super) fn watch(mut self, agent: &OwnedFd) -> io::Result<()> {
+    pub(super) fn watch(shared: &Mutex<Self>, agent: &OwnedFd) -> io::Result<()> {
         let mut wait = None;
         loop {
             let timeout = wait.and_then(|wait| Timespec::try_from(wait).ok());
-            let asked =
-                retry_on_intr(|| poll(&mut [PollFd::new(agent, PollFlags::IN)], timeout.as_ref()))?
-                    > 0;
-            let is_quiet = !self.read_free_space()?;
-            if asked {
-                self.hear(agent)?;
-            } else if self.count_is_due() {
-                self.enforce();
+            let ready =
+                retry_on_intr(|| poll(&mut [PollFd::new(agent, PollFlags::IN)], timeout.as_ref()))?;
+            let mut this = shared.lock();
+            let is_quiet = !this.read_free_space()?;
+            if ready > 0 {
+                this.hear(agent)?;
+            } else if this.count_is_due() {
+                this.enforce();
             }
             let shortest = if is_quiet { SHORTEST_WAIT_ON_A_QUIET_DISK } else { SHORTEST_WAIT };
             let until_full = |room| Duration::from_secs_f64(room as f64 / TOP_RATE);
-            wait = self.room().map(|room| until_full(room).clamp(shortest, LONGEST_WAIT));
+            wait = this.room().map(|room| until_full(room).clamp(shortest, LONGEST_WAIT));
         }
+    }
+
+    /// `fallocate` takes any amount in an instant, so it is checked beforehand. `file` is a path to the
+    /// open file, and `length` is the size of the range.
+    pub(super) fn allows_allocating(&mut self, file: &str, length: u64) -> bool {
+        let Some(limit) = self.limit.filter(|_| disk_use::is_on_overlay(file.as_ref())) else {
+            return true;
+        };
+        let allocated = fs::metadata(file).map_or(0, |file| file.blocks() * 512);
+        // The range may be apart from what the file has, or the same.
+        let (most, least) = (length, length.saturating_sub(allocated));
+        if (self.count.bytes + self.count.allocated).saturating_add(most) > limit {
+            self.enforce_on_request();
+        }
+        let fits = self.count.bytes.saturating_add(least) <= limit;
+        self.count.allocated += if fits { most.min(limit) } else { 0 };
+        fits
+    }
+
+    /// The workload can cause any number of these, and must not keep the keeper busy.
+    fn enforce_on_request(&mut self) {
+        thread::sleep(self.count.took.saturating_sub(self.count.ended.elapsed()));
+        self.enforce();
     }
 
     fn hear(&mut self, agent: &OwnedFd) -> io::Result<()> {
@@ -107,9 +134,7 @@ impl DiskLimit {
         let limit = limit.min(self.limit.unwrap_or(NO_LIMIT));
         self.limit = (limit != NO_LIMIT).then_some(limit);
         if id != 0 {
-            // The workload can take the agent's place, and must not keep this thread busy.
-            thread::sleep(self.count.took.saturating_sub(self.count.ended.elapsed()));
-            self.enforce();
+            self.enforce_on_request();
             let answer = [id, self.count.bytes, limit].map(u64::to_le_bytes).concat();
             send(agent, &answer, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok();
         }
@@ -153,7 +178,8 @@ impl DiskLimit {
         let (began, activity) = (Instant::now(), activity(self.processes));
         let bytes = disk_use::measure(&self.changes, self.processes).bytes;
         let (ended, took) = (Instant::now(), began.elapsed());
-        self.count = Count { bytes, activity, ended, took, disk_lost: 0, disk_gained: 0 };
+        self.count =
+            Count { bytes, activity, ended, took, disk_lost: 0, disk_gained: 0, allocated: 0 };
 
         if self.limit.is_none_or(|limit| bytes <= limit) {
             let was_over = self.kill_at.take().is_some();

@@ -15,11 +15,13 @@ use std::{
     fs::File,
     io::{self, PipeReader, Read, Write},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
     thread,
     time::Duration,
 };
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::retry_on_intr,
@@ -57,12 +59,15 @@ impl Keeper {
         size.count_memory_of(processes);
 
         let mut files = handover::receive(&self.socket)?.map(FileServer::new);
-        while !wait_for([Some(self.socket.as_fd()), files.as_ref().map(AsFd::as_fd)], None)?[0] {
+        while wait_for([Some(self.socket.as_fd()), files.as_ref().map(AsFd::as_fd)], None)?[0]
+            .is_empty()
+        {
             files.take_if(|files| files.answer(&mut size).is_err());
         }
-        let mut calls = handover::receive(&self.socket)?.map(CallServer::new);
-        let disk = DiskLimit::new(self.changes, processes);
-        thread::Builder::new().spawn(move || disk.watch(&self.socket))?;
+        let disk = Arc::new(Mutex::new(DiskLimit::new(self.changes, processes)));
+        let serve = |listener| CallServer::new(listener, processes, disk.clone());
+        let mut calls = handover::receive(&self.socket)?.map(serve);
+        thread::Builder::new().spawn(move || DiskLimit::watch(&disk, &self.socket))?;
         dup2_stderr(File::create("/dev/null")?)?;
 
         let mut watchdog = Watchdog::new(self.watchdog, plan.cgroup.as_ref(), processes);
@@ -74,12 +79,15 @@ impl Keeper {
                 calls.as_ref().map(AsFd::as_fd),
                 Some(watchdog.as_fd()),
             ];
-            let [output, file, call, agent_is_late] = wait_for(sources, watchdog.wait())?;
-            watchdog.act(agent_is_late);
-            // These fail only when the sandbox is ending.
-            files.take_if(|files| file && files.answer(&mut size).is_err());
-            calls.take_if(|calls| call && calls.answer(&mut size, processes).is_err());
-            if output {
+            let [output, file, call, timer] = wait_for(sources, watchdog.wait())?;
+            watchdog.act(!timer.is_empty());
+            // These two end only when the sandbox is ending.
+            files.take_if(|files| !file.is_empty() && files.answer(&mut size).is_err());
+            calls.take_if(|_| call.contains(PollFlags::HUP));
+            if let Some(calls) = calls.as_ref().filter(|_| !call.is_empty()) {
+                calls.answer(&mut size);
+            }
+            if !output.is_empty() {
                 let mut buffer = [0; LOG_BYTES];
                 let length = self.printed.read(&mut buffer)?;
                 if length == 0 {
@@ -95,15 +103,15 @@ impl Keeper {
     }
 }
 
-/// Says which of them can be read, or have closed.
+/// Waits until one can be read or has closed, and gives the events of each.
 fn wait_for<const N: usize>(
     sources: [Option<BorrowedFd>; N],
     limit: Option<Duration>,
-) -> io::Result<[bool; N]> {
+) -> io::Result<[PollFlags; N]> {
     let mut polled =
         Vec::from_iter(sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)));
     let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
     retry_on_intr(|| poll(&mut polled, limit.as_ref()))?;
-    let mut ready = polled.iter().map(|fd| !fd.revents().is_empty());
-    Ok(sources.map(|source| source.is_some() && ready.next() == Some(true)))
+    let mut events = polled.iter().map(PollFd::revents);
+    Ok(sources.map(|source| source.and_then(|_| events.next()).unwrap_or(PollFlags::empty())))
 }

@@ -8,10 +8,13 @@
 use std::{
     io, iter,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
     process::Pid,
     system::sysinfo,
@@ -19,7 +22,7 @@ use rustix::{
 };
 use sandgate_jail::{MemoryUse, Processes};
 
-use super::{Size, async_io};
+use super::{DiskLimit, Size, async_io};
 use crate::boot::seccomp::Abi;
 
 /// From Linux 6.6, it runs the keeper on the caller's core, which is about three times as quick.
@@ -27,8 +30,14 @@ const SET_FLAGS: libc::Ioctl = 0x4008_2104;
 const WAKE_ON_SAME_CORE: u64 = 1;
 /// The unit of the sizes that `sysinfo` gives, which then fit in 32 bits too.
 const MEMORY_UNIT: u64 = 4096;
+const FREEING_MODES: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE;
+const LONGEST_DELAY: Duration = Duration::from_millis(200);
 
-pub(super) struct CallServer(OwnedFd);
+pub(super) struct CallServer {
+    listener: OwnedFd,
+    processes: Processes,
+    disk: Arc<Mutex<DiskLimit>>,
+}
 
 /// The thread that waits for an answer.
 struct Caller {
@@ -37,29 +46,30 @@ struct Caller {
 }
 
 impl CallServer {
-    pub(super) fn new(listener: OwnedFd) -> Self {
+    pub(super) fn new(
+        listener: OwnedFd,
+        processes: Processes,
+        disk: Arc<Mutex<DiskLimit>>,
+    ) -> Self {
         // SAFETY: the request takes a plain number.
         unsafe { libc::ioctl(listener.as_raw_fd(), SET_FLAGS, WAKE_ON_SAME_CORE) };
-        Self(listener)
+        Self { listener, processes, disk }
     }
 
-    /// Answers one call. Fails once no process is left to make one.
-    pub(super) fn answer(&mut self, size: &mut Size, processes: Processes) -> io::Result<()> {
-        let mut polled = [PollFd::new(&self.0, PollFlags::IN)];
-        poll(&mut polled, Some(&Timespec::default()))?;
-        if polled[0].revents().contains(PollFlags::HUP) {
-            return Err(io::ErrorKind::BrokenPipe.into());
-        }
+    /// Answers the call that is waiting.
+    pub(super) fn answer(&self, size: &mut Size) {
         // SAFETY: the kernel wants it zeroed, and writes only within it.
         let call = unsafe {
             let mut call: libc::seccomp_notif = std::mem::zeroed();
-            if libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) < 0 {
+            if libc::ioctl(self.listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
+                < 0
+            {
                 // The caller was interrupted or killed.
-                return Ok(());
+                return;
             }
             call
         };
-        let (val, error, flags) = match carry_out(&call, size, processes) {
+        let (val, error, flags) = match self.carry_out(&call, size) {
             Ok(Some(value)) => (value as i64, 0, 0),
             // If a security module keeps us out of the caller's memory, the kernel's answer is better than none.
             Ok(None) | Err(Errno::PERM) => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
@@ -68,51 +78,70 @@ impl CallServer {
         let reply = libc::seccomp_notif_resp { id: call.id, val, error, flags };
         // SAFETY: the kernel only reads the reply.
         unsafe {
-            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const reply)
+            libc::ioctl(self.listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const reply)
         };
-        Ok(())
+    }
+
+    /// `None` leaves the call to the kernel.
+    fn carry_out(
+        &self,
+        call: &libc::seccomp_notif,
+        size: &mut Size,
+    ) -> Result<Option<usize>, Errno> {
+        let abi =
+            Abi::ALL.iter().find(|abi| abi.architecture == call.data.arch).ok_or(Errno::NOSYS)?;
+        let caller = Caller { id: call.pid as i32, word_bytes: abi.word_bytes };
+        let processes = self.processes;
+        let [first, length, address, ..] = call.data.args;
+        let length = length as u32 as usize;
+        match (abi.name_of)(call.data.nr as usize) {
+            Some("sysinfo") => {
+                caller.write(first, &system_info(size, caller.word_bytes)).map(|()| Some(0))
+            }
+            Some("sched_getaffinity") => {
+                let thread = caller.find_thread(first as i32, processes)?;
+                let mut mask = size.cpus.mask_of(&sched_getaffinity(Some(thread))?);
+                mask.resize(mask.len().next_multiple_of(caller.word_bytes), 0);
+                if length < mask.len() || !length.is_multiple_of(caller.word_bytes) {
+                    return Err(Errno::INVAL);
+                }
+                caller.write(address, &mask).map(|()| Some(mask.len()))
+            }
+            Some("sched_setaffinity") => {
+                let mask = caller.read(address, length.min(CpuSet::MAX_CPU / 8))?;
+                let thread = caller.find_thread(first as i32, processes)?;
+                sched_setaffinity(Some(thread), &size.cpus.real_cpus_of(&mask)).map(|()| Some(0))
+            }
+            Some("io_setup") => {
+                let allowed = at_low_duty(|| async_io::allows(first as u32, processes));
+                allowed.then_some(None).ok_or(Errno::AGAIN)
+            }
+            Some("fallocate") => {
+                let [descriptor, mode, _, whole, low, high] = call.data.args;
+                let length =
+                    if caller.word_bytes == 8 { whole } else { high << 32 | u64::from(low as u32) };
+                let file = format!("/proc/{}/fd/{}", caller.id, descriptor as i32);
+                let allowed = mode as i32 & FREEING_MODES != 0
+                    || self.disk.lock().allows_allocating(&file, length);
+                allowed.then_some(None).ok_or(Errno::NOSPC)
+            }
+            _ => Err(Errno::NOSYS),
+        }
     }
 }
 
 impl AsFd for CallServer {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.listener.as_fd()
     }
 }
 
-/// `None` leaves the call to the kernel.
-fn carry_out(
-    call: &libc::seccomp_notif,
-    size: &mut Size,
-    processes: Processes,
-) -> Result<Option<usize>, Errno> {
-    let abi = Abi::ALL.iter().find(|abi| abi.architecture == call.data.arch).ok_or(Errno::NOSYS)?;
-    let caller = Caller { id: call.pid as i32, word_bytes: abi.word_bytes };
-    let [first, length, address, ..] = call.data.args;
-    let length = length as u32 as usize;
-    match (abi.name_of)(call.data.nr as usize) {
-        Some("sysinfo") => {
-            caller.write(first, &system_info(size, caller.word_bytes)).map(|()| Some(0))
-        }
-        Some("sched_getaffinity") => {
-            let thread = caller.find_thread(first as i32, processes)?;
-            let mut mask = size.cpus.mask_of(&sched_getaffinity(Some(thread))?);
-            mask.resize(mask.len().next_multiple_of(caller.word_bytes), 0);
-            if length < mask.len() || !length.is_multiple_of(caller.word_bytes) {
-                return Err(Errno::INVAL);
-            }
-            caller.write(address, &mask).map(|()| Some(mask.len()))
-        }
-        Some("sched_setaffinity") => {
-            let mask = caller.read(address, length.min(CpuSet::MAX_CPU / 8))?;
-            let thread = caller.find_thread(first as i32, processes)?;
-            sched_setaffinity(Some(thread), &size.cpus.real_cpus_of(&mask)).map(|()| Some(0))
-        }
-        Some("io_setup") => {
-            async_io::allows(first as u32, processes).then_some(None).ok_or(Errno::AGAIN)
-        }
-        _ => Err(Errno::NOSYS),
-    }
+/// For work that reads all of a sandbox's processes. The keeper's time does not count against the
+/// sandbox's CPU limit, so the caller waits a multiple of it.
+fn at_low_duty<T>(work: impl FnOnce() -> T) -> T {
+    let (began, result) = (Instant::now(), work());
+    thread::sleep(LONGEST_DELAY.min(9 * began.elapsed()));
+    result
 }
 
 /// A `struct sysinfo`, whose fields are words but for two.
@@ -145,8 +174,9 @@ impl Caller {
             ids.and_then(|ids| ids.rsplit('\t').next()) == Some(&wanted)
         };
         // Nearly always it is the caller, or else a thread of the same process.
-        let others = iter::once(self.id).chain(processes.iter()).flat_map(Processes::threads);
-        let found = iter::once(self.id).chain(others).find(|thread| inner == 0 || is_it(thread));
+        let search =
+            || iter::once(self.id).chain(processes.iter()).flat_map(Processes::threads).find(is_it);
+        let found = if inner == 0 || is_it(&self.id) { Some(self.id) } else { at_low_duty(search) };
         found.and_then(Pid::from_raw).ok_or(Errno::SRCH)
     }
 
