@@ -38,7 +38,9 @@ libfuzzer_sys::fuzz_target!(|input: (u8, &[u8])| {
 
     let events = records::decode::<OutputEvent>(stream::iter([Ok(payload.into())]).boxed());
     if let Ok(events) = block_on(events.try_collect::<Vec<_>>()) {
-        let again = records::decode::<OutputEvent>(records::encode(stream::iter(events.clone().into_iter().map(Ok))));
+        let again = records::decode::<OutputEvent>(records::encode(stream::iter(
+            events.clone().into_iter().map(Ok),
+        )));
         assert_eq!(block_on(again.try_collect::<Vec<_>>()).unwrap(), events);
     }
 });

@@ -5,7 +5,11 @@
 use std::{
     collections::VecDeque,
     fs::File,
-    io::{self, Read, Write},
+    io::{
+        self,
+        ErrorKind::{NotFound, WouldBlock},
+        Read, Write,
+    },
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
@@ -50,7 +54,7 @@ impl FileServer {
     pub(super) fn answer(&mut self, size: &mut Size) -> io::Result<()> {
         let mut request = [0; REQUEST_BYTES];
         match self.device.read(&mut request) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+            Err(error) if matches!(error.kind(), WouldBlock | NotFound) => return Ok(()),
             read => read?,
         };
         let (operation, id, node) =
