@@ -3,7 +3,7 @@
 //! A trainer turns exit codes into rewards. So a command that meets one of its sandbox's own limits gets a
 //! result that says so, and one that ran while the machine was out of something gets no result at all.
 
-use std::{fs::File, io, os::unix::fs::FileExt};
+use std::io;
 
 use rustix::fs::StatVfsMountFlags;
 use sandgate_link::{
@@ -11,27 +11,26 @@ use sandgate_link::{
     calls::{Ending, exit_status, shortage_signal},
 };
 
-use crate::{disk::Disk, oom::OomCounter, options::Options, signals};
+use crate::{disk::Disk, oom::OomCounter, options::Options, pids::Pids, signals};
 
-/// With less than this left, something may just have been refused. A failed command frees a little.
-const LEAST_BYTES: u64 = 1 << 20;
+/// With less than this left, or a fiftieth of a small disk, a write may just have been refused. File
+/// systems set space aside for writes under way, and give some of it back.
+const LEAST_BYTES: u64 = 64 << 20;
 const LEAST_INODES: u64 = 8;
-const LEAST_PIDS: u64 = 16;
 
 pub(crate) struct Limits {
     pub disk: Disk,
     oom: OomCounter,
     shares_machine: bool,
-    /// How many processes all sandboxes on the machine have, and may have.
-    all_pids: Option<(File, File)>,
+    pids: Pids,
 }
 
 /// How things stood when a command began.
 #[derive(Clone, Copy)]
 pub(crate) struct Baseline {
     oom_kills: u64,
-    /// For each of [`Shortage::ALL`]: whether there was one, and how often the backend had reported one.
-    shortages: [(bool, u32); 2],
+    /// For each of [`Shortage::ALL`]: whether there was one, and how often one had been reported.
+    shortages: [(bool, u64); 2],
 }
 
 #[derive(Clone, Copy)]
@@ -42,13 +41,6 @@ enum Shortage {
 
 impl Shortage {
     const ALL: [Self; 2] = [Self::Disk, Self::Pids];
-
-    fn reports(self) -> u32 {
-        signals::received(match self {
-            Self::Disk => shortage_signal::DISK,
-            Self::Pids => shortage_signal::PIDS,
-        })
-    }
 
     fn refusal(self, consequence: &str) -> Refusal {
         let cause = match self {
@@ -65,13 +57,13 @@ impl Limits {
             disk: Disk::new(options.keeper.take())?,
             oom: OomCounter::open(options),
             shares_machine: options.shares_machine(),
-            all_pids: options.all_pids.take().zip(options.all_pids_max.take()),
+            pids: Pids::open(options),
         })
     }
 
     pub(crate) fn baseline(&self) -> Baseline {
         let shortages =
-            Shortage::ALL.map(|shortage| (self.is_out_of(shortage), shortage.reports()));
+            Shortage::ALL.map(|shortage| (self.is_out_of(shortage), self.reports(shortage)));
         Baseline { oom_kills: self.oom.kills(), shortages }
     }
 
@@ -82,7 +74,7 @@ impl Limits {
         for (index, shortage) in Shortage::ALL.into_iter().enumerate() {
             let ((was_out, old_reports), (is_out, reports)) =
                 (before.shortages[index], now.shortages[index]);
-            if was_out || is_out || reports != old_reports {
+            if was_out || is_out || reports > old_reports {
                 return Err(shortage.refusal("the command ran but its result is withheld"));
             }
         }
@@ -102,7 +94,7 @@ impl Limits {
 
     /// Why no process could be made.
     pub(crate) fn explain_failed_fork(&self, error: io::Error) -> Refusal {
-        if self.is_out_of(Shortage::Pids) {
+        if self.is_out_of(Shortage::Pids) || self.pids.machine_has_refused() {
             return Shortage::Pids.refusal("the command could not start");
         }
         let message = format!("the sandbox is at its limit of processes or memory: {error}");
@@ -120,6 +112,15 @@ impl Limits {
         }
     }
 
+    fn reports(&self, shortage: Shortage) -> u64 {
+        match shortage {
+            Shortage::Disk => signals::received(shortage_signal::DISK).into(),
+            Shortage::Pids => {
+                u64::from(signals::received(shortage_signal::PIDS)) + self.pids.refusals()
+            }
+        }
+    }
+
     fn is_out_of(&self, shortage: Shortage) -> bool {
         match shortage {
             Shortage::Disk => {
@@ -128,22 +129,13 @@ impl Limits {
                         let is_writable = !disk.f_flag.contains(StatVfsMountFlags::RDONLY);
                         // A file system without a size, or without a count of inodes, reports totals of 0.
                         let no_bytes = disk.f_blocks > 0
-                            && disk.f_bavail.saturating_mul(disk.f_frsize) < LEAST_BYTES;
+                            && disk.f_bavail.saturating_mul(disk.f_frsize)
+                                < LEAST_BYTES.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 50);
                         is_writable
                             && (no_bytes || (disk.f_files > 0 && disk.f_favail < LEAST_INODES))
                     })
             }
-            Shortage::Pids => {
-                let counts =
-                    self.all_pids.as_ref().and_then(|(used, most)| number(used).zip(number(most)));
-                counts.is_some_and(|(used, most)| used + LEAST_PIDS > most)
-            }
+            Shortage::Pids => self.pids.are_used_up(),
         }
     }
-}
-
-fn number(file: &File) -> Option<u64> {
-    let mut buffer = [0; 24];
-    let length = file.read_at(&mut buffer, 0).ok()?;
-    str::from_utf8(&buffer[..length]).ok()?.trim().parse().ok()
 }

@@ -24,6 +24,7 @@ mod listener;
 mod oom;
 mod options;
 mod output;
+mod pids;
 mod port;
 mod process;
 mod readiness;

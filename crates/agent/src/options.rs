@@ -17,7 +17,7 @@ pub(crate) struct Options {
     /// How long to wait for the first `Configure`.
     pub deadline: Option<Duration>,
 
-    // The local backend passes these. `limits`, `oom`, `disk` and `scheduling` say what they are.
+    // The local backend passes these. `oom`, `pids`, `disk` and `scheduling` say what they are.
     pub keeper: Option<File>,
     pub watchdog: Option<File>,
     pub oom_counter: Option<File>,
@@ -25,6 +25,7 @@ pub(crate) struct Options {
     pub outer_oom_events: Option<File>,
     pub all_pids: Option<File>,
     pub all_pids_max: Option<File>,
+    pub all_pids_events: Option<File>,
 }
 
 impl Options {
@@ -55,6 +56,7 @@ impl Options {
             "--oom-events-fd" => self.oom_events = file()?,
             "--outer-oom-events-fd" => self.outer_oom_events = file()?,
             "--all-pids-fd" => self.all_pids = file()?,
+            "--all-pids-events-fd" => self.all_pids_events = file()?,
             "--all-pids-max-fd" => self.all_pids_max = file()?,
             "--deadline" => self.deadline = Some(Duration::try_from_secs_f64(value.parse()?)?),
             _ => return Err("no such option".into()),

@@ -100,7 +100,10 @@ impl Supply {
 
     /// So little is left that a sandbox may just have been refused some.
     pub fn is_exhausted(self) -> bool {
-        self.free
-            < if matches!(self.resource, Resource::Memory | Resource::Disk) { 2 << 20 } else { 16 }
+        let least = match self.resource {
+            Resource::Memory | Resource::Disk => (self.total / 50).min(64 << 20),
+            Resource::Inodes | Resource::Pids => 16,
+        };
+        self.free < least
     }
 }

@@ -148,7 +148,17 @@ impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> Watch<F> {
             supplies.into_iter().find(|supply| supply.resource == resource && supply.is_short())
         };
         let Some(short) = find_shortage(self) else { return Ok(true) };
-        let uses = uses_of(runtime, short).await;
+        // Measuring can take seconds, in which the resource may run out and come back.
+        let keep_reporting = async {
+            loop {
+                tokio::time::sleep(SHORTEST_WAIT).await;
+                self.read_and_report(runtime);
+            }
+        };
+        let uses = tokio::select! {
+            uses = uses_of(runtime, short) => uses,
+            never = keep_reporting => never,
+        };
         // Otherwise something else on the machine is the cause, and evictions would not help.
         let are_at_fault = uses.iter().map(|(_, used)| used).sum::<u64>() >= short.reserve();
         let Some((sandbox, used)) =

@@ -19,6 +19,7 @@ pub(super) fn open(own: &Cgroup) -> io::Result<Vec<(&'static str, OwnedFd)>> {
         ("--all-pids-fd", of_all("pids.current")?),
         ("--all-pids-max-fd", of_all("pids.max")?),
     ];
+    counters.extend(of_all("pids.events.local").map(|events| ("--all-pids-events-fd", events)));
     if let Cgroup::V1 { memory, .. } = own {
         counters.push(("--oom-events-fd", oom_events(memory)?));
         counters.push(("--outer-oom-events-fd", oom_events(memory.parent().unwrap_or(memory))?));

@@ -1,0 +1,69 @@
+//! Tells when the machine, and not the sandbox's own limit, has refused a process.
+
+use std::{fs::File, os::unix::fs::FileExt};
+
+use crate::options::Options;
+
+/// With fewer left, one may just have been refused. A failed command frees a few.
+const LEAST_FREE: u64 = 16;
+
+/// Each is a file of a cgroup. `all` is the cgroup that holds all sandboxes on the machine.
+#[derive(Default)]
+pub(crate) struct Pids {
+    all_current: Option<File>,
+    all_max: Option<File>,
+    /// From Linux 6.11, version 2 counts a refusal only in the cgroup whose limit it was.
+    all_refusals: Option<File>,
+    /// Otherwise it is counted in the cgroup that forked.
+    own_refusals: Option<File>,
+    own_folder: &'static str,
+}
+
+impl Pids {
+    pub(crate) fn open(options: &mut Options) -> Self {
+        if options.all_pids.is_none() {
+            return Self::default();
+        }
+        let events = |folder| Some((File::open(format!("{folder}/pids.events")).ok()?, folder));
+        let own = ["/sys/fs/cgroup/pids", "/sys/fs/cgroup"].into_iter().find_map(events);
+        let (own_refusals, own_folder) = own.unzip();
+        Self {
+            all_current: options.all_pids.take(),
+            all_max: options.all_pids_max.take(),
+            all_refusals: options.all_pids_events.take(),
+            own_refusals,
+            own_folder: own_folder.unwrap_or_default(),
+        }
+    }
+
+    pub(crate) fn are_used_up(&self) -> bool {
+        let counts = number(&self.all_current).zip(number(&self.all_max));
+        counts.is_some_and(|(used, most)| used + LEAST_FREE > most)
+    }
+
+    /// Rises whenever the machine refuses one of the sandbox's forks.
+    pub(crate) fn refusals(&self) -> u64 {
+        self.refusals_below_own_limit().unwrap_or(0) + number(&self.all_refusals).unwrap_or(0)
+    }
+
+    /// Whether forks have failed although the sandbox has never reached its own limit.
+    pub(crate) fn machine_has_refused(&self) -> bool {
+        self.refusals_below_own_limit().is_some()
+    }
+
+    fn refusals_below_own_limit(&self) -> Option<u64> {
+        number(&self.own_refusals).filter(|count| *count > 0 && self.stayed_below_own_limit())
+    }
+
+    fn stayed_below_own_limit(&self) -> bool {
+        let read = |file| number(&File::open(format!("{}/{file}", self.own_folder)).ok());
+        read("pids.peak").zip(read("pids.max")).is_some_and(|(peak, most)| peak < most)
+    }
+}
+
+/// The last word of the file.
+fn number(file: &Option<File>) -> Option<u64> {
+    let mut buffer = [0; 32];
+    let length = file.as_ref()?.read_at(&mut buffer, 0).ok()?;
+    str::from_utf8(&buffer[..length]).ok()?.split_whitespace().next_back()?.parse().ok()
+}
