@@ -10,11 +10,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::time::{Timespec, timerfd_gettime};
 use sandgate_jail::{Cgroup, Processes};
 
 /// Each time also grants one more period's quota, so the sandbox gets twice its CPUs at most.
 const RESET_EVERY: Duration = Duration::from_millis(100);
+/// How many resets follow once the agent runs again.
 const RESETS: u32 = 30;
+const LOOK_AT_FROZEN_EVERY: Duration = Duration::from_secs(5);
 /// So many kills for memory, after the agent was late, show that single kills do not help.
 const FUTILE_KILLS: u64 = 8;
 
@@ -42,18 +45,19 @@ impl<'a> Watchdog<'a> {
     pub(super) fn act(&mut self, timer_expired: bool) {
         let is_late = timer_expired && rustix::io::read(&self.timer, &mut [0; 8]).is_ok();
         let Some(cgroup) = self.cgroup else { return };
-        if is_late {
-            if self.resets_left == 0 {
-                self.oom_kills = cgroup.oom_kills();
-            }
-            self.resets_left = RESETS;
+        if is_late && self.resets_left == 0 {
+            (self.oom_kills, self.resets_left) = (cgroup.oom_kills(), RESETS);
         }
         if self.wait() != Some(Duration::ZERO) {
             return;
         }
+        // The timer expires only once, and stays off until the agent runs.
+        if timerfd_gettime(&self.timer).is_ok_and(|timer| timer.it_value == Timespec::default()) {
+            self.resets_left = RESETS;
+        }
         // A frozen agent is late too.
         if cgroup.is_freezing() {
-            self.resets_left = 0;
+            self.next_reset = Instant::now() + LOOK_AT_FROZEN_EVERY;
             return;
         }
         if cgroup.oom_kills() >= self.oom_kills + FUTILE_KILLS {
