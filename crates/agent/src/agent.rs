@@ -10,7 +10,7 @@ use std::{
 
 use sandgate_link::{
     Refusal,
-    calls::{Activity, CollectBusyTime, Configure, Greeting, Hello, Status},
+    calls::{Activity, CollectBusyTime, Configure, Env, Greeting, Hello, SaveVariables, Status},
     wire,
 };
 
@@ -92,7 +92,7 @@ pub(crate) async fn hello(agent: &Agent, _: Hello) -> Result<Greeting, Refusal> 
 }
 
 pub(crate) async fn configure(agent: &Agent, call: Configure) -> Result<(), Refusal> {
-    agent.environment.extend(call.env)?;
+    agent.environment.extend(call.env, &call.defaults)?;
     call.cpus.into_iter().for_each(|cpus| agent.environment.fit_to(cpus));
     call.memory_bytes.into_iter().for_each(buffers::fit_to);
     if let Some(bytes) = call.disk_bytes {
@@ -108,6 +108,10 @@ pub(crate) async fn configure(agent: &Agent, call: Configure) -> Result<(), Refu
         call.lifetime_left.saturating_add(call.grace),
     );
     Ok(())
+}
+
+pub(crate) async fn save_variables(agent: &Agent, _: SaveVariables) -> Result<Env, Refusal> {
+    Ok(agent.environment.save_again())
 }
 
 pub(crate) async fn status(agent: &Agent, call: Status) -> Result<Activity, Refusal> {

@@ -1,11 +1,8 @@
 //! The variables that commands get: the image's, then the sandbox's, then the call's own.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ffi::OsString,
-    fs, io,
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
 };
 
 use parking_lot::Mutex;
@@ -15,7 +12,11 @@ use sandgate_link::{
     calls::{Env, check_env},
 };
 
-use crate::account::Account;
+use crate::{account::Account, state_dir::StateDir};
+
+const FILE: &str = "env";
+/// More than the largest set of variables that `check_env` accepts, with every name listed twice.
+const FILE_SIZE_LIMIT: usize = 4 << 20;
 
 pub(crate) const DEFAULT_PATH: &str =
     "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -36,50 +37,97 @@ pub(crate) type Variables = BTreeMap<OsString, OsString>;
 pub(crate) struct Environment {
     image: Variables,
     image_user: Uid,
-    sandbox: Mutex<Env>,
-    saved_at: PathBuf,
+    sandbox: Mutex<SandboxVariables>,
+    state_dir: StateDir,
     /// Set if programs see more CPUs than the sandbox may use.
     cpus: Mutex<Option<u32>>,
 }
 
+/// The variables that the gateway has set for the whole sandbox.
+#[derive(Clone, Default, PartialEq)]
+struct SandboxVariables {
+    values: Env,
+    /// The names whose values are the operator's defaults. Callers set all other values.
+    defaults: BTreeSet<String>,
+}
+
+impl SandboxVariables {
+    /// Writes two MessagePack values in a row. Older agents write and read only the first.
+    fn encode(&self) -> Vec<u8> {
+        let parts = [rmp_serde::to_vec(&self.values), rmp_serde::to_vec(&self.defaults)];
+        parts.map(|part| part.expect("strings can always be encoded")).concat()
+    }
+
+    /// Rejects variables with which no command could start, since the workload may have written them.
+    fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let values = rmp_serde::from_read(&mut bytes).ok()?;
+        check_env(&values).ok()?;
+        let mut defaults: BTreeSet<String> = rmp_serde::from_slice(bytes).unwrap_or_default();
+        defaults.retain(|name| values.contains_key(name));
+        Some(Self { values, defaults })
+    }
+
+    fn set(&mut self, name: String, value: String, is_default: bool) {
+        if !is_default {
+            self.defaults.remove(&name);
+        } else if !self.values.contains_key(&name) {
+            self.defaults.insert(name.clone());
+        } else if !self.defaults.contains(&name) {
+            return;
+        }
+        self.values.insert(name, value);
+    }
+}
+
 impl Environment {
-    pub(crate) fn load(state_dir: &Path, image_user: &Account) -> Self {
-        let saved_at = state_dir.join("env");
-        let saved = fs::read(&saved_at).ok().and_then(|bytes| rmp_serde::from_slice(&bytes).ok());
+    pub(crate) fn load(state_dir: &StateDir, image_user: &Account) -> Self {
+        let saved = state_dir.read(FILE, FILE_SIZE_LIMIT);
+        let saved = saved.and_then(|bytes| SandboxVariables::decode(&bytes));
         Self {
             image: std::env::vars_os().collect(),
             image_user: image_user.uid,
             sandbox: Mutex::new(saved.unwrap_or_default()),
-            saved_at,
+            state_dir: state_dir.clone(),
             cpus: Mutex::default(),
         }
     }
 
-    pub(crate) fn extend(&self, more: Env) -> Result<(), Refusal> {
+    /// Adds variables to the sandbox. Those named in `defaults` do not replace a caller's value.
+    pub(crate) fn extend(&self, more: Env, defaults: &BTreeSet<String>) -> Result<(), Refusal> {
         let mut sandbox = self.sandbox.lock();
         let mut extended = sandbox.clone();
-        extended.extend(more);
-        check_env(&extended)?;
+        for (name, value) in more {
+            let is_default = defaults.contains(&name);
+            extended.set(name, value, is_default);
+        }
+        check_env(&extended.values)?;
         if extended != *sandbox {
             let failed = |error| Refusal::cannot("save the sandbox's variables", error);
-            self.save(&extended).map_err(failed)?;
+            self.state_dir.write(FILE, &extended.encode()).map_err(failed)?;
             *sandbox = extended;
         }
         Ok(())
     }
 
+    /// Rewrites the saved variables from memory, and returns those that callers set.
+    pub(crate) fn save_again(&self) -> Env {
+        let sandbox = self.sandbox.lock();
+        let content = sandbox.encode();
+        // If the write fails, as on a full disk, the existing file stays only if it is correct.
+        let is_saved = !sandbox.values.is_empty()
+            && (self.state_dir.write(FILE, &content).is_ok()
+                || self.state_dir.read(FILE, content.len()) == Some(content));
+        if !is_saved {
+            let _ = self.state_dir.remove(FILE);
+        }
+        let mut callers = sandbox.values.clone();
+        callers.retain(|name, _| !sandbox.defaults.contains(name));
+        callers
+    }
+
     pub(crate) fn fit_to(&self, cpus: u32) {
         let visible = rustix::thread::sched_getaffinity(None).map_or(0, |set| set.count());
         *self.cpus.lock() = (visible > cpus).then_some(cpus);
-    }
-
-    fn save(&self, env: &Env) -> io::Result<()> {
-        self.saved_at.parent().map(fs::create_dir_all).transpose()?;
-        let draft = self.saved_at.with_extension("new");
-        let mut options = fs::File::options();
-        let mut file = options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        io::Write::write_all(&mut file, &rmp_serde::to_vec(env).map_err(io::Error::other)?)?;
-        fs::rename(draft, &self.saved_at)
     }
 
     pub(crate) fn for_command(&self, user: &Account, own: &Env) -> Result<Variables, Refusal> {
@@ -112,7 +160,9 @@ impl Environment {
             }
         }
         let sandbox = self.sandbox.lock();
-        base.extend(sandbox.iter().chain(own).map(|(name, value)| (name.into(), value.into())));
+        base.extend(
+            sandbox.values.iter().chain(own).map(|(name, value)| (name.into(), value.into())),
+        );
         Ok(base)
     }
 }

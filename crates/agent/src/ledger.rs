@@ -3,10 +3,9 @@
 use std::{
     any::{Any, TypeId},
     collections::{HashMap, HashSet, VecDeque},
-    fs,
     hash::{DefaultHasher, Hash, Hasher},
-    io::Write,
-    path::{Path, PathBuf},
+    io,
+    os::unix::fs::FileExt,
     sync::Arc,
     time::Duration,
 };
@@ -18,7 +17,7 @@ use sandgate_link::{
 };
 use tokio::{sync::oneshot, time::Instant};
 
-use crate::{agent::Agent, buffers};
+use crate::{agent::Agent, buffers, state_dir::StateDir};
 
 /// Running or queued.
 const COMMANDS_AT_ONCE: usize = 2048;
@@ -28,6 +27,9 @@ const IDS_KEPT: usize = 4096;
 const OUTPUT_KEPT: usize = 16 << 20;
 /// Allows for the time that a repeat spent on its way here.
 const TRANSIT: Duration = Duration::from_secs(5);
+
+/// Lists the ids that callers chose, so that the next agent does not run those commands again.
+const FILE: &str = "commands";
 
 type Id = [u8; 16];
 type Verdict = Result<Arc<dyn Kept>, Refusal>;
@@ -104,25 +106,31 @@ where
 
 pub(crate) struct Ledger {
     book: Mutex<Book>,
-    /// Lists the ids that callers chose, for the agent after this one.
-    file: PathBuf,
+    state_dir: StateDir,
     from_earlier_agents: HashSet<Id>,
 }
 
 impl Ledger {
-    pub(crate) fn open(state_dir: &Path) -> Self {
-        let file = state_dir.join("commands");
-        let listed = fs::read(&file).unwrap_or_default();
-        let latest = listed.as_chunks().0.iter().rev().take(IDS_KEPT);
-        Self { book: Mutex::default(), file, from_earlier_agents: latest.copied().collect() }
+    pub(crate) fn open(state_dir: &StateDir) -> Self {
+        let from_earlier_agents = read_latest_ids(state_dir).unwrap_or_default();
+        Self { book: Mutex::default(), state_dir: state_dir.clone(), from_earlier_agents }
     }
 
     /// A full or read-only disk must not stop commands, so the list is kept only where it can be.
     fn list(&self, id: &Id) {
-        let _ = self.file.parent().map(fs::create_dir_all);
-        let file = fs::File::options().append(true).create(true).open(&self.file);
-        let _ = file.and_then(|mut file| file.write_all(id));
+        let _ = self.state_dir.append(FILE, id);
     }
+}
+
+/// Reads only the end of the file, which can be of any size.
+fn read_latest_ids(state_dir: &StateDir) -> io::Result<HashSet<Id>> {
+    const ID_BYTES: u64 = size_of::<Id>() as u64;
+    let file = state_dir.open(FILE)?;
+    let total = file.metadata()?.len() / ID_BYTES;
+    let count = total.min(IDS_KEPT as u64);
+    let mut ids = vec![Id::default(); count as usize];
+    file.read_exact_at(ids.as_flattened_mut(), (total - count) * ID_BYTES)?;
+    Ok(ids.into_iter().collect())
 }
 
 #[derive(Default)]

@@ -33,6 +33,7 @@ mod scheduling;
 mod scratch;
 mod session;
 mod signals;
+mod state_dir;
 mod statistics;
 mod step;
 mod web;

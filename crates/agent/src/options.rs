@@ -4,16 +4,17 @@ use std::{
     error::Error,
     fs::File,
     os::fd::{FromRawFd, OwnedFd, RawFd},
-    path::PathBuf,
     time::Duration,
 };
+
+use crate::state_dir::StateDir;
 
 #[derive(Default)]
 pub(crate) struct Options {
     pub listener: Option<OwnedFd>,
     pub port: Option<u16>,
     pub user: Option<String>,
-    pub state_dir: PathBuf,
+    pub state_dir: StateDir,
     /// How long to wait for the first `Configure`.
     pub deadline: Option<Duration>,
 
@@ -30,7 +31,7 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn parse(mut arguments: impl Iterator<Item = String>) -> Result<Self, String> {
-        let mut options = Self { state_dir: "/.sandgate".into(), ..Self::default() };
+        let mut options = Self { state_dir: StateDir::new("/.sandgate"), ..Self::default() };
         while let Some(flag) = arguments.next() {
             let value = arguments.next().ok_or_else(|| format!("{flag} needs a value"))?;
             options.set(&flag, &value).map_err(|error| format!("{flag} {value}: {error}"))?;
@@ -49,7 +50,7 @@ impl Options {
             "--listen-fd" => self.listener = Some(inherited(value.parse()?)?),
             "--listen-port" => self.port = Some(value.parse()?),
             "--user" => self.user = Some(value.to_owned()).filter(|user| !user.is_empty()),
-            "--state-dir" => self.state_dir = std::path::absolute(value)?,
+            "--state-dir" => self.state_dir = StateDir::new(std::path::absolute(value)?),
             "--keeper-fd" => self.keeper = file()?,
             "--watchdog-fd" => self.watchdog = file()?,
             "--oom-counter-fd" => self.oom_counter = file()?,

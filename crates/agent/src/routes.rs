@@ -16,12 +16,17 @@ use crate::{
 
 const MESSAGE_LIMIT: usize = 256 << 20;
 
+/// These calls do not count as use of the sandbox, so they leave the idle clock running.
+const PASSIVE_CALLS: [&str; 5] =
+    [Hello::PATH, Status::PATH, CollectBusyTime::PATH, Measure::PATH, SaveVariables::PATH];
+
 type Answer = BoxFuture<'static, Result<Outgoing, Refusal>>;
 
 fn route(path: &str, call: Arrival) -> Answer {
     match path {
         Hello::PATH => call.plain(agent::hello),
         Configure::PATH => call.plain(agent::configure),
+        SaveVariables::PATH => call.plain(agent::save_variables),
         Status::PATH => call.plain(agent::status),
         CollectBusyTime::PATH => call.plain(agent::collect_busy_time),
         FindAccount::PATH => call.plain(enrol::find),
@@ -66,9 +71,7 @@ pub(crate) async fn answer(
 ) -> Response<Outgoing> {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
-    let _busy = (![Hello::PATH, Status::PATH, CollectBusyTime::PATH, Measure::PATH]
-        .contains(&path))
-    .then(|| agent.clock.busy());
+    let _busy = (!PASSIVE_CALLS.contains(&path)).then(|| agent.clock.busy());
     agent.limits.disk.recount_if_over_limit().await;
     let answer = route(path, Arrival { agent, body }).await;
     agent.limits.end_sandbox_if_a_process_was_lost();

@@ -18,12 +18,17 @@ use rustix::{
 };
 use sandgate_link::Refusal;
 
-use crate::{account::Account, agent::random};
+use crate::{
+    account::Account,
+    agent::random,
+    state_dir::{StateDir, remove_entry},
+};
 
 const DRAFT_PREFIX: &str = ".sandgate-";
 
 pub(crate) struct Scratch {
-    folders: [PathBuf; 2],
+    in_memory: PathBuf,
+    state_dir: StateDir,
 }
 
 /// Removed when dropped.
@@ -42,9 +47,9 @@ impl Drop for ScratchPath {
 }
 
 impl Scratch {
-    pub(crate) fn new(state_dir: &Path) -> Self {
+    pub(crate) fn new(state_dir: &StateDir) -> Self {
         let in_memory = format!("/dev/shm/.sandgate-{}", geteuid().as_raw());
-        Self { folders: [in_memory.into(), state_dir.join("run")] }
+        Self { in_memory: in_memory.into(), state_dir: state_dir.clone() }
     }
 
     /// A file that only `reader` can read.
@@ -76,8 +81,11 @@ impl Scratch {
             let made = make(&path.0)?;
             io::Result::Ok((path, made))
         };
-        let [in_memory, on_disk] = &self.folders;
-        let created = create_in(in_memory).or_else(|_| create_in(on_disk));
+        let created = create_in(&self.in_memory).or_else(|_| {
+            let on_disk = self.state_dir.repair()?.join("run");
+            secure(&on_disk).or_else(|_| remove_entry(&on_disk))?;
+            create_in(&on_disk)
+        });
         created.map_err(|error| Refusal::cannot("hand the command to the shell", error))
     }
 }
@@ -111,4 +119,23 @@ pub(crate) fn draft_name() -> String {
 pub(crate) fn is_draft(path: &Path) -> bool {
     path.file_name()
         .is_some_and(|name| name.as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fallback_folder_replaces_a_pipe_in_its_way() {
+        for place in ["state", "state/run"] {
+            let folder = tempfile::tempdir().unwrap();
+            let pipe = folder.path().join(place);
+            fs::create_dir_all(pipe.parent().unwrap()).unwrap();
+            rustix::fs::mkfifoat(CWD, &pipe, Mode::RWXU).unwrap();
+            let state_dir = StateDir::new(folder.path().join("state"));
+            let scratch = Scratch { in_memory: pipe, state_dir };
+            let file = scratch.file("text", &Account::current()).unwrap();
+            assert_eq!(fs::read(&file.0).unwrap(), b"text");
+        }
+    }
 }

@@ -2,10 +2,8 @@
 
 use std::{
     error::Error,
-    fs,
     io::{ErrorKind, Write},
     net::Ipv4Addr,
-    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -14,22 +12,21 @@ use sandgate_link::websocket;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_tungstenite::tungstenite::handshake::server::{ErrorResponse, Request};
 
-use crate::{agent::Agent, listener};
+use crate::{agent::Agent, listener, state_dir::StateDir};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const SECRET_SIZE_LIMIT: usize = 4096;
 
 pub(crate) struct WebListener {
     socket: TcpListener,
-    secret_file: PathBuf,
+    state_dir: StateDir,
 }
 
 impl WebListener {
     /// `None` if the port is taken, as it is in a copy of a sandbox whose agent was copied along.
-    pub(crate) async fn open(port: u16, state_dir: &Path) -> std::io::Result<Option<Self>> {
+    pub(crate) async fn open(port: u16, state_dir: &StateDir) -> std::io::Result<Option<Self>> {
         match TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await {
-            Ok(socket) => {
-                Ok(Some(Self { socket, secret_file: state_dir.join(websocket::SECRET_FILE) }))
-            }
+            Ok(socket) => Ok(Some(Self { socket, state_dir: state_dir.clone() })),
             Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(None),
             Err(error) => Err(error),
         }
@@ -40,9 +37,7 @@ impl WebListener {
         let _ = writeln!(std::io::stdout(), "listening");
         loop {
             match self.socket.accept().await {
-                Ok((stream, _)) => {
-                    drop(tokio::spawn(link(agent, stream, self.secret_file.clone())))
-                }
+                Ok((stream, _)) => drop(tokio::spawn(link(agent, stream, self.state_dir.clone()))),
                 Err(_) => tokio::time::sleep(listener::PAUSE_AFTER_FAILED_ACCEPT).await,
             }
         }
@@ -52,12 +47,12 @@ impl WebListener {
 async fn link(
     agent: &'static Agent,
     stream: TcpStream,
-    secret_file: PathBuf,
+    state_dir: StateDir,
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
     stream.set_nodelay(true)?;
     let check = |request: &Request, accepted| {
         // Read each time, so that a copied agent obeys the copy's secret and not the original's.
-        let secret = fs::read(&secret_file).unwrap_or_default();
+        let secret = state_dir.read(websocket::SECRET_FILE, SECRET_SIZE_LIMIT).unwrap_or_default();
         let offered = request.headers().get(websocket::SECRET_HEADER).map(|value| value.as_bytes());
         if !secret.is_empty()
             && offered.is_some_and(|offered| constant_time_eq::constant_time_eq(offered, &secret))

@@ -294,6 +294,7 @@ impl Control {
         let size = &sandbox.spec.resources;
         Configure {
             env,
+            defaults: Default::default(),
             idle_timeout,
             lifetime_left,
             grace: self.settings.grace_s.0,

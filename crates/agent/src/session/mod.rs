@@ -8,8 +8,8 @@ mod syntax;
 use std::{
     collections::HashMap,
     fs,
-    io::ErrorKind,
-    path::{Path, PathBuf},
+    io::{self, ErrorKind},
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -26,7 +26,11 @@ use sandgate_link::{
 use tokio_util::sync::CancellationToken;
 
 use self::shell::Shell;
-use crate::{agent::Agent, ledger};
+use crate::{
+    agent::Agent,
+    ledger,
+    state_dir::{StateDir, remove_entry},
+};
 
 const SESSION_LIMIT: usize = 512;
 const DISPOSABLE_KEPT: usize = 64;
@@ -34,8 +38,7 @@ const NAME_LIMIT: usize = 1024;
 
 pub(crate) struct Sessions {
     entries: Mutex<HashMap<String, Entry>>,
-    /// Holds an empty file for each session that is open, for the agent after this one.
-    marks: PathBuf,
+    state_dir: StateDir,
 }
 
 struct Entry {
@@ -88,7 +91,7 @@ pub(crate) async fn run(agent: &'static Agent, call: RunInSession) -> Result<Out
 }
 
 pub(crate) async fn close(agent: &Agent, call: CloseSession) -> Result<(), Refusal> {
-    let _ = fs::remove_file(agent.sessions.mark_of(&call.name));
+    agent.sessions.unmark(&call.name);
     let Some(Entry { session, .. }) = agent.sessions.entries.lock().remove(&call.name) else {
         return Ok(());
     };
@@ -115,19 +118,23 @@ fn missing(name: &str) -> Refusal {
 }
 
 impl Sessions {
-    pub(crate) fn new(state_dir: &Path) -> Self {
-        Self { entries: Mutex::default(), marks: state_dir.join("sessions") }
+    pub(crate) fn new(state_dir: &StateDir) -> Self {
+        Self { entries: Mutex::default(), state_dir: state_dir.clone() }
     }
 
-    fn mark_of(&self, name: &str) -> PathBuf {
-        self.marks.join(ledger::fingerprint(name).to_string())
+    /// A mark is an empty file. It tells the next agent that a session of this name was open.
+    fn mark_of(&self, name: &str) -> io::Result<PathBuf> {
+        Ok(self.state_dir.subfolder("sessions")?.join(ledger::fingerprint(name).to_string()))
     }
 
-    /// Says whether the mark was there. A full or read-only disk must not stop sessions.
+    /// Returns whether the mark already existed. A full or read-only disk must not stop sessions.
     fn mark(&self, name: &str) -> bool {
-        let _ = fs::create_dir_all(&self.marks);
-        let made = fs::File::create_new(self.mark_of(name));
-        made.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
+        let made = self.mark_of(name).map(fs::File::create_new);
+        matches!(made, Ok(Err(error)) if error.kind() == ErrorKind::AlreadyExists)
+    }
+
+    fn unmark(&self, name: &str) {
+        let _ = self.mark_of(name).and_then(|mark| remove_entry(&mark));
     }
 
     fn touch(&self, name: &str) -> Option<Arc<Session>> {
@@ -174,7 +181,7 @@ impl Sessions {
         let mut entries = self.entries.lock();
         if entries.get(name).is_some_and(|entry| Arc::ptr_eq(&entry.session, session)) {
             entries.remove(name);
-            let _ = fs::remove_file(self.mark_of(name));
+            self.unmark(name);
         }
     }
 }

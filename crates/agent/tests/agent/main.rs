@@ -3,6 +3,7 @@
 
 mod dropped_links;
 mod sessions;
+mod state_dir;
 
 use std::{
     os::{fd::OwnedFd, unix::net::UnixListener},
@@ -112,6 +113,7 @@ async fn the_next_agent_has_the_variables_but_another_boot_id() {
         memory_bytes: None,
         disk_bytes: None,
         env: Env::from([("KEPT".into(), "2".into())]),
+        defaults: Default::default(),
         idle_timeout: Duration::MAX,
         lifetime_left: Duration::from_secs(1),
         grace: Duration::ZERO,

@@ -6,7 +6,7 @@ async fn open(link: &Link, name: impl ToString, options: SessionOptions) -> Resu
     link.call(&OpenSession { name: name.to_string(), options }).await
 }
 
-fn command(name: impl ToString, command: &str) -> RunInSession {
+pub(super) fn command(name: impl ToString, command: &str) -> RunInSession {
     RunInSession {
         once: once(),
         name: name.to_string(),

@@ -1,6 +1,6 @@
 //! Calls about the sandbox as a whole.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +40,10 @@ pub struct Configure {
     /// Laid over the image's variables and those of earlier calls. The agent keeps them in its state
     /// folder, so they survive a restart or a snapshot and the gateway never stores them.
     pub env: Env,
+    /// The names in `env` whose values are only the operator's defaults. A default replaces an earlier
+    /// default, but never a value that a caller set, in this sandbox or in the one it was copied from.
+    #[serde(default)]
+    pub defaults: BTreeSet<String>,
     pub idle_timeout: Duration,
     pub lifetime_left: Duration,
     /// How long after either limit the agent waits for the gateway before it ends the sandbox itself.
@@ -51,6 +55,14 @@ pub struct Configure {
     pub disk_bytes: Option<u64>,
 }
 call!(Configure, "/configure" => ());
+
+/// Rewrites the saved variables from the agent's memory, which undoes any change that the workload made
+/// to them. Replies with the variables that callers set, without the defaults, even if the write fails.
+///
+/// It does not restart the idle clock. An older agent refuses it with [`crate::RefusalKind::Invalid`].
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SaveVariables {}
+call!(SaveVariables, "/variables/save" => Env, at most |_| 2 << 20);
 
 /// Reads the idle clock.
 #[derive(Clone, Copy, Serialize, Deserialize)]
