@@ -65,6 +65,7 @@ impl<T: Kept> Kept for Vec<T> {
     }
 }
 
+/// The value may differ between builds, so it must never be saved or sent.
 pub(crate) fn fingerprint(command: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     command.hash(&mut hasher);

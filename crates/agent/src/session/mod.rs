@@ -23,6 +23,7 @@ use sandgate_link::{
     Refusal, RefusalKind,
     calls::{AwaitJob, CloseSession, OpenSession, Outcome, RunInSession, SessionOptions},
 };
+use siphasher::sip::SipHasher13;
 use tokio_util::sync::CancellationToken;
 
 use self::shell::Shell;
@@ -113,6 +114,12 @@ pub(crate) async fn await_job(_: &Agent, call: AwaitJob) -> Result<(), Refusal> 
     Ok(())
 }
 
+/// The file name of a session's mark. Later agents must compute the same name, so this must never change:
+/// it is SipHash-1-3 with a zero key, over the name and the byte 0xff.
+fn mark_name(session: &str) -> String {
+    SipHasher13::new().hash(&[session.as_bytes(), &[0xff]].concat()).to_string()
+}
+
 fn missing(name: &str) -> Refusal {
     Refusal::new(RefusalKind::NotFound, format!("the session {name:?} does not exist"))
 }
@@ -124,7 +131,7 @@ impl Sessions {
 
     /// A mark is an empty file. It tells the next agent that a session of this name was open.
     fn mark_of(&self, name: &str) -> io::Result<PathBuf> {
-        Ok(self.state_dir.subfolder("sessions")?.join(ledger::fingerprint(name).to_string()))
+        Ok(self.state_dir.subfolder("sessions")?.join(mark_name(name)))
     }
 
     /// Returns whether the mark already existed. A full or read-only disk must not stop sessions.
@@ -194,4 +201,15 @@ fn most_likely_leaked(entries: &HashMap<String, Entry>) -> Option<String> {
     }
     let idle = disposable.filter(|(_, entry)| Arc::strong_count(&entry.session) == 1);
     idle.min_by_key(|(_, entry)| entry.last_used).map(|(name, _)| name.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_keep_the_names_that_earlier_agents_gave_them() {
+        assert_eq!(mark_name("default"), "5672283188265106657");
+        assert_eq!(mark_name("a session named é"), "2376103343517471105");
+    }
 }
