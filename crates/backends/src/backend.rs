@@ -85,7 +85,12 @@ pub trait Backend: Send + Sync {
         Err(BackendError::unsupported("resume a sandbox"))
     }
 
-    /// Saves what [`Capabilities::snapshot`] says, leaving the machine as it was. Returns the snapshot's handle.
+    /// Saves what [`Capabilities::snapshot`] says and leaves the machine as it was. Returns the snapshot's
+    /// handle.
+    ///
+    /// If this call fails or is cancelled, or the gateway dies during it, all or part of the snapshot may
+    /// remain. The caller should therefore record `id` first, and pass it to [`Self::delete_snapshot`] if no
+    /// handle came back. An incomplete snapshot can never be started or committed.
     async fn snapshot(&self, _machine: &Machine, _id: &SnapshotId) -> Result<String> {
         Err(BackendError::unsupported("take a snapshot"))
     }
@@ -95,13 +100,24 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
-    /// Machines that were made from the snapshot are unharmed. If they are in the way, the error is retryable.
+    /// Deletes a snapshot, complete or not. `handle` is either the handle that [`Self::snapshot`] returned,
+    /// or the text of the [`SnapshotId`] that it was given. Succeeds if there is no such snapshot, and works
+    /// whether or not the original machine still exists.
+    ///
+    /// A remote service may finish a snapshot after the gateway that asked for it has died. Before deleting
+    /// by id, wait until that request must have ended.
+    ///
+    /// Machines that were started from the snapshot keep working. If they prevent the deletion, the error
+    /// is retryable.
     async fn delete_snapshot(&self, _handle: &str) -> Result<()> {
         Err(BackendError::unsupported("take a snapshot"))
     }
 
-    /// Pushes the machine's files to a registry, as an image.
-    async fn commit(&self, _machine: &Machine, _target: &Image) -> Result<()> {
+    /// Pushes a snapshot's files to a registry as the image `target`. `snapshot` is a handle from
+    /// [`Self::snapshot`]. The caller must keep the snapshot until this returns, and deletes it afterwards.
+    ///
+    /// The original machine is not used, so it may be stopped or destroyed during the push.
+    async fn commit(&self, _snapshot: &str, _target: &Image) -> Result<()> {
         Err(BackendError::unsupported("commit a sandbox to an image"))
     }
 }

@@ -7,10 +7,10 @@ mod backend;
 pub mod e2b;
 mod error;
 mod http;
+mod keyed_mutex;
 pub mod kubernetes;
 pub mod local;
 mod registry;
-mod turns;
 
 use backend::MACHINE_OUT_OF_MEMORY;
 pub use backend::{
@@ -18,7 +18,7 @@ pub use backend::{
     Stream,
 };
 pub use error::{BackendError, ErrorKind};
-pub use turns::Turns;
+pub use keyed_mutex::KeyedMutex;
 
 /// The agent, as one static executable for this architecture.
 pub static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));

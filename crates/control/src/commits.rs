@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use sandgate_model::{Image, SandboxId, check_text};
+use sandgate_model::{Image, SandboxId, SnapshotId, check_text};
 
 use crate::{BackendError, Caller, Commit, Control, Error, Result, now, site::machine_of};
 
@@ -26,7 +26,7 @@ impl Control {
         }
         self.detached(|control| async move {
             let timer = control.recorder.timer(&sandbox, "commit");
-            let _exclusive = control.machine_locks.take(sandbox.id.clone()).await;
+            let _exclusive = control.machine_locks.lock(sandbox.id.clone()).await;
             let mut commit = Commit {
                 sandbox: sandbox.id.clone(),
                 image: target.reference.clone(),
@@ -37,7 +37,12 @@ impl Control {
             control.store.put_commit(&commit).await?;
 
             let machine = machine_of(&sandbox);
-            let pushed = tokio::time::timeout(TIME_LIMIT, site.backend.commit(&machine, &target));
+            let push = async {
+                let snapshot = site.backend.snapshot(&machine, &SnapshotId::random()).await?;
+                let pushed = site.backend.commit(&snapshot, &target).await;
+                pushed.and(site.backend.delete_snapshot(&snapshot).await)
+            };
+            let pushed = tokio::time::timeout(TIME_LIMIT, push);
             let pushed = pushed.await.unwrap_or_else(|_| Err(BackendError::undetermined(TOO_LATE)));
             let pushed = timer.finish(pushed.map_err(Error::from));
             commit.ended_at = Some(now());

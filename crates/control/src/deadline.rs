@@ -93,7 +93,7 @@ impl Control {
     pub(crate) async fn enforce_deadline(self: &Arc<Self>, seen: &Sandbox) -> Result<Sandbox> {
         let mut detail = "its timeout ran out".to_owned();
         if seen.terms.pause_at_deadline {
-            let _exclusive = self.machine_locks.take(seen.id.clone()).await;
+            let _exclusive = self.machine_locks.lock(seen.id.clone()).await;
             let sandbox = self.load(&seen.id).await?;
             // It may have been paused and resumed since.
             if sandbox.state_since != seen.state_since {
@@ -126,7 +126,7 @@ impl Control {
 
     async fn move_deadline(self: &Arc<Self>, seen: Sandbox, left: TimeLeft) -> Result<Sandbox> {
         // So that the agent hears of two changes in the order in which the row took them.
-        let _turn = self.deadline_locks.take(seen.id.clone()).await;
+        let _turn = self.deadline_locks.lock(seen.id.clone()).await;
         let (mut moved, mut too_late) = (false, false);
         let change = |sandbox: &mut Sandbox| {
             let (now, before) = (now(), sandbox.time_to_deadline(now()));

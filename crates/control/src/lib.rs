@@ -128,8 +128,8 @@ pub struct Control {
     /// The starts that this replica is carrying out.
     starts: Mutex<HashMap<SandboxId, Arc<boot::Pending>>>,
     /// One thing is done to a machine at a time, so that a snapshot's brief freeze is not taken for a pause.
-    machine_locks: sandgate_backends::Turns<SandboxId>,
-    deadline_locks: sandgate_backends::Turns<SandboxId>,
+    machine_locks: sandgate_backends::KeyedMutex<SandboxId>,
+    deadline_locks: sandgate_backends::KeyedMutex<SandboxId>,
     failed_outputs: templates::FailedOutputs,
     recorder: Arc<metering::Recorder>,
     /// Work that must finish although its caller hung up.

@@ -158,7 +158,7 @@ impl Control {
     /// Fails, and records why, if the backend says for certain that the machine does not run.
     pub(crate) async fn check_machine(self: &Arc<Self>, live: &Live) -> Result<()> {
         let id = &live.sandbox.id;
-        let exclusive = self.machine_locks.take(id.clone()).await;
+        let exclusive = self.machine_locks.lock(id.clone()).await;
         let seen = self.load_promptly(id).await.unwrap_or_else(|| live.sandbox.clone());
         if seen.state != State::Running {
             self.links.retire(id);

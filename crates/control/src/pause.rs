@@ -17,7 +17,7 @@ impl Control {
         let site = self.site_of(&sandbox)?;
         site.capabilities.pause.ok_or_else(|| site.unsupported("pause a sandbox"))?;
         self.detached(|control| async move {
-            let _exclusive = control.machine_locks.take(sandbox.id.clone()).await;
+            let _exclusive = control.machine_locks.lock(sandbox.id.clone()).await;
             control.pause_machine(control.load(&sandbox.id).await?).await
         })
         .await
@@ -71,7 +71,7 @@ impl Control {
             vec![Candidate::new(self.site_of(&seen)?, seen.spec.resources, "its files are there")];
         let id = id.clone();
         self.detached(|control| async move {
-            let _exclusive = control.machine_locks.take(id.clone()).await;
+            let _exclusive = control.machine_locks.lock(id.clone()).await;
             let (admitted, woken) =
                 control.admit_stored(&id, &own, |sandbox| asleep(sandbox)).await?;
             let sandbox = admitted.sandbox.clone();

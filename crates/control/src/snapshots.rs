@@ -28,7 +28,7 @@ impl Control {
             site.capabilities.snapshot.ok_or_else(|| site.unsupported("take a snapshot"))?;
         self.detached(|control| async move {
             let timer = control.recorder.timer(&sandbox, "snapshot");
-            let _exclusive = control.machine_locks.take(sandbox.id.clone()).await;
+            let _exclusive = control.machine_locks.lock(sandbox.id.clone()).await;
             let taken = async {
                 let _claim = match needed_for {
                     None => Some(control.claim(sandbox.owner.as_deref(), Kept::Snapshots).await?),

@@ -170,7 +170,7 @@ impl Control {
 
     /// Halts or removes the machine of a sandbox that has ended. If the backend fails, upkeep comes back to it.
     pub(crate) async fn release(&self, sandbox: Sandbox) -> Result<Sandbox> {
-        let _exclusive = self.machine_locks.take(sandbox.id.clone()).await;
+        let _exclusive = self.machine_locks.lock(sandbox.id.clone()).await;
         let expire = |sandbox: &mut Sandbox| {
             if sandbox.kept_until().is_some_and(|until| until <= now()) {
                 keep_no_longer(sandbox);

@@ -134,8 +134,13 @@ impl Api {
         }
     }
 
-    /// Returns the name under which it serves as a template.
-    pub(super) async fn snapshot(&self, id: &str, idempotency_key: &str) -> Result<String> {
+    /// Takes a snapshot called `name`. Returns E2B's id for the snapshot, which works as a template id.
+    pub(super) async fn snapshot(
+        &self,
+        id: &str,
+        name: &str,
+        idempotency_key: &str,
+    ) -> Result<String> {
         #[derive(Deserialize)]
         struct Taken {
             #[serde(rename = "snapshotID")]
@@ -144,7 +149,7 @@ impl Api {
         let request = self
             .request(Method::POST, &["sandboxes", id, "snapshots"])
             .header("idempotency-key", idempotency_key);
-        Ok(http::json::<Taken>(send(request.json(&json!({}))).await?).await?.id)
+        Ok(http::json::<Taken>(send(request.json(&json!({"name": name}))).await?).await?.id)
     }
 
     pub(super) async fn delete_template(&self, name: &str) -> Result<()> {

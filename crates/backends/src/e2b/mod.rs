@@ -26,7 +26,7 @@ use self::{
     agent::Proxy,
     api::{Api, Remote},
     http::Endpoint,
-    templates::{Template, Templates},
+    templates::{Template, Templates, snapshot_name},
 };
 use crate::{
     Backend, BackendError, Capabilities, Connection, Context, Created, Health, Launch, Machine,
@@ -250,11 +250,15 @@ impl Backend for E2bBackend {
     }
 
     async fn snapshot(&self, machine: &Machine, id: &SnapshotId) -> Result<String> {
-        self.api.snapshot(id_of(machine)?, id.as_str()).await
+        self.api.snapshot(id_of(machine)?, &snapshot_name(id), id.as_str()).await
     }
 
     async fn delete_snapshot(&self, handle: &str) -> Result<()> {
-        self.api.delete_template(handle).await
+        // E2B's own ids end in `:tag`, so they never parse as a `SnapshotId`.
+        match handle.parse() {
+            Ok(id) => self.api.delete_template(&snapshot_name(&id)).await,
+            Err(_) => self.api.delete_template(handle).await,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 use reqwest::Method;
-use sandgate_model::{Image, PullPolicy, Resources};
+use sandgate_model::{Image, PullPolicy, Resources, SnapshotId};
 use serde::Deserialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -24,7 +24,7 @@ use crate::{BackendError, ErrorKind, Progress, registry::Registries};
 
 /// Names an existing template where an image is expected.
 const NAMED: &str = "template:";
-/// Begins the names of the templates that gateways build.
+/// The prefix of the templates and snapshots that gateways create. Callers may not use these by name.
 const BUILT: &str = "sg-";
 const POLL: Duration = Duration::from_millis(250);
 /// E2B's own limit is an hour.
@@ -63,7 +63,7 @@ impl Template {
     /// A login is part of it, so only who has the login can name a private image's template.
     pub(super) fn of(image: &Image, owner: Option<&str>, size: &Resources) -> Result<Self> {
         match image.reference.strip_prefix(NAMED) {
-            Some(name) if name.starts_with(BUILT) => Err(BackendError::permanent(
+            Some(name) if is_reserved(name) => Err(BackendError::permanent(
                 "name the image, not the template that was built from it",
             )),
             Some(name) => Ok(Self::Existing(name.to_owned())),
@@ -86,6 +86,16 @@ impl Template {
             Self::Existing(name) | Self::Built(Recipe { name, .. }) => name,
         }
     }
+}
+
+/// The name that a snapshot gets on E2B, by which it can be deleted even if E2B's reply was lost.
+pub(super) fn snapshot_name(id: &SnapshotId) -> String {
+    format!("{BUILT}snapshot-{id}")
+}
+
+/// Whether a gateway created the template `name`. E2B ignores case and accepts a `team/` prefix.
+fn is_reserved(name: &str) -> bool {
+    name.split('/').any(|part| part.trim().to_lowercase().starts_with(BUILT))
 }
 
 #[derive(Deserialize)]
@@ -241,5 +251,25 @@ impl Templates {
                 _ => {}
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_caller_cannot_start_from_a_snapshot_by_its_name_on_e2b() {
+        let start_from = |name: &str| {
+            let image = Image { reference: format!("template:{name}"), ..Image::default() };
+            Template::of(&image, None, &Resources::default())
+        };
+        let name = snapshot_name(&SnapshotId::random());
+        for spelling in
+            [format!(" {name}"), name.to_uppercase(), format!("team/{name}:default"), name]
+        {
+            assert!(start_from(&spelling).is_err(), "{spelling}");
+        }
+        assert!(start_from("team/msg-queue:default").is_ok());
     }
 }

@@ -78,7 +78,7 @@ impl LocalBackend {
                 .storage
                 .borrow(&snapshot_id(handle)?, pins)
                 .map_err(cannot("read the snapshot"))?
-                .ok_or_else(|| BackendError::permanent("the snapshot is not on this machine")),
+                .ok_or_else(snapshot_not_found),
             Source::Image(image) if image.is_host() => {
                 self.host.borrow(pins).await.map_err(cannot("build the image `host`"))
             }
@@ -223,26 +223,21 @@ impl Backend for LocalBackend {
     }
 
     async fn delete_snapshot(&self, handle: &str) -> Result<()> {
-        let folder = self.storage.snapshot(&snapshot_id(handle)?);
-        self.storage.discard(&folder).map_err(cannot("delete the snapshot"))
+        self.runtime.delete_snapshot(&snapshot_id(handle)?).await
     }
 
-    async fn commit(&self, machine: &Machine, target: &Image) -> Result<()> {
-        // The sandbox stands still for a snapshot only, and not for the upload.
-        let (sandbox, id) = (self.runtime.sandbox(&machine.sandbox), SnapshotId::random());
-        let folder = sandbox.folder.join(id.as_str());
-        let pins = folder.join(storage::PINS);
-        self.runtime.snapshot(&sandbox, id.clone()).await?;
-        let root = std::fs::create_dir_all(&pins).and_then(|()| self.storage.borrow(&id, &pins));
-        self.delete_snapshot(id.as_str()).await?;
-
-        let mounts =
-            root.map_err(cannot("read the snapshot"))?.into_iter().flat_map(|root| root.mounts);
-        let layers = mounts.flat_map(|overlay| overlay.layers);
+    async fn commit(&self, snapshot: &str, target: &Image) -> Result<()> {
+        let id = snapshot_id(snapshot)?;
+        let root = self.storage.read_snapshot(&id).map_err(cannot("read the snapshot"))?;
+        let mounts = root.ok_or_else(snapshot_not_found)?.mounts;
+        let layers = mounts.into_iter().flat_map(|overlay| overlay.layers);
         let layers: Vec<_> = layers.map(|layer| self.storage.folder.join(layer)).collect();
-        let pushed = self.images.commit(&pins, &layers, target).await;
-        pushed.and(self.storage.discard(&folder).map_err(cannot("delete the snapshot")))
+        self.images.commit(&self.storage.snapshot(&id).join(storage::PINS), &layers, target).await
     }
+}
+
+fn snapshot_not_found() -> BackendError {
+    BackendError::permanent("the snapshot is not on this machine")
 }
 
 fn snapshot_id(handle: &str) -> Result<SnapshotId> {

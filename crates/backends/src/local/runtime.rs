@@ -15,7 +15,7 @@ use super::{
     sandbox::{Init, Mark, Record, Sandbox, eviction_cause},
     storage::{self, Storage, if_present},
 };
-use crate::{BackendError, Context, Turns};
+use crate::{BackendError, Context, KeyedMutex};
 
 /// Killed processes take longer only if they are stuck in the kernel.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,7 +29,9 @@ pub(super) struct Runtime {
     folder: PathBuf,
     keepers: Arc<Keepers>,
     max_processes: u32,
-    turns: Turns<SandboxId>,
+    sandbox_locks: KeyedMutex<SandboxId>,
+    /// Makes the deletion of a snapshot wait until this process has finished taking it.
+    snapshot_locks: KeyedMutex<SnapshotId>,
 }
 
 impl Runtime {
@@ -51,7 +53,8 @@ impl Runtime {
             storage,
             folder,
             max_processes: config.max_processes.get(),
-            turns: Turns::default(),
+            sandbox_locks: KeyedMutex::default(),
+            snapshot_locks: KeyedMutex::default(),
         })
     }
 
@@ -148,7 +151,9 @@ impl Runtime {
         sandbox: &Sandbox,
         id: SnapshotId,
     ) -> Result<()> {
+        let snapshot_lock = self.snapshot_locks.lock(id.clone()).await;
         self.in_turn(sandbox, async move |this, sandbox| {
+            let _snapshot_lock = snapshot_lock;
             let take = async {
                 if this.storage.snapshot(&id).try_exists()? {
                     return Ok(());
@@ -165,14 +170,17 @@ impl Runtime {
             let taken = take.await;
             // An eviction does not wait its turn, and may have removed files before they were copied.
             if let Some(resource) = sandbox.evicted_for().filter(|resource| resource.is_on_disk()) {
-                this.storage
-                    .discard(&this.storage.snapshot(&id))
-                    .map_err(cannot("delete the snapshot"))?;
+                this.storage.delete_snapshot(&id).map_err(cannot("delete the snapshot"))?;
                 return Err(BackendError::permanent(eviction_cause(resource)));
             }
             taken.map_err(cannot("take the snapshot"))
         })
         .await
+    }
+
+    pub(super) async fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
+        let _lock = self.snapshot_locks.lock(id.clone()).await;
+        self.storage.delete_snapshot(id).map_err(cannot("delete the snapshot"))
     }
 
     /// Thaws a sandbox whose gateway died in the middle of a snapshot.
@@ -222,7 +230,7 @@ impl Runtime {
         sandbox: &Sandbox,
         change: impl FnOnce(Arc<Self>, Sandbox) -> F,
     ) -> Result<()> {
-        let turn = self.turns.take(sandbox.id.clone()).await;
+        let turn = self.sandbox_locks.lock(sandbox.id.clone()).await;
         let change = change(self.clone(), sandbox.clone());
         let task = tokio::spawn(async move {
             let _turn = turn;

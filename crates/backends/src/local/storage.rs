@@ -1,7 +1,10 @@
 //! The backend's folder, and the layers that sandboxes and snapshots share.
 //!
 //! ```text
-//! sandboxes/<backend>/<id>/pins/   snapshots/<id>/{pins/, root.json}   layers/<name>/{pin, files/}
+//! sandboxes/<backend>/<id>/pins/
+//! snapshots/<id>/{pins/, root.json}
+//! drafts/<id>/pins/                    a snapshot that is still being written
+//! layers/<name>/{pin, files/}
 //! ```
 //!
 //! Whoever needs a layer or an image keeps a hard link to its pin. The file system thus counts the users,
@@ -24,6 +27,7 @@ pub(super) const PINS: &str = "pins";
 const ROOT: &str = "root.json";
 const PIN: &str = "pin";
 const FILES: &str = "files";
+const DRAFTS: &str = "drafts";
 const LAYERS: &str = "layers";
 const SNAPSHOTS: &str = "snapshots";
 const TRASH: &str = "trash";
@@ -98,11 +102,28 @@ impl Storage {
 
     /// A snapshot's files, if it exists. They outlast it for as long as `pins` does.
     pub(super) fn borrow(&self, id: &SnapshotId, pins: &Path) -> io::Result<Option<Root>> {
-        let snapshot = self.snapshot(id);
-        // Read second: if it is still there, no deletion came between.
-        let text =
-            share_pins(&snapshot.join(PINS), pins).and_then(|()| fs::read(snapshot.join(ROOT)));
-        if_present(text)?.map(|text| Ok(serde_json::from_slice(&text)?)).transpose()
+        // The snapshot is read after it is pinned. If it is still there, no deletion came in between.
+        match if_present(share_pins(&self.snapshot(id).join(PINS), pins))? {
+            Some(()) => self.read_snapshot(id),
+            None => Ok(None),
+        }
+    }
+
+    /// Returns a complete snapshot's root file system without pinning its layers.
+    pub(super) fn read_snapshot(&self, id: &SnapshotId) -> io::Result<Option<Root>> {
+        let text = if_present(fs::read(self.snapshot(id).join(ROOT)))?;
+        text.map(|text| Ok(serde_json::from_slice(&text)?)).transpose()
+    }
+
+    /// Removes a snapshot, or the draft that a crash left of it, with the layers that nothing else uses.
+    pub(super) fn delete_snapshot(&self, id: &SnapshotId) -> io::Result<()> {
+        // The draft goes first, so that another process cannot publish it between the two steps.
+        self.discard(&self.draft_folder(id))?;
+        self.discard(&self.snapshot(id))
+    }
+
+    fn draft_folder(&self, id: &SnapshotId) -> PathBuf {
+        self.folder.join(DRAFTS).join(id.as_str())
     }
 
     /// Makes a snapshot of a sandbox, which began as `root` and must not write meanwhile.
@@ -118,7 +139,9 @@ impl Storage {
             return Err(io::Error::other(reason));
         }
         root.pristine = false;
-        let draft = self.draft(sandbox)?;
+        // An earlier attempt with the same id may have crashed.
+        self.discard(&self.draft_folder(id))?;
+        let draft = self.draft(self.draft_folder(id))?;
         let saved = async {
             share_pins(&sandbox.join(PINS), &draft.folder.join(PINS))?;
             let task = Task::Copy { from: sandbox.join(entry::CHANGES), to: draft.files.clone() };
@@ -129,10 +152,11 @@ impl Storage {
         self.abandon(draft).and(saved)
     }
 
-    /// The draft lies in the folder of a sandbox, so whatever a crash leaves of it goes with that.
-    pub(super) fn draft(&self, sandbox: &Path) -> io::Result<Draft> {
+    /// Creates a draft in the new folder `folder`. After a crash, discarding that folder or its parent frees
+    /// the draft's layer.
+    pub(super) fn draft(&self, folder: PathBuf) -> io::Result<Draft> {
         let name = SnapshotId::random().to_string();
-        let (folder, layer) = (sandbox.join(&name), self.folder.join(LAYERS).join(&name));
+        let layer = self.folder.join(LAYERS).join(&name);
         let make = || {
             // Only a layer that has its pin is ever collected, so it moves in once it has.
             let unplaced = folder.join("layer");
@@ -234,5 +258,33 @@ pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_draft_left_by_a_crash_is_unusable_and_is_freed_by_its_id() {
+        let data = tempfile::tempdir().unwrap();
+        let jail = Arc::new(Jail::new().await.unwrap());
+        let (id, pins) = (SnapshotId::random(), data.path().join(PINS));
+        fs::create_dir(&pins).unwrap();
+        let crashed = Storage::open(data.path(), jail.clone()).unwrap();
+        let draft = crashed.draft(crashed.draft_folder(&id)).unwrap();
+        // The crash came at the last moment, just before the rename that publishes the draft.
+        fs::write(draft.folder.join(ROOT), "{}").unwrap();
+
+        let storage = Storage::open(data.path(), jail).unwrap();
+        assert!(draft.files.exists());
+        assert!(storage.borrow(&id, &pins).unwrap().is_none());
+        assert!(storage.read_snapshot(&id).unwrap().is_none());
+        for _ in 0..2 {
+            storage.delete_snapshot(&id).unwrap();
+            for folder in [DRAFTS, LAYERS, SNAPSHOTS] {
+                assert!(children(&storage.folder.join(folder)).unwrap().is_empty(), "{folder}");
+            }
+        }
     }
 }

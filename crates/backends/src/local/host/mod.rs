@@ -82,7 +82,9 @@ impl Builder {
         let id = id.parse().map_err(io::Error::other)?;
         let snapshot = self.storage.snapshot(&id);
         if !snapshot.exists() {
-            let draft = self.storage.draft(sandbox)?;
+            // The gateway has no record of this snapshot and would never delete its draft. So the draft is
+            // kept in the folder of the sandbox that is starting, and is removed with that sandbox.
+            let draft = self.storage.draft(sandbox.join(SnapshotId::random().as_str()))?;
             let written = self.write(&survey, &draft.files);
             let built = written.and_then(|()| self.storage.publish(&draft, root(&survey), &id));
             self.storage.abandon(draft)?;

@@ -22,7 +22,7 @@ use super::{
     layer::Room,
 };
 use crate::{
-    Progress, Turns,
+    KeyedMutex, Progress,
     registry::{Access, Descriptor, Digest, Reference, Repository},
 };
 
@@ -38,7 +38,7 @@ pub(super) struct Puller {
     pub config: ImagesConfig,
     places: Mutex<HashMap<Audience, Arc<Semaphore>>>,
     /// Images that share a layer take turns at it, so that only the first downloads it.
-    turns: Turns<LayerKey>,
+    layer_locks: KeyedMutex<LayerKey>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl Request {
 
 impl Puller {
     pub(super) fn new(cache: Cache, config: ImagesConfig) -> Self {
-        Self { cache, config, places: Mutex::default(), turns: Turns::default() }
+        Self { cache, config, places: Mutex::default(), layer_locks: KeyedMutex::default() }
     }
 
     pub(super) async fn pull(&self, request: &Request, progress: Progress) -> Result<Held> {
@@ -116,7 +116,7 @@ impl Pull<'_> {
     async fn fetch_layer(&self, digest: Digest, blob: Descriptor) -> Result<()> {
         let (name, audience) = (&self.request.name, self.request.audience());
         let key = (digest, name.registry().to_owned(), audience.clone());
-        let _turn = self.puller.turns.take(key).await;
+        let _lock = self.puller.layer_locks.lock(key).await;
         let size = match self.puller.cache.reusable_layer(&digest, audience) {
             Some(size) => {
                 self.meter.advance(blob.size);
