@@ -43,13 +43,13 @@ impl FromRequestParts<App> for Unseated {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let caller = app.control.authenticate(offered_keys(&parts.headers))?;
+        let caller = app.control.keys.authenticate(offered_keys(&parts.headers))?;
         if caller.key().is_none() {
             refuse_web_pages(parts)?;
         }
         let pass = Pass::of(&parts.extensions);
         pass.belongs_to(caller.key());
-        Ok(Self(caller, pass))
+        Ok(Self(pass.counting_replies_to(caller), pass))
     }
 }
 
@@ -69,8 +69,7 @@ impl FromRequestParts<App> for Target {
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let Authorized(caller) = Authorized::from_request_parts(parts, app).await?;
         let Path(SandboxPath { id }) = Path::from_request_parts(parts, app).await?;
-        let sandbox = app.control.handle(&caller, &id).await?;
-        Ok(Self(Pass::of(&parts.extensions).counting_replies_of(sandbox)))
+        Ok(Self(app.control.sandboxes.handle(&caller, &id).await?))
     }
 }
 

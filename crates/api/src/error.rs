@@ -77,7 +77,7 @@ fn status_of(error: &Error) -> StatusCode {
         Error::NotFound { .. } => StatusCode::NOT_FOUND,
         Error::WrongState { state: State::Failed, .. } => StatusCode::FAILED_DEPENDENCY,
         Error::WrongState { .. } | Error::Conflict(_) | Error::OverQuota(_) => StatusCode::CONFLICT,
-        Error::Elsewhere(_) => StatusCode::MISDIRECTED_REQUEST,
+        Error::Elsewhere(_) | Error::Inherited => StatusCode::MISDIRECTED_REQUEST,
         Error::Backend(error) if error.kind == ErrorKind::Permanent => {
             StatusCode::UNPROCESSABLE_ENTITY
         }

@@ -26,19 +26,27 @@ mod v1;
 use std::sync::Arc;
 
 use axum::{Router, body::Bytes, extract::FromRef, http::header::CONTENT_TYPE, routing::get};
-pub use e2b::Config as E2bConfig;
+pub use e2b::{Config as E2bConfig, Signers};
 pub use limits::Limits;
 pub use rock::RockConfig;
 use sandgate_control::Control;
+use sandgate_model::ByteSize;
+use sandgate_store::Store;
 pub use server::Server;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_swagger_ui::SwaggerUi;
 
+/// The CPUs and memory that SDKs ask for when their user names no size.
+pub const SDK_DEFAULT_SIZES: [(f64, ByteSize); 1] = [rock::DEFAULT_SIZE];
+
 #[derive(Clone, FromRef)]
 pub struct App {
     pub control: Arc<Control>,
+    /// For the readiness probe, and for what only one dialect stores.
+    pub store: Store,
     pub rock: Arc<RockConfig>,
     pub e2b: E2bConfig,
+    pub signers: Arc<Signers>,
 }
 
 pub fn router(app: App) -> Router {

@@ -15,7 +15,7 @@ use axum::{
 };
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use sandgate_control::{Error, Handle};
+use sandgate_control::{Caller, Error};
 use sandgate_link::wire::{MessageMemory, STREAM_WINDOW};
 use sandgate_model::{ByteSize, Seconds};
 use serde::Deserialize;
@@ -214,9 +214,9 @@ impl Pass {
         Ok(())
     }
 
-    /// Makes the sandbox's large replies wait for memory, and keep it until this request's reply has ended.
-    pub(crate) fn counting_replies_of(&self, sandbox: Handle) -> Handle {
-        sandbox.with_reply_memory(Arc::<Taken>::downgrade(&self.0))
+    /// Makes sandboxes' large replies to this caller wait for memory, and keep it until this request's reply has ended.
+    pub(crate) fn counting_replies_to(&self, caller: Caller) -> Caller {
+        caller.with_reply_memory(Arc::<Taken>::downgrade(&self.0))
     }
 
     /// See [`MessageMemory`].

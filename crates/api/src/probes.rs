@@ -35,7 +35,7 @@ async fn health() -> Json<Health> {
 /// Fails while the database does not answer. Running sandboxes are served even then.
 #[utoipa::path(get, path = "/ready", tag = "Probes", security(()), responses((status = OK, description = "It can", body = Health), Problem))]
 async fn ready(State(app): State<App>) -> Result<Json<Health>> {
-    app.control.ready().await?;
+    app.store.ping().await.map_err(sandgate_control::Error::from)?;
     Ok(health().await)
 }
 
@@ -51,5 +51,5 @@ async fn metrics(
     Authorized(caller): Authorized,
 ) -> Result<impl IntoResponse> {
     let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    Ok(([(header::CONTENT_TYPE, content_type)], app.control.metrics(&caller).await?))
+    Ok(([(header::CONTENT_TYPE, content_type)], app.control.metrics.render(&caller).await?))
 }

@@ -1,7 +1,7 @@
 //! Why a call was not carried out. Each message is fit for the caller.
 
 use sandgate_backends::BackendError;
-use sandgate_link::Refusal;
+use sandgate_link::{LinkError, Refusal};
 use sandgate_model::{EndReason, InvalidTag, Sandbox, SandboxId, State};
 use sandgate_store::StoreError;
 
@@ -18,7 +18,7 @@ pub enum Error {
     KeyUnknown,
     #[error("this needs an admin key")]
     AdminOnly,
-    /// Also what another key's property looks like.
+    /// Also the answer for something that belongs to another key.
     #[error("{kind} {name} not found")]
     NotFound { kind: &'static str, name: String },
     #[error("{0}")]
@@ -28,6 +28,10 @@ pub enum Error {
     WrongState { id: SandboxId, state: State, reason: Option<EndReason>, detail: Option<String> },
     #[error("this belongs to {0}, so only a gateway that has it can serve the call")]
     Elsewhere(String),
+    #[error(
+        "this belongs to the database that this gateway's is a copy of; if the copy is the restored original, run `sandgate database claim` and restart the gateway"
+    )]
+    Inherited,
     #[error("backend `{backend}` cannot {operation}")]
     Unsupported { backend: String, operation: &'static str },
     /// Names the budget and the sums.
@@ -69,8 +73,8 @@ impl Error {
     pub fn wrong_state(sandbox: &Sandbox) -> Self {
         Self::WrongState {
             id: sandbox.id.clone(),
-            state: sandbox.state,
-            reason: sandbox.end_reason,
+            state: sandbox.state(),
+            reason: sandbox.phase.end_reason(),
             detail: sandbox.detail.clone(),
         }
     }
@@ -89,7 +93,7 @@ impl Error {
             Self::WrongState { state: State::Stopped, .. } => "sandbox_stopped",
             Self::WrongState { state: State::Paused, .. } => "sandbox_paused",
             Self::WrongState { .. } => "wrong_state",
-            Self::Elsewhere(_) => "other_gateway",
+            Self::Elsewhere(_) | Self::Inherited => "other_gateway",
             Self::OverBudget(_) => "budget_exceeded",
             Self::QueueFull(_) => "queue_full",
             Self::OverQuota(_) => "quota_exceeded",
@@ -126,6 +130,17 @@ impl From<StoreError> for Error {
         match error {
             StoreError::OverBudget(overrun) => Self::OverBudget(overrun.to_string()),
             other => Self::Store(other),
+        }
+    }
+}
+
+impl From<LinkError> for Error {
+    fn from(error: LinkError) -> Self {
+        match error {
+            LinkError::Refused(refusal) => refusal.into(),
+            LinkError::Protocol(cause) => Self::BadReply(cause),
+            LinkError::Payload(cause) => Self::Upload(cause),
+            LinkError::Dropped(cause) => Self::OutcomeUnknown(cause),
         }
     }
 }

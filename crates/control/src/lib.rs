@@ -1,107 +1,76 @@
 //! Everything the gateway decides. It knows neither HTTP nor any one backend.
 //!
-//! The store holds the truth about each sandbox, and the agent holds its sessions and results, so any
-//! replica can serve any call. What is kept here is a cache of links, which a broken link refreshes.
+//! Each part is a module below, and uses only the parts before it: `auth`, `backends`, `metering`, `links`,
+//! `scheduler`, `lifecycle`, `sandbox`, `images`, `billing`. [`Control`] wires them together.
 //!
-//! Every public operation takes a [`Caller`], which only [`Control::authenticate`] makes.
-//!
-//! | To follow | Read |
-//! |---|---|
-//! | A start | `request`, `start`, `routing`, `admission` (with `room`, `queue` and `pools`), `boot`, `journey` |
-//! | A command | `commands`, `handle`, `links`, `metering` |
-//! | The rest of a life | `pause`, `snapshots`, `deadline`, `stop` |
-//! | What no caller asks for | `upkeep`, `checks`, `condition`, `outage` |
+//! Every public operation takes a [`Caller`], which only [`Keys::authenticate`] makes, or a [`Ticket`].
+#![expect(clippy::too_many_arguments, reason = "a part's constructor takes each part that it uses")]
 
-mod access;
-mod accounts;
-mod admission;
-mod boot;
-mod budgets;
-mod catalogue;
-mod checks;
-mod commands;
-mod commits;
-mod condition;
-mod deadline;
+mod auth;
+mod backends;
+mod background_jobs;
+mod billing;
+mod digest;
 mod error;
-mod files;
-mod folders;
-mod gem;
-mod handle;
 mod images;
-mod interactive;
-mod journey;
+mod lifecycle;
 mod links;
-mod lookup;
 mod metering;
-mod metrics;
-mod outage;
-mod pause;
-mod pools;
-mod ports;
-mod processes;
-mod queue;
-mod quotas;
-mod request;
 mod retry;
-mod room;
-mod routing;
+mod sandbox;
+mod scheduler;
 mod settings;
-mod site;
-mod snapshots;
-mod start;
-mod stop;
-mod templates;
-mod tokens;
-mod upkeep;
-mod usage;
+mod tasks;
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
-pub use access::{Caller, create_key};
-pub use commands::{Command, SessionCommand};
-pub use deadline::TimeLeft;
+pub use auth::{Caller, Grant, Keys, Ticket, Tokens, create_key};
+pub use backends::{Backends, ConfiguredBackend};
+pub use background_jobs::BackgroundJobs;
+pub use billing::{Budgets, Failures, Period, Receipt, Usage};
 pub use error::Error;
-pub use gem::GemCall;
-use handle::Resend;
-pub use handle::{Handle, Upload};
-pub use images::ImageAliases;
-pub use interactive::{Heard, Interaction, Until};
-pub use metering::time_in_sandboxes;
-use parking_lot::Mutex;
-pub use pools::PoolConfig;
-pub use ports::Port;
-pub use request::{Origin, StartRequest};
-pub use room::KeyLimits;
-pub use routing::Routing;
+pub use images::{BuildStep, Builds, Commits, Fork, Recipe, Snapshots, Templates};
+use lifecycle::{
+    Connections, DatabaseMonitor, Launcher, Machines, NodeMonitor, PendingStarts, PoolKeeper,
+    Provisioner, Reconciler,
+};
+pub use lifecycle::{Deadlines, Pauses, Records, Starts, Stops};
+use links::Links;
+use metering::Recorder;
+pub use metering::{Metrics, time_in_sandboxes};
+use sandbox::Client;
+pub use sandbox::{Command, Handle, Port, Sandboxes, SessionCommand, Upload};
 pub use sandgate_backends::{BackendError, Capabilities, ErrorKind};
 pub use sandgate_link::calls::Program;
-use sandgate_model::SandboxId;
-use sandgate_store::Store;
-pub use sandgate_store::{
-    CatalogueEntry, Commit, CostRow, Cursor, Dimension, Environment, Filter, Group, Histogram,
-    Interval, Page, PastOperation,
+use sandgate_model::{
+    ByteSize,
+    scheduling::{Caps, ImageAliases, KeyLimits, Routing},
 };
+pub use sandgate_store::{
+    Commit, CostRow, Cursor, Dimension, Filter, Group, Histogram, Interval, Page, PastOperation,
+};
+use sandgate_store::{Deployment, Store};
+use scheduler::{Admission, Pools, Queue, Quotas};
+pub use scheduler::{Origin, Planner, PoolConfig, StartRequest};
 pub use settings::Settings;
-pub use site::Site;
-pub use templates::{BuildStep, Recipe};
-pub use tokens::{Grant, Ticket};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-pub use usage::{Failures, Period, Receipt};
+use tasks::Tasks;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 pub struct Setup {
     pub store: Store,
+    pub deployment: Deployment,
     /// In the order in which they are tried.
-    pub sites: Vec<Site>,
+    pub backends: Vec<ConfiguredBackend>,
     pub routing: Routing,
     pub key_limits: KeyLimits,
     pub pools: Vec<PoolConfig>,
+    /// The CPUs and memory that SDKs ask for when their user names none. Pools serve these sizes too.
+    pub sdk_default_sizes: Vec<(f64, ByteSize)>,
     pub settings: Settings,
     pub images: ImageAliases,
-    /// Names this gateway's data folder, for the sandboxes that are bound to it.
-    pub node: String,
+    /// Names this gateway's data folder, if one of its backends is bound to it.
+    pub node: Option<String>,
     /// An admin key that is never stored, for deployments where nobody can run `keys create`.
     pub admin_key: Option<String>,
     /// Demands a key even if none was ever made.
@@ -111,77 +80,86 @@ pub struct Setup {
 }
 
 pub struct Control {
-    store: Store,
-    sites: Vec<Arc<Site>>,
-    routing: Routing,
-    key_limits: KeyLimits,
-    keeping: quotas::InProgress,
-    pools: pools::Pools,
-    queue: queue::Queue,
-    settings: Settings,
-    images: ImageAliases,
-    node: String,
-    keys: access::Keys,
-    tokens: tokens::Tokens,
-    links: links::Links,
-    pulse: outage::Pulse,
-    /// The starts that this replica is carrying out.
-    starts: Mutex<HashMap<SandboxId, Arc<boot::Pending>>>,
-    /// One thing is done to a machine at a time, so that a snapshot's brief freeze is not taken for a pause.
-    machine_locks: sandgate_backends::KeyedMutex<SandboxId>,
-    deadline_locks: sandgate_backends::KeyedMutex<SandboxId>,
-    failed_outputs: templates::FailedOutputs,
-    recorder: Arc<metering::Recorder>,
-    /// Work that must finish although its caller hung up.
-    tasks: TaskTracker,
-    stopping: CancellationToken,
+    pub settings: Arc<Settings>,
+    pub keys: Arc<Keys>,
+    pub tokens: Arc<Tokens>,
+    pub backends: Arc<Backends>,
+    pub metrics: Arc<Metrics>,
+    pub planner: Arc<Planner>,
+    pub records: Arc<Records>,
+    pub starts: Arc<Starts>,
+    pub stops: Arc<Stops>,
+    pub pauses: Arc<Pauses>,
+    pub deadlines: Arc<Deadlines>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub snapshots: Arc<Snapshots>,
+    pub commits: Arc<Commits>,
+    pub templates: Arc<Templates>,
+    pub builds: Arc<Builds>,
+    pub budgets: Arc<Budgets>,
+    pub usage: Arc<Usage>,
+    pub jobs: Arc<BackgroundJobs>,
+}
+
+/// `part!(Name: a, b)` makes a shared `Name` that is given `a` and `b`.
+macro_rules! part {
+    ($name:ident: $($uses:ident),*) => { Arc::new($name::new($($uses.clone()),*)) };
 }
 
 impl Control {
-    pub async fn new(setup: Setup) -> Result<Arc<Self>> {
-        let keys = access::Keys::new(setup.admin_key.as_deref(), setup.always_need_key);
-        keys.reload(&setup.store).await?;
-        let sites = Vec::from_iter(setup.sites.into_iter().map(Arc::new));
-        let pools =
-            pools::Pools::new(setup.pools, &sites, &setup.settings, &setup.images, &setup.node)?;
-        Ok(Arc::new(Self {
-            store: setup.store,
-            sites,
-            routing: setup.routing,
-            key_limits: setup.key_limits,
-            keeping: Default::default(),
-            pools,
-            queue: Default::default(),
-            settings: setup.settings,
-            images: setup.images,
-            node: setup.node,
-            keys,
-            tokens: tokens::Tokens::new(&setup.token_secret),
-            links: Default::default(),
-            pulse: outage::Pulse::new(),
-            starts: Default::default(),
-            machine_locks: Default::default(),
-            deadline_locks: Default::default(),
-            failed_outputs: Default::default(),
-            recorder: Default::default(),
-            tasks: TaskTracker::new(),
-            stopping: CancellationToken::new(),
-        }))
-    }
+    #[rustfmt::skip]
+    pub async fn new(setup: Setup) -> Result<Self> {
+        let Setup { store, routing, .. } = setup;
+        let (settings, aliases, tasks) = (Arc::new(setup.settings), Arc::new(setup.images), Tasks::default());
+        let limits = settings.lifecycle_limits();
 
-    /// Whether sandboxes can be started.
-    pub async fn ready(&self) -> Result<()> {
-        Ok(self.store.ping().await?)
-    }
+        let keys = Arc::new(Keys::load(store.clone(), setup.admin_key.as_deref(), setup.always_need_key).await?);
+        let tokens = Arc::new(Tokens::new(&setup.deployment.id, &setup.token_secret));
+        let backends = Arc::new(Backends::new(setup.backends, setup.node, setup.deployment));
+        let metrics = part!(Metrics: store);
+        let recorder = part!(Recorder: store, metrics);
+        let links = part!(Links: backends);
 
-    /// Runs `work` to its end, even if the returned future is dropped.
-    async fn detached<T, F>(self: &Arc<Self>, work: impl FnOnce(Arc<Self>) -> F) -> Result<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        use tracing::Instrument;
-        self.tasks.spawn(work(self.clone()).in_current_span()).await?
+        let pools = Arc::new(Pools::new(setup.pools, &setup.sdk_default_sizes, &backends, &settings, &aliases)?);
+        let backend_caps = backends.all().iter().filter_map(|it| Some((it.name.clone(), it.max_sandboxes?)));
+        let caps = Arc::new(Caps { keys: setup.key_limits, backends: backend_caps.collect() });
+        let planner = part!(Planner: store, backends, routing, pools, aliases, settings);
+        let admission = part!(Admission: store, backends, caps, limits);
+        let queue = part!(Queue: store, caps);
+        let quotas = part!(Quotas: store, caps);
+
+        let database = Arc::new(DatabaseMonitor::new());
+        let pending = part!(PendingStarts: store);
+        let records = part!(Records: store, backends, links, pending, database, limits);
+        let machines = part!(Machines: records, backends, links, pending, quotas, recorder, tasks);
+        let connections = part!(Connections: store, records, machines, links, settings);
+        let provisioner = part!(Provisioner: admission, queue, backends, links, recorder, settings, tasks);
+        let launcher = part!(Launcher: provisioner, pending, records, machines, links, settings, tasks);
+        let stops = part!(Stops: records, machines, connections, recorder, tasks);
+        let starts = part!(Starts: planner, admission, quotas, launcher, records, stops, tasks);
+        let pauses = part!(Pauses: records, machines, backends, admission, launcher, tasks);
+        let deadlines = part!(Deadlines: records, machines, connections, pauses, recorder, settings, tasks);
+        let reconciler = part!(Reconciler: store, backends, links, machines, connections, pending, database);
+        let nodes = part!(NodeMonitor: store, backends, records, database, settings);
+        let pool_keeper = part!(PoolKeeper: store, backends, pools, caps, admission, launcher, machines, connections, tasks);
+
+        let client = part!(Client: connections, keys, recorder, settings);
+        let sandboxes = part!(Sandboxes: client, records, links, deadlines, keys);
+
+        let snapshots = part!(Snapshots: store, backends, records, machines, quotas, starts, recorder, settings, tasks);
+        let commits = part!(Commits: store, backends, records, snapshots, recorder, tasks);
+        let templates = part!(Templates: store, records, snapshots, aliases, settings, tasks);
+        let builds = part!(Builds: store, backends, records, starts, stops, sandboxes, snapshots, templates, tasks);
+
+        let budgets = part!(Budgets: store, keys, backends, machines);
+        let usage = part!(Usage: store, records, connections, recorder, settings);
+
+        let jobs = part!(BackgroundJobs: tasks, keys, backends, recorder, queue, database, pending, reconciler,
+            nodes, pool_keeper, snapshots, budgets, usage);
+        Ok(Self {
+            settings, keys, tokens, backends, metrics, planner, records, starts, stops, pauses, deadlines,
+            sandboxes, snapshots, commits, templates, builds, budgets, usage, jobs,
+        })
     }
 }
 

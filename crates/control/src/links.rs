@@ -1,11 +1,15 @@
-//! One link to each running sandbox that this replica serves, dialled again when it breaks.
+//! This replica's cache of links to running sandboxes' agents. It decides nothing about a sandbox.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use derive_new::new;
 use parking_lot::RwLock;
-use sandgate_backends::{BackendError, Health, Machine};
-use sandgate_link::{Link, calls::FoundAccount};
-use sandgate_model::{EndReason, Sandbox, SandboxId, State};
+use sandgate_backends::BackendError;
+use sandgate_link::{
+    Link,
+    calls::{Call, FoundAccount},
+};
+use sandgate_model::{Phase, Sandbox, SandboxId};
 use sandgate_store::Series;
 use tokio::{
     sync::{Mutex, OnceCell},
@@ -13,169 +17,115 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Control, Error, Result, Site, now, retry, site::machine_of};
+use crate::{
+    Error, Result,
+    backends::{Backends, ConfiguredBackend, machine_of},
+};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A sandbox that was running when this replica last looked.
-pub(crate) struct Live {
+/// A sandbox that was running when this replica last read its record.
+#[derive(new)]
+pub(crate) struct LinkEntry {
     pub(crate) sandbox: Sandbox,
+    pub(crate) backend: Arc<ConfiguredBackend>,
     pub(crate) series: Arc<Series>,
+    pub(crate) link: Mutex<Option<Link>>,
+    #[new(default)]
     pub(crate) login_account: OnceCell<FoundAccount>,
-    site: Arc<Site>,
-    link: Mutex<Option<Link>>,
     /// Fires when the sandbox is known to have stopped running. A frozen agent would never say so.
+    #[new(default)]
     pub(crate) retired: CancellationToken,
 }
 
-#[derive(Default)]
-pub(crate) struct Links(RwLock<HashMap<SandboxId, Arc<Live>>>);
+#[derive(new)]
+pub(crate) struct Links {
+    backends: Arc<Backends>,
+    #[new(default)]
+    entries: RwLock<HashMap<SandboxId, Arc<LinkEntry>>>,
+}
 
 impl Links {
-    pub(crate) fn get(&self, id: &SandboxId) -> Option<Arc<Live>> {
-        self.0.read().get(id).cloned()
+    pub(crate) fn get(&self, id: &SandboxId) -> Option<Arc<LinkEntry>> {
+        self.entries.read().get(id).cloned()
     }
 
     pub(crate) fn ids(&self) -> Vec<SandboxId> {
-        self.0.read().keys().cloned().collect()
+        self.entries.read().keys().cloned().collect()
     }
 
-    /// An entry for the same stretch of running is kept, so that racing callers share one link.
-    pub(crate) fn insert(
-        &self,
-        sandbox: Sandbox,
-        site: Arc<Site>,
-        link: Option<Link>,
-    ) -> Arc<Live> {
-        let mut all = self.0.write();
-        if let Some(known) = all.get(&sandbox.id) {
+    /// Fails unless the sandbox runs. An entry that is as new is kept, so that racing callers share one link.
+    pub(crate) fn insert(&self, sandbox: Sandbox, link: Option<Link>) -> Result<Arc<LinkEntry>> {
+        if sandbox.phase != Phase::Running {
+            return Err(Error::wrong_state(&sandbox));
+        }
+        let backend = self.backends.of(&sandbox)?.clone();
+        let mut entries = self.entries.write();
+        if let Some(known) = entries.get(&sandbox.id) {
             if known.sandbox.state_since >= sandbox.state_since {
-                return known.clone();
+                return Ok(known.clone());
             }
             known.retired.cancel();
         }
-        let series = Arc::new(Series::from(&sandbox));
-        let live = Live {
-            sandbox,
-            series,
-            login_account: OnceCell::new(),
-            site,
-            link: link.into(),
-            retired: Default::default(),
-        };
-        all.entry(live.sandbox.id.clone()).insert_entry(Arc::new(live)).get().clone()
+        let (id, series) = (sandbox.id.clone(), Arc::new(Series::from(&sandbox)));
+        let entry = Arc::new(LinkEntry::new(sandbox, backend, series, link.into()));
+        entries.insert(id, entry.clone());
+        Ok(entry)
     }
 
     pub(crate) fn retire(&self, id: &SandboxId) {
-        if let Some(live) = self.0.write().remove(id) {
-            live.retired.cancel();
+        if let Some(entry) = self.entries.write().remove(id) {
+            entry.retired.cancel();
         }
     }
 
-    /// Retires the entry, and keeps its link if that is at hand.
+    /// Retires the entry, and returns its link unless that is being dialled.
     pub(crate) fn take_link(&self, id: &SandboxId) -> Option<Link> {
         let link = self.get(id)?.link.try_lock().ok().and_then(|mut link| link.take());
         self.retire(id);
         link
     }
 
-    /// Those whose link broke while nobody was using it. Each is returned once.
-    pub(crate) fn take_broken(&self) -> Vec<Arc<Live>> {
-        let take_if_closed = |live: &&Arc<Live>| {
-            let link = live.link.try_lock();
+    /// The entries whose link broke while nobody was using it. Each is returned once.
+    pub(crate) fn take_broken(&self) -> Vec<Arc<LinkEntry>> {
+        let take_if_closed = |entry: &&Arc<LinkEntry>| {
+            let link = entry.link.try_lock();
             link.is_ok_and(|mut link| link.take_if(|link| link.is_closed()).is_some())
         };
-        self.0.read().values().filter(take_if_closed).cloned().collect()
+        self.entries.read().values().filter(take_if_closed).cloned().collect()
+    }
+
+    /// Tries a call once, for work that can do without the reply.
+    pub(crate) async fn try_call<C: Call>(
+        &self,
+        sandbox: &Sandbox,
+        call: C,
+        patience: Duration,
+    ) -> Option<C::Reply> {
+        let backend = self.backends.of(sandbox).ok().filter(|_| sandbox.phase == Phase::Running)?;
+        let send = async {
+            let cached = match self.get(&sandbox.id) {
+                Some(entry) => entry.link.lock().await.clone().filter(|link| !link.is_closed()),
+                None => None,
+            };
+            let link = match cached {
+                Some(link) => link,
+                None => dial(backend, sandbox).await.ok()?,
+            };
+            link.call(&call).await.ok()
+        };
+        timeout(patience, send).await.ok()?
     }
 }
 
 pub(crate) async fn dial(
-    site: &Site,
-    machine: &Machine,
+    backend: &ConfiguredBackend,
+    sandbox: &Sandbox,
 ) -> std::result::Result<Link, BackendError> {
     let open = async {
-        Link::open(site.backend.connect(machine).await?).await.map_err(BackendError::retryable)
+        let stream = backend.driver.connect(&machine_of(sandbox)).await?;
+        Link::open(stream).await.map_err(BackendError::retryable)
     };
     let silent = |_| BackendError::undetermined("the sandbox's agent did not answer");
     timeout(DIAL_TIMEOUT, open).await.map_err(silent)?
-}
-
-impl Control {
-    /// The entry for a sandbox whose row was just read.
-    pub(crate) fn live(&self, sandbox: Sandbox) -> Result<Arc<Live>> {
-        if sandbox.state != State::Running {
-            return Err(Error::wrong_state(&sandbox));
-        }
-        let site = self.site_of(&sandbox)?.clone();
-        Ok(self.links.insert(sandbox, site, None))
-    }
-
-    /// A working link. Waits out an outage, but not a sandbox that no longer runs.
-    pub(crate) async fn link(self: &Arc<Self>, live: &Live) -> Result<Link> {
-        let mut cause = "its link is down".to_owned();
-        let repair = async {
-            let mut link = live.link.lock().await;
-            let mut delays = retry::delays(Duration::from_millis(20), Duration::from_secs(1));
-            loop {
-                if let Some(open) = link.as_ref().filter(|link| !link.is_closed()) {
-                    return Ok(open.clone());
-                }
-                self.check_row(live).await?;
-                match dial(&live.site, &machine_of(&live.sandbox)).await {
-                    Ok(dialled) => *link = Some(dialled),
-                    Err(error) => {
-                        cause = error.message;
-                        self.check_machine(live).await?;
-                        tokio::time::sleep(delays.next().unwrap_or_default()).await;
-                    }
-                }
-            }
-        };
-        let repaired = timeout(self.settings.outage_timeout_s.0, repair).await;
-        repaired.unwrap_or(Err(Error::Unreachable(cause)))
-    }
-
-    /// A link to a running sandbox if one can be had at the first try, for what is not worth a wait.
-    pub(crate) async fn link_once(&self, id: &SandboxId) -> Option<Link> {
-        if let Some(live) = self.links.get(id) {
-            return live.link.lock().await.clone();
-        }
-        let sandbox = self.load(id).await.ok().filter(|sandbox| sandbox.state == State::Running)?;
-        dial(self.site_of(&sandbox).ok()?, &machine_of(&sandbox)).await.ok()
-    }
-
-    /// Fails if another replica has paused or ended the sandbox.
-    async fn check_row(&self, live: &Live) -> Result<()> {
-        match self.load_promptly(&live.sandbox.id).await {
-            Some(sandbox) if sandbox.state != State::Running => {
-                self.links.retire(&sandbox.id);
-                Err(Error::wrong_state(&sandbox))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Fails, and records why, if the backend says for certain that the machine does not run.
-    pub(crate) async fn check_machine(self: &Arc<Self>, live: &Live) -> Result<()> {
-        let id = &live.sandbox.id;
-        let exclusive = self.machine_locks.lock(id.clone()).await;
-        let seen = self.load_promptly(id).await.unwrap_or_else(|| live.sandbox.clone());
-        if seen.state != State::Running {
-            self.links.retire(id);
-            return Err(Error::wrong_state(&seen));
-        }
-        let (reason, detail, at) = match live.site.backend.inspect(&machine_of(&seen)).await {
-            Ok(Health::Ended { reason, detail, at }) => (reason, detail, at),
-            Ok(Health::Gone) => (EndReason::BackendLost, "its machine is gone".to_owned(), None),
-            Ok(Health::Paused) => return still_runs(&self.record_pause(&seen, None).await?),
-            Ok(Health::Starting | Health::Running) | Err(_) => return Ok(()),
-        };
-        drop(exclusive);
-        still_runs(&self.end(&seen, reason, Some(detail), at.unwrap_or_else(now)).await?)
-    }
-}
-
-/// What the backend said may be about a stretch of running before the one that is on record by now.
-fn still_runs(stored: &Sandbox) -> Result<()> {
-    (stored.state == State::Running).then_some(()).ok_or_else(|| Error::wrong_state(stored))
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::Instant;
 
-/// They double up to `longest` and never run out. Jitter keeps replicas out of step.
+/// An endless series of pauses that double up to `longest`. Jitter keeps replicas out of step.
 pub(crate) fn delays(first: Duration, longest: Duration) -> ExponentialBackoff {
     let doubling = ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest);
     doubling.without_max_times().with_jitter().build()
 }
 
-/// A workload can make its agent drop every link, so sending a call again has an end. Only tries in
-/// quick succession count, since a long call may outlast any number of links.
+/// A workload can make its agent drop every link, so a call is sent a limited number of times. Only tries
+/// in quick succession count, since a long call may outlast any number of links.
 pub(crate) struct Tries {
     in_succession: u32,
     latest: Instant,
@@ -24,6 +24,11 @@ impl Tries {
 
     pub(crate) fn new() -> Self {
         Self { in_succession: 0, latest: Instant::now() }
+    }
+
+    /// A link notices that it is closed a moment after its calls do.
+    pub(crate) async fn pause() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
     }
 
     pub(crate) fn allow_another(&mut self) -> bool {

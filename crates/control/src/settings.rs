@@ -1,11 +1,13 @@
 //! The operator's defaults and limits: the `[sandboxes]` table of the configuration.
 
-use sandgate_link::calls::Env;
-use sandgate_model::{ByteSize, Seconds};
+use sandgate_link::calls::{self, Configure, Env};
+use sandgate_model::{ByteSize, Sandbox, Seconds, lifecycle::Limits};
 use serde::Deserialize;
 
-use crate::{Error, Result, StartRequest, request::check_env};
+use crate::{Error, Result, now};
 
+const MIN_CPUS: f64 = 0.01;
+const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 const MIN_OUTPUT: ByteSize = ByteSize(4 << 10);
 const HOUR: u64 = 3600;
 const DAY: u64 = 24 * HOUR;
@@ -43,7 +45,8 @@ pub struct Settings {
 impl Settings {
     /// Refuses values that would fail every start or cut every command's output, such as a size without its unit.
     pub fn check(&self) -> Result<()> {
-        StartRequest::default().spec(None, self)?;
+        self.checked_memory(self.memory)?;
+        self.to_millicpus("cpus", self.cpus)?;
         check_env(&self.env)?;
         for (key, time) in [
             ("idle_timeout_s", self.idle_timeout_s),
@@ -63,6 +66,48 @@ impl Settings {
         }
         Ok(())
     }
+
+    pub(crate) fn checked_memory(&self, memory: ByteSize) -> Result<ByteSize> {
+        let (most, got) = (self.max_memory, memory.0);
+        (MIN_MEMORY..=most).contains(&memory).then_some(memory).ok_or_else(|| {
+            let range = format!("{MIN_MEMORY} to {most} (max_memory)");
+            Error::invalid("memory", format!("expected {range}, with a unit; got {got} bytes"))
+        })
+    }
+
+    pub(crate) fn to_millicpus(&self, field: &str, cpus: f64) -> Result<u32> {
+        let most = self.max_cpus;
+        let millicpus = (MIN_CPUS..=most).contains(&cpus).then(|| (cpus * 1000.0).round() as u32);
+        millicpus.ok_or_else(|| {
+            Error::invalid(field, format!("expected {MIN_CPUS} to {most} (max_cpus)"))
+        })
+    }
+
+    pub(crate) fn lifecycle_limits(&self) -> Limits {
+        Limits { max_idle_timeout: self.max_idle_timeout_s.0, retention: self.retention_s.0 }
+    }
+
+    /// Tells a sandbox's agent its limits. For a new sandbox, `env` has the caller's variables.
+    pub(crate) fn configure(&self, sandbox: &Sandbox, env: Option<&Env>) -> Configure {
+        let size = &sandbox.spec.resources;
+        let is_default = |(name, _): &(&String, _)| env.is_some_and(|env| !env.contains_key(*name));
+        let defaults = self.env.iter().filter(is_default);
+        let variables = defaults.clone().chain(env.into_iter().flatten());
+        Configure {
+            env: variables.map(|(name, value)| (name.clone(), value.clone())).collect(),
+            defaults: defaults.map(|(name, _)| name.clone()).collect(),
+            idle_timeout: sandbox.spec.idle_timeout,
+            lifetime_left: sandbox.lifetime_left(now()),
+            grace: self.grace_s.0,
+            cpus: Some(size.whole_cpus()),
+            memory_bytes: Some(size.memory.0),
+            disk_bytes: size.disk.map(|disk| disk.0),
+        }
+    }
+}
+
+pub(crate) fn check_env(env: &Env) -> Result<()> {
+    calls::check_env(env).map_err(|refusal| Error::Invalid(refusal.message))
 }
 
 impl Default for Settings {

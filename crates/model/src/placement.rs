@@ -12,18 +12,20 @@ const MAX_STEPS: usize = 32;
 #[serde(default)]
 pub struct Placement {
     pub backend: String,
-    /// The one gateway that can reach it, if its backend is bound to a node.
+    /// The data folder that holds the machine, if its backend is bound to one. Only gateways on that
+    /// folder can reach the machine.
     pub node: Option<String>,
-    /// Its machine's id, if that is not its own: the machine is from a pool, or from a second try.
+    /// The machine's id if it differs from the sandbox's, as it does after a pool or a second try.
     pub machine: Option<SandboxId>,
     /// Whatever the backend needs to find the machine again.
     pub handle: Option<String>,
-    /// What it must do without.
+    /// Features that this machine lacks, for the sandbox's status.
     pub limitations: Vec<String>,
-    /// Set if it only keeps a machine warm, for the pool with this fingerprint.
+    /// Set if the sandbox only keeps a machine warm for the pool with this fingerprint.
     pub pool: Option<String>,
     /// While it is queued: the backends that it would take.
     pub waits_for: Vec<String>,
+    /// How the backend was chosen. It is for people to read, and decides nothing.
     pub route: Vec<Step>,
 }
 
@@ -58,7 +60,7 @@ pub enum Verdict {
 }
 
 impl Placement {
-    /// The first steps and the latest are kept.
+    /// Adds a step. Of a long route, the first and the latest steps are kept.
     pub fn note(&mut self, backend: &str, verdict: Verdict, detail: impl ToString) {
         let step = Step { backend: backend.to_owned(), verdict, detail: detail.to_string() };
         if matches!(verdict, Verdict::Full | Verdict::Resting) && self.route.contains(&step) {
@@ -68,17 +70,5 @@ impl Placement {
             self.route.remove(MAX_STEPS / 2);
         }
         self.route.push(step);
-    }
-
-    /// Whether an earlier try may have left something there.
-    pub fn may_have_tried(&self, backend: &str) -> bool {
-        let tried = |step: &Step| {
-            step.backend == backend && matches!(step.verdict, Verdict::Chosen | Verdict::Pooled)
-        };
-        self.route.len() == MAX_STEPS || self.route.iter().any(tried)
-    }
-
-    pub fn is_from_pool(&self) -> bool {
-        self.route.last().is_some_and(|step| step.verdict == Verdict::Pooled)
     }
 }

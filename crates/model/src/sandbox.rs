@@ -1,15 +1,11 @@
-//! All that is known about one sandbox. Every change of state goes through [`Sandbox::enter`], which
-//! is what keeps the meter running exactly while a machine does.
+//! A sandbox's record. Once it is stored, only [`crate::lifecycle::apply`] changes its phase.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{EndReason, Money, Placement, Rate, SandboxId, Spec, State, Tags, Terms};
-
-/// A sandbox that is paused between steps changes state without end.
-const MAX_HISTORY: usize = 64;
+use crate::{Meter, Phase, Placement, SandboxId, Spec, Start, State, Tags, Terms, meter::between};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {
@@ -29,26 +25,33 @@ pub struct Sandbox {
     /// Tells a repeat of the start from another start with the same idempotency key.
     pub request_digest: Option<String>,
 
-    pub state: State,
+    #[serde(flatten)]
+    pub phase: Phase,
     pub state_since: Timestamp,
-    pub end_reason: Option<EndReason>,
-    /// What it is waiting for, or the cause of its end.
-    pub detail: Option<String>,
+    /// Rises with each change after which earlier reports about the machine no longer apply.
+    #[serde(default)]
+    pub generation: u32,
     pub machine: MachineState,
+    /// When a replica next has to check the sandbox. `None` once nothing of it is left.
+    #[serde(skip)]
+    pub check_at: Option<Timestamp>,
+    /// A replica is working on the sandbox. Other replicas do not check it before this time.
+    #[serde(skip)]
+    pub lease_until: Option<Timestamp>,
+
+    /// For people: what the sandbox is waiting for, or the cause of its end.
+    pub detail: Option<String>,
+    /// For people: the latest changes of state, oldest first.
+    pub history: Vec<Transition>,
     pub created_at: Timestamp,
     /// When it first ran.
     pub started_at: Option<Timestamp>,
-    /// The latest changes of state, oldest first.
-    pub history: Vec<Transition>,
     /// Time spent in `running` before `state_since`.
     pub lived: Duration,
     pub meter: Meter,
-    /// When it would end by itself if no more calls came, as last seen. Budgets reserve its cost until then.
+    /// When it would end by itself if no more calls came. Budgets reserve its cost until then.
     #[serde(default)]
     pub reserved_until: Timestamp,
-    /// When a gateway next has to look at it. `None` once nothing of it is left.
-    #[serde(skip)]
-    pub check_at: Option<Timestamp>,
 }
 
 /// A machine outlasts its sandbox's end until the backend has confirmed its removal.
@@ -58,6 +61,7 @@ pub enum MachineState {
     Present,
     /// Its processes have ended, and its files wait for a restart.
     Halted,
+    /// There is no machine, or none yet.
     Removed,
 }
 
@@ -68,43 +72,9 @@ pub struct Transition {
     pub at: Timestamp,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Meter {
-    pub rate: Rate,
-    /// The start of the open interval.
-    pub since: Option<Timestamp>,
-    /// The length and the cost of the closed intervals.
-    pub time: Duration,
-    pub cost: Money,
-}
-
-impl Meter {
-    pub fn time_at(&self, now: Timestamp) -> Duration {
-        self.time + self.open_time(now)
-    }
-
-    pub fn cost_at(&self, now: Timestamp) -> Money {
-        self.cost + self.rate.cost(self.open_time(now))
-    }
-
-    fn close(&mut self, at: Timestamp) {
-        *self = Self { since: None, time: self.time_at(at), cost: self.cost_at(at), ..*self };
-    }
-
-    fn open_time(&self, now: Timestamp) -> Duration {
-        self.since.map_or(Duration::ZERO, |since| between(since, now))
-    }
-}
-
 impl Sandbox {
-    /// A sandbox that is starting, and so already costs money.
-    pub fn new(
-        id: SandboxId,
-        spec: Spec,
-        placement: Placement,
-        rate: Rate,
-        now: Timestamp,
-    ) -> Self {
+    /// A sandbox that has not been admitted, and so has no machine and costs nothing.
+    pub fn new(id: SandboxId, spec: Spec, placement: Placement, now: Timestamp) -> Self {
         Self {
             id,
             owner: None,
@@ -115,53 +85,51 @@ impl Sandbox {
             placement,
             keep_stopped_for: None,
             request_digest: None,
-            state: State::Starting,
+            phase: Phase::Queued(Start::Create),
             state_since: now,
-            end_reason: None,
+            generation: 0,
+            machine: MachineState::Removed,
+            check_at: None,
+            lease_until: None,
             detail: None,
-            machine: MachineState::Present,
+            history: Vec::new(),
             created_at: now,
             started_at: None,
-            history: Vec::new(),
             lived: Duration::ZERO,
-            meter: Meter { rate, since: Some(now), time: Duration::ZERO, cost: Money::default() },
+            meter: Meter::default(),
             reserved_until: now,
-            check_at: Some(now),
         }
     }
 
-    pub fn enter(&mut self, state: State, at: Timestamp) {
-        // Replicas' clocks differ, and so do backends'.
-        let at = at.max(self.state_since);
-        self.lived = self.lived_at(at);
-        if matches!(state, State::Starting | State::Running) {
-            self.meter.since.get_or_insert(at);
-        } else {
-            self.meter.close(at);
-        }
-        if state == State::Running {
-            self.started_at.get_or_insert(at);
-        }
-        if self.history.len() == MAX_HISTORY {
-            self.history.remove(0);
-        }
-        self.history.push(Transition { from: self.state, to: state, at });
-        (self.state, self.state_since) = (state, at);
-        (self.end_reason, self.detail) = (None, None);
-        self.placement.waits_for.clear();
-        self.reserve(at, Duration::ZERO);
+    pub fn state(&self) -> State {
+        self.phase.state()
     }
 
-    /// Begins a start at this rate, also in the middle of one on another backend.
-    pub fn admit(&mut self, rate: Rate, at: Timestamp) {
-        let at = at.max(self.meter.since.unwrap_or(self.state_since));
-        self.meter.close(at);
-        (self.meter.rate, self.meter.since) = (rate, Some(at));
-        self.machine = MachineState::Present;
-        if self.state == State::Starting {
-            self.reserve(at, Duration::ZERO);
-        } else {
-            self.enter(State::Starting, at);
+    /// The start that is in progress, or else the one that would make the sandbox run again.
+    pub fn possible_start(&self) -> Option<Start> {
+        match self.phase {
+            Phase::Queued(start) | Phase::Starting(start) => Some(start),
+            Phase::Paused => Some(Start::Resume),
+            Phase::Ended(_) if self.machine == MachineState::Halted => Some(Start::Restart),
+            Phase::Running | Phase::Ended(_) => None,
+        }
+    }
+
+    /// What its machine is called on the backend.
+    pub fn machine_id(&self) -> &SandboxId {
+        self.placement.machine.as_ref().unwrap_or(&self.id)
+    }
+
+    pub fn has_machine(&self) -> bool {
+        self.machine != MachineState::Removed
+    }
+
+    /// Whether it holds a place under the caps, or waits for one.
+    pub fn is_active(&self) -> bool {
+        match self.phase {
+            Phase::Queued(_) | Phase::Starting(_) | Phase::Running => true,
+            Phase::Paused => false,
+            Phase::Ended(_) => self.machine == MachineState::Present,
         }
     }
 
@@ -172,34 +140,18 @@ impl Sandbox {
         idle_left.min(to_deadline).min(self.lifetime_left(now))
     }
 
-    pub fn reserve(&mut self, now: Timestamp, idle_for: Duration) {
-        self.reserved_until = now.checked_add(self.window(now, idle_for)).unwrap_or(Timestamp::MAX);
-    }
-
-    /// What its machine is called on the backend.
-    pub fn machine_id(&self) -> &SandboxId {
-        self.placement.machine.as_ref().unwrap_or(&self.id)
-    }
-
-    /// Whether it takes up room on its backend, or waits for some. One that has ended does until its machine is gone.
-    pub fn is_active(&self) -> bool {
-        self.state != State::Paused
-            && (self.state.is_pending() || self.machine == MachineState::Present)
-    }
-
-    pub fn end(&mut self, reason: EndReason, detail: Option<String>, at: Timestamp) {
-        self.enter(reason.state(), at);
-        (self.end_reason, self.detail) = (Some(reason), detail);
-    }
-
     pub fn ended_at(&self) -> Option<Timestamp> {
-        self.state.has_ended().then_some(self.state_since)
+        self.state().has_ended().then_some(self.state_since)
     }
 
-    /// When the files of a stopped sandbox go.
+    /// When the files of a stopped sandbox are removed.
     pub fn kept_until(&self) -> Option<Timestamp> {
-        let kept_for = self.keep_stopped_for.filter(|_| self.machine != MachineState::Removed);
-        Some(self.ended_at()? + kept_for?)
+        Some(self.ended_at()? + self.keep_stopped_for.filter(|_| self.has_machine())?)
+    }
+
+    /// When a paused sandbox ends, given the longest time that the operator allows.
+    pub fn paused_until(&self, retention: Duration) -> Timestamp {
+        self.state_since + self.terms.keep_paused_for.unwrap_or(retention).min(retention)
     }
 
     pub fn lifetime_left(&self, now: Timestamp) -> Duration {
@@ -208,48 +160,14 @@ impl Sandbox {
 
     /// `None` unless it runs and has a deadline.
     pub fn time_to_deadline(&self, now: Timestamp) -> Option<Duration> {
-        let run_for = self.terms.run_for.filter(|_| self.state == State::Running)?;
+        let run_for = self.terms.run_for.filter(|_| self.phase == Phase::Running)?;
         Some(run_for.saturating_sub(between(self.state_since, now)))
     }
 
-    fn lived_at(&self, now: Timestamp) -> Duration {
-        match self.state {
-            State::Running => self.lived + between(self.state_since, now),
+    pub(crate) fn lived_at(&self, now: Timestamp) -> Duration {
+        match self.phase {
+            Phase::Running => self.lived + between(self.state_since, now),
             _ => self.lived,
         }
-    }
-}
-
-/// In whole milliseconds, as the ledger has them.
-fn between(earlier: Timestamp, later: Timestamp) -> Duration {
-    Duration::from_millis((later.as_millisecond() - earlier.as_millisecond()).max(0).unsigned_abs())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Resources;
-
-    #[test]
-    fn starting_costs_money_but_no_lifetime_and_a_pause_costs_neither() {
-        let at = |second| Timestamp::from_second(second).unwrap();
-        let spec = Spec {
-            resources: Resources::default(),
-            network: true,
-            own_kernel: false,
-            idle_timeout: Duration::MAX,
-            max_lifetime: Duration::from_secs(100),
-        };
-        let nano_a_second = Rate { per_hour: Money::from_nanos(3600) };
-        let mut sandbox =
-            Sandbox::new(SandboxId::random(), spec, Placement::default(), nano_a_second, at(0));
-
-        sandbox.enter(State::Running, at(5));
-        sandbox.enter(State::Paused, at(15));
-        sandbox.enter(State::Running, at(500));
-        assert_eq!(sandbox.lifetime_left(at(520)), Duration::from_secs(70));
-
-        sandbox.end(EndReason::Requested, None, at(530));
-        assert_eq!(sandbox.meter.cost_at(at(9999)).nanos(), 45);
     }
 }

@@ -28,6 +28,16 @@ pub enum InvalidTag {
 }
 
 impl Tags {
+    /// These tags, with those of `base` for the names that they leave out.
+    pub fn over(self, base: Self) -> Self {
+        Self {
+            user: self.user.or(base.user),
+            experiment: self.experiment.or(base.experiment),
+            namespace: self.namespace.or(base.namespace),
+            labels: base.labels.into_iter().chain(self.labels).collect(),
+        }
+    }
+
     pub fn check(&self) -> Result<(), InvalidTag> {
         if self.labels.len() > MAX_LABELS {
             return Err(InvalidTag::TooManyLabels);

@@ -7,7 +7,7 @@ use sandgate_backends::{
     kubernetes::{KubernetesBackend, KubernetesConfig},
     local::{LocalBackend, LocalConfig},
 };
-use sandgate_control::Site;
+use sandgate_control::ConfiguredBackend;
 use sandgate_model::{Price, SandboxId};
 use serde::Deserialize;
 
@@ -85,7 +85,7 @@ impl BackendConfig {
         self.kind
     }
 
-    pub(crate) async fn site(&self, context: Context) -> Result<Site> {
+    pub(crate) async fn connect(&self, context: Context) -> Result<ConfiguredBackend> {
         let name = context.name.clone();
         // It goes into labels and file names, as ids do.
         name.parse::<SandboxId>().context("its name will not do")?;
@@ -102,12 +102,13 @@ impl BackendConfig {
             }
         };
         let price = self.price.unwrap_or(list_price);
-        let mut site = Site::new(name, self.kind.name(), price, &self.settings, backend);
-        site.paid = match self.kind {
+        let mut configured =
+            ConfiguredBackend::new(name, self.kind.name(), price, &self.settings, backend);
+        configured.paid = match self.kind {
             Kind::Local | Kind::Kubernetes => false,
             Kind::E2b => true,
         };
-        site.max_sandboxes = self.max_sandboxes;
-        Ok(site)
+        configured.max_sandboxes = self.max_sandboxes;
+        Ok(configured)
     }
 }

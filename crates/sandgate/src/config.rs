@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, bail};
-use sandgate_control::{Control, ImageAliases, KeyLimits, PoolConfig, Routing, Settings, Setup};
+use sandgate_control::{Control, PoolConfig, Settings, Setup};
+use sandgate_model::scheduling::{ImageAliases, KeyLimits, Routing};
 use sandgate_store::Store;
 use serde::Deserialize;
 
@@ -103,21 +104,21 @@ impl Config {
         let deployment = store.deployment().await?;
         // A gateway without local sandboxes writes no file, so it can run on a read-only disk.
         let has_local = self.backends.values().any(|backend| backend.kind() == Kind::Local);
-        let node = if has_local { storage.node()? } else { String::new() };
+        let node = has_local.then(|| storage.node()).transpose()?;
 
         let mut backends = Vec::from_iter(&self.backends);
         let place = |name: &String| self.routing.order.iter().position(|listed| listed == name);
         backends.sort_by_key(|(name, _)| place(name).unwrap_or(usize::MAX));
-        let mut sites = Vec::new();
+        let mut configured = Vec::new();
         for (name, backend) in backends {
             let context = sandgate_backends::Context {
                 name: name.clone(),
-                deployment: deployment.clone(),
+                deployment: deployment.id.clone(),
                 data_dir: storage.data_dir()?,
             };
-            sites.push(
+            configured.push(
                 backend
-                    .site(context)
+                    .connect(context)
                     .await
                     .with_context(|| format!("cannot use the backend `{name}`"))?,
             );
@@ -125,21 +126,21 @@ impl Config {
 
         let (settings, images) = (self.sandboxes.clone(), self.images.clone());
         let Access { admin_key, always_need_key, token_secret } = access;
-        // The salt keeps a tenant from testing guesses at the secret against a token.
-        let token_secret = format!("{deployment}{token_secret}");
-        Ok(Control::new(Setup {
+        let setup = Setup {
             store,
-            sites,
+            deployment,
+            backends: configured,
             routing: self.routing.clone(),
             key_limits: self.keys.clone(),
             pools: self.pools.clone(),
+            sdk_default_sizes: sandgate_api::SDK_DEFAULT_SIZES.into(),
             settings,
             images,
             node,
             admin_key,
             always_need_key,
             token_secret,
-        })
-        .await?)
+        };
+        Ok(Arc::new(Control::new(setup).await?))
     }
 }

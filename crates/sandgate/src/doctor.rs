@@ -3,7 +3,7 @@
 use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use sandgate_control::{Command, Control, Origin, Program, Site, StartRequest};
+use sandgate_control::{Command, ConfiguredBackend, Control, Origin, Program, StartRequest};
 use sandgate_model::{Image, Tags};
 
 use crate::config::{Access, Options};
@@ -53,6 +53,9 @@ impl Doctor {
 
         let keys = store.keys().await.map_err(Into::into);
         let keys = findings.check("keys", keys, |keys| format!("{} stored", keys.len()))?;
+        if store.deployment().await.is_ok_and(|deployment| deployment.is_copy()) {
+            println!("warn  database: {}", crate::database::IS_A_COPY);
+        }
         let config = config?;
         for name in config.keys.names().filter(|name| keys.iter().all(|key| key.name != **name)) {
             println!(
@@ -67,7 +70,7 @@ impl Doctor {
             let access = Access { admin_key: Some(key.clone()), ..Access::default() };
             let reached = async {
                 let control = config.control(&self.options.storage, store.clone(), access).await?;
-                control.site(&name)?.check().await?;
+                control.backends.named(&name)?.check().await?;
                 Ok(control)
             };
             let Some(control) = findings
@@ -75,13 +78,14 @@ impl Doctor {
             else {
                 continue;
             };
-            let site = &control.sites()[0];
-            for limitation in &site.capabilities.limitations {
+            let backend = &control.backends.all()[0];
+            for limitation in &backend.capabilities.limitations {
                 println!("warn  {subject}: {limitation}");
             }
-            if let Some(image) = self.image.as_deref().or((site.kind == "local").then_some("host"))
+            if let Some(image) =
+                self.image.as_deref().or((backend.kind == "local").then_some("host"))
             {
-                let trial = try_a_sandbox(&control, &key, site, image).await;
+                let trial = try_a_sandbox(&control, &key, backend, image).await;
                 findings.check(&subject, trial, |()| format!("ran a command in `{image}`"));
             }
         }
@@ -89,28 +93,27 @@ impl Doctor {
     }
 }
 
-async fn try_a_sandbox(control: &Arc<Control>, key: &str, site: &Site, image: &str) -> Result<()> {
-    control.start_leases();
-    let caller = control.authenticate([key])?;
+async fn try_a_sandbox(
+    control: &Arc<Control>,
+    key: &str,
+    backend: &ConfiguredBackend,
+    image: &str,
+) -> Result<()> {
+    control.jobs.start_renewing_leases();
+    let caller = control.keys.authenticate([key])?;
     let request = StartRequest {
         origin: Origin::Image(Image { reference: image.into(), ..Image::default() }),
-        backend: Some(site.name.clone()),
+        backend: Some(backend.name.clone()),
         idle_timeout: Some(Duration::from_secs(60)),
         tags: Tags { experiment: Some("sandgate-doctor".into()), ..Tags::default() },
         ..StartRequest::default()
     };
-    let id = control.start(&caller, request).await?.id;
-    let command = Command {
-        program: Program::Script("echo ok".into()),
-        cwd: None,
-        env: Default::default(),
-        user: None,
-        stdin: None,
-        timeout: Some(Duration::from_secs(30)),
-        idempotency_key: None,
-    };
-    let outcome = async { control.handle(&caller, &id).await?.execute(command).await }.await;
-    let stopped = control.stop(&caller, &id).await;
+    let id = control.starts.start(&caller, request).await?.id;
+    let program = Program::Script("echo ok".into());
+    let command = Command { timeout: Some(Duration::from_secs(30)), ..Command::new(program) };
+    let outcome =
+        async { control.sandboxes.handle(&caller, &id).await?.execute(command).await }.await;
+    let stopped = control.stops.stop(&caller, &id).await;
     let outcome = outcome?;
     ensure!(
         outcome.stdout == "ok\n",

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use sandgate_backends::local::{import_image, remove_imported_image};
-use sandgate_control::{Control, Site, StartRequest};
+use sandgate_control::{ConfiguredBackend, Control, StartRequest};
 use sandgate_model::{ByteSize, Image};
 use tokio::sync::watch;
 
@@ -82,19 +82,22 @@ async fn prepare_all(
     let (config, (store, _)) = (options.read_config()?, options.storage.open().await?);
     let control = config.control(&options.storage, store, Access::default()).await?;
 
-    let sites = control.sites();
-    let total = images.len() * sites.len();
-    let pairs = images.iter().flat_map(|image| sites.iter().map(move |site| (*image, site)));
+    let backends = control.backends.all();
+    let total = images.len() * backends.len();
+    let pairs =
+        images.iter().flat_map(|image| backends.iter().map(move |backend| (*image, backend)));
     let mut outcomes = stream::iter(pairs)
-        .map(async |(image, site)| (image, site, prepare(&control, site, image, size).await))
+        .map(async |(image, backend)| {
+            (image, backend, prepare(&control, backend, image, size).await)
+        })
         .buffer_unordered(jobs)
         .zip(stream::iter(1..));
     let mut failures = 0;
-    while let Some(((image, site, outcome), number)) = outcomes.next().await {
+    while let Some(((image, backend, outcome), number)) = outcomes.next().await {
         failures += usize::from(outcome.is_err());
         let outcome =
             outcome.map_or_else(|error| format!("failed: {error}"), |()| "ready".to_owned());
-        println!("[{number}/{total}] {image} on {}: {outcome}", site.name);
+        println!("[{number}/{total}] {image} on {}: {outcome}", backend.name);
     }
     ensure!(failures == 0, "{failures} of {total} could not be prepared");
     Ok(())
@@ -102,17 +105,18 @@ async fn prepare_all(
 
 async fn prepare(
     control: &Control,
-    site: &Site,
+    backend: &ConfiguredBackend,
     reference: &str,
     size: &StartRequest,
 ) -> sandgate_control::Result<()> {
     let (progress, mut messages) = watch::channel(String::new());
     let image = Image { reference: reference.to_owned(), ..Image::default() };
-    let mut preparing = std::pin::pin!(control.prepare_image(site, image, size, &progress));
+    let mut preparing =
+        std::pin::pin!(control.planner.prepare_image(backend, image, size, &progress));
     loop {
         tokio::select! {
             outcome = &mut preparing => return outcome,
-            Ok(()) = messages.changed() => eprintln!("{reference} on {}: {}", site.name, *messages.borrow()),
+            Ok(()) = messages.changed() => eprintln!("{reference} on {}: {}", backend.name, *messages.borrow()),
         }
     }
 }

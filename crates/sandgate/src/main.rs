@@ -7,6 +7,7 @@ mod backends;
 mod bench;
 mod client;
 mod config;
+mod database;
 mod doctor;
 mod images;
 mod keys;
@@ -45,6 +46,9 @@ enum Command {
     /// Manage API keys
     #[command(subcommand)]
     Keys(keys::Keys),
+    /// Tell sandgate about a restored database
+    #[command(subcommand)]
+    Database(database::Database),
     /// Import or pull images
     #[command(subcommand)]
     Images(images::Images),
@@ -79,6 +83,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Doctor(doctor) => return Ok(doctor.run().await),
         Command::Serve(serve) => serve.run().await?,
         Command::Keys(keys) => keys.run().await?,
+        Command::Database(database) => database.run().await?,
         Command::Images(images) => images.run().await?,
         Command::CopyAgent { path } => agent::copy_to(&path)?,
         Command::Completions { shell } => {

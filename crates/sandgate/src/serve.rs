@@ -67,8 +67,8 @@ impl Serve {
             always_need_key: !address.ip().is_loopback(),
             token_secret,
         };
-        let control = config.control(&self.options.storage, store, access).await?;
-        control.start_upkeep();
+        let control = config.control(&self.options.storage, store.clone(), access).await?;
+        control.jobs.start();
 
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -77,8 +77,10 @@ impl Serve {
         let draining = CancellationToken::new();
         let router = sandgate_api::router(sandgate_api::App {
             control: control.clone(),
+            store,
             rock: config.rock.clone(),
             e2b: config.e2b,
+            signers: Default::default(),
         });
         let mut limits = config.limits;
         // Clients must leave descriptors for links and the database.
@@ -98,23 +100,26 @@ impl Serve {
             () = signalled() => deadline = Instant::now(),
         }
         let patience = deadline.saturating_duration_since(Instant::now());
-        control.shut_down(patience).await.context("the last operations were not recorded")
+        control.jobs.shut_down(patience).await.context("the last operations were not recorded")
     }
 }
 
 fn announce(url: &str, database: &str, control: &Control) {
     let keys =
-        if control.needs_key() { "needed (sandgate keys create NAME)" } else { "not needed" };
+        if control.keys.are_needed() { "needed (sandgate keys create NAME)" } else { "not needed" };
     let mut lines = format!(
         "sandgate listens on {url}\n  dashboard {url}/\n  API docs  {url}/docs\n  database  {database}\n  keys      {keys}"
     );
-    for site in control.sites() {
-        lines += &format!("\n  backend   {} ({})", site.name, site.kind);
+    for backend in control.backends.all() {
+        lines += &format!("\n  backend   {} ({})", backend.name, backend.kind);
     }
     println!("{lines}");
-    for site in control.sites() {
-        for limitation in &site.capabilities.limitations {
-            tracing::warn!(backend = site.name, "{limitation}");
+    if control.backends.deployment.is_copy() {
+        tracing::warn!("{}", crate::database::IS_A_COPY);
+    }
+    for backend in control.backends.all() {
+        for limitation in &backend.capabilities.limitations {
+            tracing::warn!(backend = backend.name, "{limitation}");
         }
     }
 }

@@ -10,7 +10,8 @@ use futures::future::try_join_all;
 use jiff::Timestamp;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use sandgate_model::{
-    ByteSize, EndReason, MachineState, Placement, Price, Resources, Sandbox, SandboxId, Spec, State,
+    ByteSize, Phase, Placement, Price, Resources, Sandbox, SandboxId, Spec, Start,
+    lifecycle::{self, Event, Limits, Report},
 };
 use sandgate_store::{Batch, Operation, Series, Store, StoreError};
 
@@ -119,7 +120,24 @@ fn sandbox(backend: &str, at: Timestamp) -> Sandbox {
         max_lifetime: MONTH,
     };
     let placement = Placement { backend: backend.into(), ..Placement::default() };
-    Sandbox::new(SandboxId::random(), spec, placement, rate, at)
+    let mut sandbox = Sandbox::new(SandboxId::random(), spec, placement, at);
+    sandbox.meter.rate = rate;
+    sandbox
+}
+
+fn apply(sandbox: &mut Sandbox, event: Event, at: Timestamp) {
+    let limits = Limits { max_idle_timeout: MONTH, retention: MONTH };
+    *sandbox = lifecycle::apply(sandbox, event, at, limits).expect("the events are in order").0;
+}
+
+fn start(sandbox: &mut Sandbox, start: Start, at: Timestamp) {
+    apply(sandbox, Event::Admit { start, rate: sandbox.meter.rate }, at);
+    let attempt = Box::new(sandbox.clone());
+    apply(sandbox, Event::StartFinished { attempt, outcome: Ok(()) }, at);
+}
+
+fn report(sandbox: &mut Sandbox, report: Report, at: Timestamp) {
+    apply(sandbox, Event::about(sandbox, report), at);
 }
 
 /// In one transaction, which is quicker than a gateway's several and leaves the same rows.
@@ -130,17 +148,17 @@ async fn run(
     pauses: u32,
 ) -> Result<(), StoreError> {
     let (mut transaction, mut sandbox) = (store.begin().await?, new.clone());
-    sandbox.enter(State::Running, new.created_at);
+    start(&mut sandbox, Start::Create, new.created_at);
     transaction.insert(&sandbox).await?;
     for step in 1..=2 * pauses + 1 {
         let (before, at) =
             (sandbox.clone(), (new.created_at + stretch * step).min(Timestamp::now()));
-        match sandbox.state {
-            State::Paused => sandbox.enter(State::Running, at),
-            _ if step < 2 * pauses => sandbox.enter(State::Paused, at),
+        match sandbox.phase {
+            Phase::Paused => start(&mut sandbox, Start::Resume, at),
+            _ if step < 2 * pauses => report(&mut sandbox, Report::Paused { detail: None }, at),
             _ => {
-                sandbox.end(EndReason::Requested, None, at);
-                (sandbox.machine, sandbox.check_at) = (MachineState::Removed, None);
+                apply(&mut sandbox, Event::Stop, at);
+                report(&mut sandbox, Report::Released, at);
             }
         }
         transaction.save(&before, &sandbox).await?;

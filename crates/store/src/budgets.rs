@@ -9,7 +9,11 @@ use jiff::Timestamp;
 use sandgate_model::{Budget, Money, Overrun, Sandbox, Standing};
 use sqlx::{Any, AnyConnection, AssertSqlSafe, any::AnyArguments, query::QueryAs};
 
-use crate::{Result, Store, StoreError, intervals::cost_between, sandboxes::parse};
+use crate::{
+    InTime, Result, Store, StoreError,
+    intervals::cost_between,
+    sandboxes::{COLUMNS, parse_rows},
+};
 
 /// Longer than a transaction lasts and than replicas' clocks differ, so no interval closes in settled time.
 const SETTLE_AFTER: Duration = Duration::from_secs(120);
@@ -53,7 +57,8 @@ impl Store {
     /// Replaces the budget of that name. What was spent before it existed counts.
     pub async fn put_budget(&self, budget: &Budget, now: Timestamp) -> Result<Standing> {
         let fresh = Account { budget: budget.clone(), settled: Money::default(), settled_until: 0 };
-        let account = fresh.settle(&mut *self.reads.acquire().await?, now).await?;
+        let account =
+            self.while_answering(fresh.settle(&mut *self.reads.acquire().await?, now)).await?;
         sqlx::query(
             "INSERT INTO budgets VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (name) DO UPDATE SET
                  limit_nanos = $2, period = $3, owner = $4, user_name = $5, experiment = $6,
@@ -67,15 +72,15 @@ impl Store {
         .bind(&budget.experiment)
         .bind(account.settled.nanos())
         .bind(account.settled_until)
-        .execute(&self.writes)
+        .execute(&self.writes).in_time()
         .await?;
-        account.standing(&mut *self.reads.acquire().await?, now, "").await
+        account.standing(&mut *self.reads.acquire().await?, now, "").in_time().await
     }
 
     /// False if there is none of that name.
     pub async fn delete_budget(&self, name: &str) -> Result<bool> {
         let delete = sqlx::query("DELETE FROM budgets WHERE name = $1").bind(name);
-        Ok(delete.execute(&self.writes).await?.rows_affected() == 1)
+        Ok(delete.execute(&self.writes).in_time().await?.rows_affected() == 1)
     }
 
     /// By name. `name` and `key` narrow the list.
@@ -101,9 +106,9 @@ impl Store {
     /// The sandboxes that cost this budget money right now.
     pub async fn spenders(&self, budget: &Budget) -> Result<Vec<Sandbox>> {
         let select = format!(
-            "SELECT record, check_at FROM sandboxes WHERE state IN ('starting', 'running') AND {COVERED}"
+            "SELECT {COLUMNS} FROM sandboxes WHERE state IN ('starting', 'running') AND {COVERED}"
         );
-        under(budget, select).fetch_all(&self.reads).await?.into_iter().map(parse).collect()
+        parse_rows(under(budget, select).fetch_all(&self.reads).in_time().await?)
     }
 
     /// Adds the intervals that have closed since to each budget's sum.
@@ -122,6 +127,7 @@ impl Store {
             .bind(before.settled.nanos())
             .bind(before.settled_until)
             .execute(&self.writes)
+            .in_time()
             .await?;
         }
         Ok(())
@@ -135,8 +141,8 @@ impl Store {
     ) -> Result<Vec<Standing>> {
         let mut connection = self.reads.acquire().await?;
         let mut standings = Vec::new();
-        for account in accounts(&mut connection, condition, values).await? {
-            standings.push(account.standing(&mut connection, now, "").await?);
+        for account in accounts(&mut connection, condition, values).in_time().await? {
+            standings.push(account.standing(&mut connection, now, "").in_time().await?);
         }
         Ok(standings)
     }
@@ -201,7 +207,17 @@ async fn accounts(
     condition: &str,
     values: &[Option<&str>],
 ) -> Result<Vec<Account>> {
-    type Row = (String, i64, String, Option<String>, Option<String>, Option<String>, i64, i64);
+    #[derive(sqlx::FromRow)]
+    struct Row {
+        name: String,
+        limit_nanos: i64,
+        period: String,
+        owner: Option<String>,
+        user_name: Option<String>,
+        experiment: Option<String>,
+        settled_nanos: i64,
+        settled_until: i64,
+    }
     let select = format!(
         "SELECT name, limit_nanos, period, owner, user_name, experiment, settled_nanos, settled_until
          FROM budgets WHERE {condition} ORDER BY name"
@@ -210,10 +226,17 @@ async fn accounts(
     for value in values {
         query = query.bind(value.map(String::from));
     }
-    let account = |(name, limit, period, key, user, experiment, settled, settled_until): Row| {
-        let (limit, period) = (Money::from_nanos(limit), serde_json::from_value(period.into())?);
-        let budget = Budget { name, limit, period, key, user, experiment };
-        Ok(Account { budget, settled: Money::from_nanos(settled), settled_until })
+    let account = |row: Row| {
+        let budget = Budget {
+            name: row.name,
+            limit: Money::from_nanos(row.limit_nanos),
+            period: serde_json::from_value(row.period.into())?,
+            key: row.owner,
+            user: row.user_name,
+            experiment: row.experiment,
+        };
+        let settled = Money::from_nanos(row.settled_nanos);
+        Ok(Account { budget, settled, settled_until: row.settled_until })
     };
     query.fetch_all(connection).await?.into_iter().map(account).collect()
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use sandgate_model::SandboxId;
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, Store, parse_all};
+use crate::{InTime, Result, Store, parse_all};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Commit {
@@ -23,7 +23,7 @@ impl Store {
         )
         .bind(commit.sandbox.as_str())
         .bind(serde_json::to_string(commit)?)
-        .execute(&self.writes)
+        .execute(&self.writes).in_time()
         .await?;
         Ok(())
     }
@@ -32,6 +32,7 @@ impl Store {
         let records = sqlx::query_scalar("SELECT record FROM commits WHERE sandbox_id = $1")
             .bind(sandbox.as_str())
             .fetch_all(&self.reads)
+            .in_time()
             .await?;
         Ok(parse_all(&records)?.pop())
     }

@@ -2,7 +2,6 @@
 
 use std::{path::Path, time::Duration};
 
-use sandgate_model::DeploymentId;
 use sqlx::{
     AnyConnection, ConnectOptions, Connection,
     any::{AnyConnectOptions, AnyPoolOptions},
@@ -10,7 +9,7 @@ use sqlx::{
     sqlite::SqliteConnectOptions,
 };
 
-use crate::{Engine, Result, Store, StoreError, in_time, turnstile::Turnstile};
+use crate::{Engine, InTime, Result, Store, StoreError, transaction_limiter::TransactionLimiter};
 
 const CONNECTIONS: u32 = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -68,20 +67,8 @@ impl Store {
         };
         // Some connections stay free for reads and leases.
         let at_once = (writes.options().get_max_connections() * 3).div_ceil(4);
-        let turnstile = Turnstile::new(at_once, CONNECT_TIMEOUT).into();
-        Ok(Self { reads, writes, turnstile, engine })
-    }
-
-    /// The id that the gateways on this database put on their machines.
-    pub async fn deployment(&self) -> Result<DeploymentId> {
-        let id: String = sqlx::query_scalar(
-            "INSERT INTO deployment VALUES (1, $1)
-             ON CONFLICT (only_row) DO UPDATE SET only_row = 1 RETURNING id",
-        )
-        .bind(DeploymentId::random().to_string())
-        .fetch_one(&self.writes)
-        .await?;
-        Ok(serde_json::from_value(id.into())?)
+        let limiter = TransactionLimiter::new(at_once, CONNECT_TIMEOUT).into();
+        Ok(Self { reads, writes, limiter, engine })
     }
 }
 
@@ -98,7 +85,7 @@ async fn prepare(engine: Engine, connection: &mut AnyConnection) -> sqlx::Result
 /// The pool would wait for ever for a silent connection to come back, and so lose its place.
 async fn answers(engine: Engine, connection: &mut AnyConnection) -> sqlx::Result<bool> {
     if engine == Engine::Postgres {
-        in_time(connection.ping()).await?;
+        connection.ping().in_time().await?;
     }
     Ok(true)
 }

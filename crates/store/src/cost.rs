@@ -7,7 +7,7 @@ use sandgate_model::{ByteSize, Money};
 use sqlx::{AssertSqlSafe, Row, any::AnyRow};
 
 use crate::{
-    Dimension, Group, Report, Result, Store, intervals::cost_between, listing::Parameters,
+    Dimension, Group, InTime, Report, Result, Store, intervals::cost_between, listing::Parameters,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,7 +42,8 @@ impl Store {
         };
         let select = format!(
             "{tables}
-             SELECT {groups} CAST(SUM(sandboxes) AS BIGINT), CAST(SUM(cost) AS BIGINT), SUM(idle_cost), SUM(cpu), SUM(memory)
+             SELECT {groups} CAST(SUM(sandboxes) AS BIGINT) AS sandboxes, CAST(SUM(cost) AS BIGINT) AS cost,
+                    SUM(idle_cost) AS idle_cost, SUM(cpu) AS cpu, SUM(memory) AS memory
              FROM (SELECT {groups} {} FROM uncut {group_by}
                    UNION ALL
                    SELECT {groups} {} FROM pieces {group_by}) AS parts
@@ -51,10 +52,9 @@ impl Store {
             sums(&cost),
         );
 
-        let mut transaction = self.begin_report().await?;
-        let rows = sqlx::query_with(AssertSqlSafe(select), parameters.0)
-            .fetch_all(&mut *transaction)
-            .await?;
+        let query = sqlx::query_with(AssertSqlSafe(select), parameters.0);
+        let run = async { Ok(query.fetch_all(&mut *self.begin_report().await?).await?) };
+        let rows = self.while_answering(run).await?;
         rows.iter().map(|row| parse(&report.group_by, row)).collect()
     }
 
@@ -158,7 +158,7 @@ impl Store {
         .bind(report.from.as_millisecond())
         .bind(report.to.as_millisecond())
         .bind(&report.owner);
-        Ok(BTreeMap::from_iter(rows.fetch_all(&self.reads).await?))
+        Ok(BTreeMap::from_iter(rows.fetch_all(&self.reads).in_time().await?))
     }
 }
 
@@ -167,15 +167,14 @@ fn parse(group_by: &[Dimension], row: &AnyRow) -> Result<(Group, CostRow)> {
         Some(_) => row.try_get(index).map(|start| Some(dimension.name_period(start))),
         None => row.try_get(index),
     });
-    let first = group_by.len();
     // A sum of nothing is null.
-    let sum = |offset| row.try_get::<Option<f64>, _>(first + offset).map(Option::unwrap_or_default);
+    let sum = |column| row.try_get::<Option<f64>, _>(column).map(Option::unwrap_or_default);
     let total = CostRow {
-        sandboxes: row.try_get::<i64, _>(first)?.unsigned_abs(),
-        cost: Money::from_nanos(row.try_get::<Option<i64>, _>(first + 1)?.unwrap_or_default()),
-        idle_cost: Money::from_nanos(sum(2)?.round() as i64),
-        vcpu_seconds: sum(3)? / 1e6,
-        gib_seconds: sum(4)? / 1e3 / ByteSize::gib(1).0 as f64,
+        sandboxes: row.try_get::<i64, _>("sandboxes")?.unsigned_abs(),
+        cost: Money::from_nanos(row.try_get::<Option<i64>, _>("cost")?.unwrap_or_default()),
+        idle_cost: Money::from_nanos(sum("idle_cost")?.round() as i64),
+        vcpu_seconds: sum("cpu")? / 1e6,
+        gib_seconds: sum("memory")? / 1e3 / ByteSize::gib(1).0 as f64,
     };
     Ok((group.collect::<sqlx::Result<_>>()?, total))
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Result, Store, time};
+use crate::{InTime, Result, Store, time};
 
 /// A name for an image, with whatever its author wants to say about it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,6 +42,7 @@ impl Store {
         .bind(now.as_millisecond())
         .bind(serde_json::to_string(&environment)?)
         .fetch_one(&self.writes)
+        .in_time()
         .await?;
         Ok(CatalogueEntry { environment, created_at: time(created_at), updated_at: now })
     }
@@ -52,15 +53,22 @@ impl Store {
         owner: Option<&str>,
         named: Option<&str>,
     ) -> Result<Vec<CatalogueEntry>> {
-        let rows: Vec<(String, i64, i64)> = sqlx::query_as(
+        #[derive(sqlx::FromRow)]
+        struct Row {
+            record: String,
+            created_at: i64,
+            updated_at: i64,
+        }
+        let rows: Vec<Row> = sqlx::query_as(
             "SELECT record, created_at, updated_at FROM environments
              WHERE owner IN ($1, '') AND ($2 IS NULL OR name = $2) ORDER BY name, owner DESC",
         )
         .bind(owner.unwrap_or_default())
         .bind(named)
         .fetch_all(&self.reads)
+        .in_time()
         .await?;
-        let entries = rows.into_iter().map(|(record, created_at, updated_at)| {
+        let entries = rows.into_iter().map(|Row { record, created_at, updated_at }| {
             let (created_at, updated_at) = (time(created_at), time(updated_at));
             Ok(CatalogueEntry {
                 environment: serde_json::from_str(&record)?,
@@ -79,6 +87,7 @@ impl Store {
             .bind(owner.unwrap_or_default())
             .bind(name)
             .execute(&self.writes)
+            .in_time()
             .await?;
         Ok(deleted.rows_affected() == 1)
     }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use sandgate_model::{Meter, Money, Rate, Sandbox, SandboxId};
 use sqlx::{AnyConnection, AssertSqlSafe};
 
-use crate::{Result, Store, budgets, in_time, report::MILLIS_PER_HOUR, time};
+use crate::{InTime, Result, Store, budgets, report::MILLIS_PER_HOUR, time};
 
 #[derive(Clone, Debug)]
 pub struct Interval {
@@ -100,27 +100,37 @@ impl Store {
         let add = sqlx::query("UPDATE cost_intervals SET busy_ms = busy_ms + $2 WHERE sandbox_id = $1 AND ended_at IS NULL")
             .bind(id.as_str())
             .bind(busy.as_millis() as i64);
-        in_time(add.execute(&self.writes)).await?;
+        add.execute(&self.writes).in_time().await?;
         Ok(())
     }
 
     /// Oldest first.
     pub async fn intervals(&self, id: &SandboxId) -> Result<Vec<Interval>> {
-        let rows: Vec<(String, i64, Option<i64>, i64, i64)> = sqlx::query_as(
+        #[derive(sqlx::FromRow)]
+        struct Row {
+            backend: String,
+            started_at: i64,
+            ended_at: Option<i64>,
+            nanos_per_hour: i64,
+            busy_ms: i64,
+        }
+        let rows: Vec<Row> = sqlx::query_as(
             "SELECT backend, started_at, ended_at, nanos_per_hour, busy_ms FROM cost_intervals
              WHERE sandbox_id = $1 ORDER BY started_at",
         )
         .bind(id.as_str())
         .fetch_all(&self.reads)
+        .in_time()
         .await?;
-        let intervals =
-            rows.into_iter().map(|(backend, started_at, ended_at, rate, busy_ms)| Interval {
+        let intervals = rows.into_iter().map(
+            |Row { backend, started_at, ended_at, nanos_per_hour, busy_ms }| Interval {
                 backend,
                 started_at: time(started_at),
                 ended_at: ended_at.map(time),
-                rate: Rate { per_hour: Money::from_nanos(rate) },
+                rate: Rate { per_hour: Money::from_nanos(nanos_per_hour) },
                 busy: Duration::from_millis(busy_ms.unsigned_abs()),
-            });
+            },
+        );
         Ok(intervals.collect())
     }
 }

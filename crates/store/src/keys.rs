@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::{Result, Store, time};
+use crate::{InTime, Result, Store, time};
 
 #[derive(Clone, Debug)]
 pub struct Key {
@@ -24,6 +24,7 @@ impl Store {
         .bind(i64::from(key.admin))
         .bind(key.created_at.as_millisecond())
         .execute(&self.writes)
+        .in_time()
         .await?;
         Ok(inserted.rows_affected() == 1)
     }
@@ -36,24 +37,35 @@ impl Store {
         .bind(name)
         .bind(now.as_millisecond())
         .execute(&self.writes)
+        .in_time()
         .await?;
         Ok(revoked.rows_affected() == 1)
     }
 
     /// Every key that was ever made, oldest first.
     pub async fn keys(&self) -> Result<Vec<Key>> {
-        let rows: Vec<(String, String, i64, i64, Option<i64>)> = sqlx::query_as(
+        #[derive(sqlx::FromRow)]
+        struct Row {
+            name: String,
+            sha256: String,
+            admin: i64,
+            created_at: i64,
+            revoked_at: Option<i64>,
+        }
+        let rows: Vec<Row> = sqlx::query_as(
             "SELECT name, sha256, admin, created_at, revoked_at FROM api_keys ORDER BY created_at",
         )
         .fetch_all(&self.reads)
+        .in_time()
         .await?;
-        let keys = rows.into_iter().map(|(name, sha256, admin, created_at, revoked_at)| Key {
-            name,
-            sha256,
-            admin: admin != 0,
-            created_at: time(created_at),
-            revoked_at: revoked_at.map(time),
-        });
+        let keys =
+            rows.into_iter().map(|Row { name, sha256, admin, created_at, revoked_at }| Key {
+                name,
+                sha256,
+                admin: admin != 0,
+                created_at: time(created_at),
+                revoked_at: revoked_at.map(time),
+            });
         Ok(keys.collect())
     }
 }

@@ -8,8 +8,15 @@ use crate::{
     Dimension, Group, Histogram, Report, Result, Series, Store,
     pack::Pack,
     report::{MILLIS_PER_DAY, MILLIS_PER_HOUR},
-    rollups::{DAILY, DETAILED, HOURLY},
+    rollups::{DAILY, DETAILED, HOURLY, LatencyRow},
 };
+
+#[derive(sqlx::FromRow)]
+struct PackRow {
+    day_start: i64,
+    texts: String,
+    numbers: Vec<u8>,
+}
 
 /// A report's rows as they are added up. Each has a slot, by which it is found again without its texts.
 pub(crate) struct Totals<'a> {
@@ -43,11 +50,15 @@ impl Totals<'_> {
 impl Store {
     /// Covers every hour that the report's period touches, or every day if it is by image or label.
     pub async fn latency(&self, report: &Report) -> Result<BTreeMap<Group, Histogram>> {
+        self.while_answering(self.add_up_latency(report)).await
+    }
+
+    async fn add_up_latency(&self, report: &Report) -> Result<BTreeMap<Group, Histogram>> {
         let mut totals =
             Totals { group_by: &report.group_by, slots: HashMap::new(), histograms: Vec::new() };
         let mut transaction = self.begin_report().await?;
         for (level, from, to) in levels(report) {
-            let mut rows = sqlx::query_as::<_, (i64, String, String, String)>(
+            let mut rows = sqlx::query_as::<_, LatencyRow>(
                 "SELECT period_start, series, operation, histogram FROM latency
                  WHERE level = $1 AND period_start >= $2 AND period_start < $3 AND ($4 IS NULL OR owner = $4)",
             )
@@ -56,9 +67,11 @@ impl Store {
             .bind(to)
             .bind(&report.owner)
             .fetch(&mut *transaction);
-            while let Some((start, series, operation, histogram)) = rows.try_next().await? {
+            while let Some(LatencyRow { period_start, series, operation, histogram }) =
+                rows.try_next().await?
+            {
                 let series: Series = serde_json::from_str(&series)?;
-                let slot = totals.slot(start, |_, dimension| match dimension {
+                let slot = totals.slot(period_start, |_, dimension| match dimension {
                     Dimension::Operation => Some(&operation),
                     _ => series.value(dimension),
                 });
@@ -69,11 +82,11 @@ impl Store {
             if level == DETAILED {
                 let select = "SELECT day_start, texts, numbers FROM latency_packs
                               WHERE day_start >= $1 AND day_start < $2";
-                let select = sqlx::query_as::<_, (i64, String, Vec<u8>)>(select);
+                let select = sqlx::query_as::<_, PackRow>(select);
                 let mut packs = select.bind(from).bind(to).fetch(&mut *transaction);
-                while let Some((day, texts, numbers)) = packs.try_next().await? {
+                while let Some(PackRow { day_start, texts, numbers }) = packs.try_next().await? {
                     let pack = Pack { texts: serde_json::from_str(&texts)?, numbers };
-                    pack.add_to(&mut totals, report, day)?;
+                    pack.add_to(&mut totals, report, day_start)?;
                 }
             }
         }

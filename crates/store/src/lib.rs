@@ -4,52 +4,55 @@ mod budgets;
 mod commits;
 mod connect;
 mod cost;
+mod deadline;
+mod deployment;
 mod environments;
 mod histogram;
 mod intervals;
 mod keys;
 mod latency;
 mod listing;
+mod nodes;
 mod occupancy;
 mod operations;
 mod pack;
 mod pools;
+mod record;
 mod report;
 mod rollups;
 mod sandboxes;
 mod snapshots;
 mod templates;
 mod transaction;
-mod turnstile;
-
-use std::time::Duration;
+mod transaction_limiter;
 
 pub use commits::Commit;
 pub use connect::sqlite_url;
 pub use cost::CostRow;
+use deadline::InTime;
+pub use deployment::Deployment;
 pub use environments::{CatalogueEntry, Environment};
 pub use histogram::Histogram;
 pub use intervals::Interval;
 pub use keys::Key;
-pub use listing::{Cursor, Filter, InvalidCursor, Page};
-pub use occupancy::{Tally, Waiter};
+pub use listing::{Cursor, Filter, InvalidCursor, Page, StateCount};
+pub use nodes::LostNode;
+pub use occupancy::Waiter;
 pub use operations::{Batch, Operation, PastOperation};
 pub use report::{Dimension, Group, InvalidDimension, Report};
 pub use rollups::Series;
+pub use sandboxes::Reach;
 use serde::de::DeserializeOwned;
 use sqlx::AnyPool;
-use tokio::time::{error::Elapsed, timeout};
+use tokio::time::error::Elapsed;
 pub use transaction::Transaction;
-
-/// For one step of a start or stop. It outlasts the locks of a replica that vanished in a transaction.
-const STEP_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Store {
     reads: AnyPool,
     /// For SQLite a single connection, so that writers queue in order instead of polling its lock.
     writes: AnyPool,
-    turnstile: std::sync::Arc<turnstile::Turnstile>,
+    limiter: std::sync::Arc<transaction_limiter::TransactionLimiter>,
     engine: Engine,
 }
 
@@ -71,6 +74,8 @@ pub enum StoreError {
     Migration(sqlx::migrate::MigrateError),
     #[error(transparent)]
     OverBudget(Box<sandgate_model::Overrun>),
+    #[error("{0} sandboxes that were started on this copy still have machines; stop them first")]
+    CopyHasSandboxes(i64),
     #[error("a stored record is damaged: {0}")]
     Record(#[from] serde_json::Error),
     #[error("stored histograms are damaged: {0}")]
@@ -87,7 +92,7 @@ type Result<T> = std::result::Result<T, StoreError>;
 
 impl Store {
     pub async fn ping(&self) -> Result<()> {
-        in_time(sqlx::query("SELECT 1").execute(&self.reads)).await?;
+        sqlx::query("SELECT 1").execute(&self.reads).in_time().await?;
         Ok(())
     }
 
@@ -121,13 +126,6 @@ impl Store {
             Engine::Sqlite => format!("json_each({parameter})"),
         }
     }
-}
-
-/// A connection whose server has gone silent never fails by itself.
-async fn in_time<T, E: From<sqlx::Error>>(
-    step: impl Future<Output = std::result::Result<T, E>>,
-) -> std::result::Result<T, E> {
-    timeout(STEP_TIMEOUT, step).await.map_err(|late| sqlx::Error::Io(late.into()))?
 }
 
 fn parse_all<T: DeserializeOwned>(records: &[String]) -> Result<Vec<T>> {

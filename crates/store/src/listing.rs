@@ -5,7 +5,10 @@ use std::{fmt, str::FromStr};
 use sandgate_model::{Sandbox, SandboxId, State, Tags};
 use sqlx::{Any, Arguments, AssertSqlSafe, Encode, Type, any::AnyArguments};
 
-use crate::{Result, Store, sandboxes::parse};
+use crate::{
+    InTime, Result, Store,
+    sandboxes::{COLUMNS, parse_rows},
+};
 
 /// Every part that is set must match.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +34,13 @@ pub struct Page {
 
 impl Page {
     pub const ALL: Self = Self { after: None, skip: 0, limit: u32::MAX };
+}
+
+#[derive(sqlx::FromRow)]
+pub struct StateCount {
+    pub backend: String,
+    pub state: String,
+    pub count: i64,
 }
 
 /// A place in a list, which new sandboxes do not shift.
@@ -82,11 +92,11 @@ impl Store {
         let limit = parameters.add(i64::from(page.limit))?;
         let skip = parameters.add(i64::from(page.skip))?;
         let select = format!(
-            "SELECT record, check_at FROM sandboxes WHERE {conditions}
+            "SELECT {COLUMNS} FROM sandboxes WHERE {conditions}
              ORDER BY created_at {order}, id {order} LIMIT {limit} OFFSET {skip}"
         );
         let rows = sqlx::query_as_with(AssertSqlSafe(select), parameters.0);
-        rows.fetch_all(&self.reads).await?.into_iter().map(parse).collect()
+        parse_rows(rows.fetch_all(&self.reads).in_time().await?)
     }
 
     pub async fn count_sandboxes(&self, filter: &Filter) -> Result<u64> {
@@ -95,17 +105,18 @@ impl Store {
         let select = format!("SELECT COUNT(*) FROM sandboxes WHERE {conditions}");
         let count: i64 = sqlx::query_scalar_with(AssertSqlSafe(select), parameters.0)
             .fetch_one(&self.reads)
+            .in_time()
             .await?;
         Ok(count.unsigned_abs())
     }
 
     /// How many sandboxes have not ended, by backend and state.
-    pub async fn live_sandboxes(&self) -> Result<Vec<(String, String, i64)>> {
+    pub async fn live_sandboxes(&self) -> Result<Vec<StateCount>> {
         let counts = sqlx::query_as(
-            "SELECT backend, state, COUNT(*) FROM sandboxes
-             WHERE check_at IS NOT NULL AND end_reason IS NULL GROUP BY backend, state",
+            "SELECT backend, state, COUNT(*) AS count FROM sandboxes
+             WHERE state IN ('queued', 'starting', 'running', 'paused') GROUP BY backend, state",
         );
-        Ok(counts.fetch_all(&self.reads).await?)
+        Ok(counts.fetch_all(&self.reads).in_time().await?)
     }
 
     fn conditions(&self, filter: &Filter, parameters: &mut Parameters) -> Result<String> {

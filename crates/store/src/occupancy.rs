@@ -1,21 +1,10 @@
 //! Who takes up room on the backends, and who waits for it.
 
 use jiff::Timestamp;
-use sandgate_model::State;
+use sandgate_model::scheduling::Tally;
 use sqlx::AnyConnection;
 
-use crate::{Result, Store, in_time};
-
-/// How many active sandboxes are alike in all the rest.
-#[derive(Clone, Debug)]
-pub struct Tally {
-    pub owner: Option<String>,
-    pub backend: String,
-    pub state: State,
-    pub pool: Option<String>,
-    pub waits_for: Vec<String>,
-    pub count: u32,
-}
+use crate::{InTime, Result, Store};
 
 #[derive(Clone, Debug)]
 pub struct Waiter {
@@ -25,14 +14,22 @@ pub struct Waiter {
 }
 
 pub(crate) async fn tallies(connection: &mut AnyConnection) -> Result<Vec<Tally>> {
-    type Row = (Option<String>, String, String, Option<String>, String, i64);
+    #[derive(sqlx::FromRow)]
+    struct Row {
+        owner: Option<String>,
+        backend: String,
+        state: String,
+        pool: Option<String>,
+        waits_for: String,
+        count: i64,
+    }
     let rows: Vec<Row> = sqlx::query_as(
-        "SELECT owner, backend, state, pool, waits_for, COUNT(*) FROM sandboxes WHERE active = 1
+        "SELECT owner, backend, state, pool, waits_for, COUNT(*) AS count FROM sandboxes WHERE active = 1
          GROUP BY owner, backend, state, pool, waits_for",
     )
     .fetch_all(connection)
     .await?;
-    let tally = |(owner, backend, state, pool, waits_for, count): Row| {
+    let tally = |Row { owner, backend, state, pool, waits_for, count }| {
         let state = serde_json::from_value(state.into())?;
         Ok(Tally { owner, backend, state, pool, waits_for: names(&waits_for), count: count as u32 })
     };
@@ -41,13 +38,13 @@ pub(crate) async fn tallies(connection: &mut AnyConnection) -> Result<Vec<Tally>
 
 impl Store {
     pub async fn tallies(&self) -> Result<Vec<Tally>> {
-        tallies(&mut *self.reads.acquire().await?).await
+        tallies(&mut *self.reads.acquire().await?).in_time().await
     }
 
-    /// With the stopped ones whose files are kept. `None` is the callers without a key.
+    /// Also counts stopped sandboxes whose files are kept. `None` stands for the callers without a key.
     pub async fn count_paused(&self, owner: Option<&str>) -> Result<u64> {
         self.count_owned(
-            "SELECT COUNT(*) FROM sandboxes WHERE check_at IS NOT NULL AND active = 0 AND COALESCE(owner, '') = $1",
+            "SELECT COUNT(*) FROM sandboxes WHERE has_machine = 1 AND active = 0 AND COALESCE(owner, '') = $1",
             owner,
         )
         .await
@@ -59,13 +56,19 @@ impl Store {
         owner: Option<&str>,
     ) -> Result<u64> {
         let count = sqlx::query_scalar::<_, i64>(query).bind(owner.unwrap_or_default());
-        Ok(in_time(count.fetch_one(&self.reads)).await?.unsigned_abs())
+        Ok(count.fetch_one(&self.reads).in_time().await?.unsigned_abs())
     }
 
-    /// The queue. Keys that were admitted least lately come first, counting sandboxes that ran after
-    /// `since`; and of each key, the oldest.
+    /// The queued sandboxes. The key whose last admission is longest ago comes first, going by the
+    /// sandboxes that ran after `since`. Within a key, the oldest sandbox comes first.
     pub async fn waiters(&self, since: Timestamp) -> Result<Vec<Waiter>> {
-        let rows: Vec<(String, Option<String>, String)> = sqlx::query_as(
+        #[derive(sqlx::FromRow)]
+        struct Row {
+            id: String,
+            owner: Option<String>,
+            waits_for: String,
+        }
+        let rows: Vec<Row> = sqlx::query_as(
             "SELECT id, owner, waits_for FROM sandboxes LEFT JOIN (
                  SELECT owner AS served, MAX(started_at) AS served_at FROM cost_intervals
                  WHERE closed_at >= $1 GROUP BY owner) AS turns ON served = owner
@@ -73,9 +76,10 @@ impl Store {
         )
         .bind(since.as_millisecond())
         .fetch_all(&self.reads)
+        .in_time()
         .await?;
         let waiter =
-            |(id, owner, list): (_, _, String)| Waiter { id, owner, waits_for: names(&list) };
+            |Row { id, owner, waits_for }| Waiter { id, owner, waits_for: names(&waits_for) };
         Ok(rows.into_iter().map(waiter).collect())
     }
 }

@@ -6,7 +6,9 @@ use jiff::Timestamp;
 use sandgate_model::SandboxId;
 use sqlx::AssertSqlSafe;
 
-use crate::{Histogram, Result, Series, Store, report::MILLIS_PER_HOUR, rollups::Rollups, time};
+use crate::{
+    Histogram, InTime, Result, Series, Store, report::MILLIS_PER_HOUR, rollups::Rollups, time,
+};
 
 /// Past this many in one batch, which takes a database that is away for long, operations go into
 /// the histograms alone.
@@ -71,6 +73,10 @@ impl Batch {
 
 impl Store {
     pub async fn write_operations(&self, batch: &Batch, now: Timestamp) -> Result<()> {
+        self.while_answering(self.write_batch(batch, now)).await
+    }
+
+    async fn write_batch(&self, batch: &Batch, now: Timestamp) -> Result<()> {
         let raw = Vec::from_iter(batch.raw.iter().map(|operation| {
             let Operation { at, sandbox, series, kind, duration, bytes, .. } = operation;
             let micros = duration.as_micros() as u64;
@@ -116,21 +122,32 @@ impl Store {
 
     /// A sandbox's latest operations, oldest first.
     pub async fn operations(&self, id: &SandboxId, limit: u32) -> Result<Vec<PastOperation>> {
-        let rows: Vec<(i64, String, String, i64, i64)> = sqlx::query_as(
+        #[derive(sqlx::FromRow)]
+        struct Row {
+            at: i64,
+            operation: String,
+            outcome: String,
+            duration_us: i64,
+            bytes: i64,
+        }
+        let rows: Vec<Row> = sqlx::query_as(
             "SELECT at, operation, outcome, duration_us, bytes FROM operations
              WHERE sandbox_id = $1 ORDER BY at DESC LIMIT $2",
         )
         .bind(id.as_str())
         .bind(i64::from(limit))
         .fetch_all(&self.reads)
+        .in_time()
         .await?;
         let operations =
-            rows.into_iter().rev().map(|(at, kind, outcome, micros, bytes)| PastOperation {
-                at: time(at),
-                kind,
-                outcome,
-                duration: Duration::from_micros(micros.unsigned_abs()),
-                bytes: bytes.unsigned_abs(),
+            rows.into_iter().rev().map(|Row { at, operation, outcome, duration_us, bytes }| {
+                PastOperation {
+                    at: time(at),
+                    kind: operation,
+                    outcome,
+                    duration: Duration::from_micros(duration_us.unsigned_abs()),
+                    bytes: bytes.unsigned_abs(),
+                }
             });
         Ok(operations.collect())
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
-use crate::{Result, Store, time};
+use crate::{InTime, Result, Store, time};
 
 impl Store {
     /// Notes that these were asked for `now`, and gives when each was last, by fingerprint.
@@ -19,11 +19,11 @@ impl Store {
             )
             .bind(*fingerprint)
             .bind(now.as_millisecond())
-            .execute(&self.writes)
+            .execute(&self.writes).in_time()
             .await?;
         }
         let select = sqlx::query_as("SELECT fingerprint, asked_at FROM pool_demand");
-        let rows: Vec<(String, i64)> = select.fetch_all(&self.reads).await?;
+        let rows: Vec<(String, i64)> = select.fetch_all(&self.reads).in_time().await?;
         Ok(rows.into_iter().map(|(fingerprint, at)| (fingerprint, time(at))).collect())
     }
 }

@@ -61,6 +61,14 @@ impl Series {
     }
 }
 
+#[derive(sqlx::FromRow)]
+pub(crate) struct LatencyRow {
+    pub(crate) period_start: i64,
+    pub(crate) series: String,
+    pub(crate) operation: String,
+    pub(crate) histogram: String,
+}
+
 /// Additions to rows of `latency`, by id. Sorted, so that replicas lock rows in the same order.
 #[derive(Default)]
 pub(crate) struct Rollups(BTreeMap<String, Rollup>);
@@ -114,14 +122,14 @@ impl Store {
         let take = format!(
             "DELETE FROM latency WHERE id IN (
                  SELECT id FROM latency WHERE level = $1 AND period_start = $2 LIMIT {ROWS_IN_A_PACK} {})
-             RETURNING series, operation, histogram",
+             RETURNING period_start, series, operation, histogram",
             self.unless_locked()
         );
-        let take = sqlx::query_as::<_, (String, String, String)>(AssertSqlSafe(take));
+        let take = sqlx::query_as::<_, LatencyRow>(AssertSqlSafe(take));
         let mut transaction = self.writes.begin().await?;
         let mut calls = HashMap::<Series, Vec<_>>::new();
         let mut rows = take.bind(DETAILED).bind(day).fetch(&mut *transaction);
-        while let Some((series, operation, histogram)) = rows.try_next().await? {
+        while let Some(LatencyRow { series, operation, histogram, .. }) = rows.try_next().await? {
             let operations = calls.entry(serde_json::from_str(&series)?).or_default();
             operations.push((operation, serde_json::from_str(&histogram)?));
         }

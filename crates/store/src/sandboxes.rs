@@ -3,16 +3,46 @@
 use std::collections::HashSet;
 
 use jiff::Timestamp;
-use sandgate_model::{Sandbox, SandboxId};
+use sandgate_model::{Phase, Sandbox, SandboxId, Start};
 use sqlx::AssertSqlSafe;
 
-use crate::{Result, Store, in_time, time};
+use crate::{InTime, Result, Store, time};
 
-/// `record, check_at`
-pub(crate) type Row = (String, Option<i64>);
+/// The columns of a [`SandboxRow`].
+pub(crate) const COLUMNS: &str = "record, check_at, lease_until";
 
-pub(crate) fn parse((record, check_at): Row) -> Result<Sandbox> {
-    Ok(Sandbox { check_at: check_at.map(time), ..serde_json::from_str(&record)? })
+#[derive(sqlx::FromRow)]
+pub(crate) struct SandboxRow {
+    pub(crate) record: String,
+    check_at: Option<i64>,
+    lease_until: Option<i64>,
+}
+
+impl SandboxRow {
+    pub(crate) fn parse(&self) -> Result<Sandbox> {
+        let (check_at, lease_until) = (self.check_at.map(time), self.lease_until.map(time));
+        let mut sandbox = Sandbox { check_at, lease_until, ..serde_json::from_str(&self.record)? };
+        // Format 1 does not store the kind of a start. If a resume fails, the files are kept.
+        if let Phase::Queued(start @ Start::Create) | Phase::Starting(start @ Start::Create) =
+            &mut sandbox.phase
+            && sandbox.started_at.is_some()
+        {
+            *start = Start::Resume;
+        }
+        Ok(sandbox)
+    }
+}
+
+pub(crate) fn parse_rows(rows: Vec<SandboxRow>) -> Result<Vec<Sandbox>> {
+    rows.iter().map(SandboxRow::parse).collect()
+}
+
+/// The sandboxes whose machines one gateway can reach.
+pub struct Reach {
+    pub node: String,
+    pub backends: Vec<String>,
+    /// See [`crate::Deployment::owns_since`].
+    pub created_since: Timestamp,
 }
 
 impl Store {
@@ -34,52 +64,60 @@ impl Store {
     }
 
     pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
-        let row = sqlx::query_as("SELECT record, check_at FROM sandboxes WHERE id = $1")
-            .bind(id.as_str())
-            .fetch_optional(&self.reads);
-        in_time(row).await?.map(parse).transpose()
+        let select = format!("SELECT {COLUMNS} FROM sandboxes WHERE id = $1");
+        let rows = sqlx::query_as(AssertSqlSafe(select)).bind(id.as_str());
+        Ok(parse_rows(rows.fetch_all(&self.reads).in_time().await?)?.pop())
     }
 
-    /// Takes sandboxes whose `check_at` has come, and moves it to `until`, so that one replica looks at
-    /// each and another takes over if that one dies.
+    /// Takes a lease on sandboxes whose check is due, so that one replica checks each.
     pub async fn claim_due(
         &self,
-        node: &str,
-        backends: &[&str],
+        reach: &Reach,
         now: Timestamp,
-        until: Timestamp,
+        lease_until: Timestamp,
         limit: u32,
     ) -> Result<Vec<Sandbox>> {
-        let (backends_table, unless_locked) = (self.json_strings("$4"), self.unless_locked());
+        let (backends, unless_locked) = (self.json_strings("$4"), self.unless_locked());
+        let is_due = "check_at <= $1 AND COALESCE(lease_until, 0) <= $1";
         let claim = format!(
-            "UPDATE sandboxes SET check_at = $2
-             WHERE check_at <= $1 AND id IN (
+            "UPDATE sandboxes SET lease_until = $2
+             WHERE {is_due} AND id IN (
                  SELECT id FROM sandboxes
-                 WHERE check_at <= $1 AND COALESCE(node, $3) = $3
-                   AND backend IN (SELECT value FROM {backends_table})
+                 WHERE {is_due} AND COALESCE(node, $3) = $3 AND created_at >= $6
+                   AND backend IN (SELECT value FROM {backends})
                  ORDER BY check_at LIMIT $5 {unless_locked})
-             RETURNING record, check_at"
+             RETURNING {COLUMNS}"
         );
         let rows = sqlx::query_as(AssertSqlSafe(claim))
             .bind(now.as_millisecond())
-            .bind(until.as_millisecond())
-            .bind(node)
-            .bind(serde_json::to_string(backends)?)
+            .bind(lease_until.as_millisecond())
+            .bind(&reach.node)
+            .bind(serde_json::to_string(&reach.backends)?)
             .bind(i64::from(limit))
-            .fetch_all(&self.writes)
-            .await?;
-        rows.into_iter().map(parse).collect()
+            .bind(reach.created_since.as_millisecond());
+        parse_rows(rows.fetch_all(&self.writes).in_time().await?)
     }
 
-    /// Running sandboxes that were due for a look before this time.
-    pub async fn running_but_unchecked(&self, due_before: Timestamp) -> Result<Vec<Sandbox>> {
-        let select =
-            "SELECT record, check_at FROM sandboxes WHERE check_at < $1 AND state = 'running'";
-        let rows = sqlx::query_as(select).bind(due_before.as_millisecond());
-        rows.fetch_all(&self.reads).await?.into_iter().map(parse).collect()
+    /// Active sandboxes whose check has been due, with no lease, since `since`. Either those that run or the others.
+    pub async fn unchecked(&self, since: Timestamp, running: bool) -> Result<Vec<Sandbox>> {
+        let select = format!(
+            "SELECT {COLUMNS} FROM sandboxes
+             WHERE check_at < $1 AND COALESCE(lease_until, 0) < $1 AND active = 1 AND state {} 'running'",
+            if running { "=" } else { "<>" }
+        );
+        let rows = sqlx::query_as(AssertSqlSafe(select)).bind(since.as_millisecond());
+        parse_rows(rows.fetch_all(&self.reads).in_time().await?)
     }
 
-    /// Moves `check_at` of those that are still queued or starting, and returns their ids.
+    /// The sandboxes that hold a place on this node.
+    pub async fn active_on(&self, node: &str) -> Result<Vec<Sandbox>> {
+        let select = format!("SELECT {COLUMNS} FROM sandboxes WHERE active = 1 AND node = $1");
+        let rows = sqlx::query_as(AssertSqlSafe(select)).bind(node);
+        parse_rows(rows.fetch_all(&self.reads).in_time().await?)
+    }
+
+    /// Renews the leases of those that are still queued or starting, and returns their ids. A start needs a
+    /// check only when its lease ends.
     pub async fn renew_starts(
         &self,
         ids: &[&SandboxId],
@@ -87,25 +125,33 @@ impl Store {
     ) -> Result<HashSet<String>> {
         let ids_table = self.json_strings("$1");
         let renew = format!(
-            "UPDATE sandboxes SET check_at = $2
+            "UPDATE sandboxes SET lease_until = $2, check_at = $2
              WHERE id IN (SELECT value FROM {ids_table}) AND state IN ('queued', 'starting') RETURNING id"
         );
         let renewed = sqlx::query_scalar(AssertSqlSafe(renew))
             .bind(serde_json::to_string(ids)?)
             .bind(until.as_millisecond());
-        Ok(HashSet::from_iter(renewed.fetch_all(&self.writes).await?))
+        Ok(HashSet::from_iter(renewed.fetch_all(&self.writes).in_time().await?))
     }
 
     /// The ids of the sandboxes that may have a machine, on any backend.
     pub async fn sandboxes_with_machines(&self) -> Result<HashSet<String>> {
-        let ids = sqlx::query_scalar("SELECT id FROM sandboxes WHERE check_at IS NOT NULL");
-        Ok(HashSet::from_iter(ids.fetch_all(&self.reads).await?))
+        let ids = sqlx::query_scalar("SELECT id FROM sandboxes WHERE has_machine = 1");
+        Ok(HashSet::from_iter(ids.fetch_all(&self.reads).in_time().await?))
     }
 
     /// The ids of the machines that sandboxes may have on this backend.
     pub async fn machines(&self, backend: &str) -> Result<HashSet<String>> {
-        let select = "SELECT machine FROM sandboxes WHERE check_at IS NOT NULL AND backend = $1";
+        let select = "SELECT machine FROM sandboxes WHERE has_machine = 1 AND backend = $1";
         let ids = sqlx::query_scalar(select).bind(backend);
-        Ok(HashSet::from_iter(ids.fetch_all(&self.reads).await?))
+        Ok(HashSet::from_iter(ids.fetch_all(&self.reads).in_time().await?))
+    }
+
+    /// During a rolling upgrade, replicas of format 1 remove machines without clearing `has_machine`.
+    pub async fn repair_has_machine(&self) -> Result<()> {
+        let update =
+            "UPDATE sandboxes SET has_machine = 0 WHERE has_machine = 1 AND check_at IS NULL";
+        sqlx::query(update).execute(&self.writes).in_time().await?;
+        Ok(())
     }
 }

@@ -3,15 +3,11 @@
 use jiff::Timestamp;
 use sandgate_model::{Snapshot, SnapshotId};
 
-use crate::{Result, Store, in_time, parse_all};
+use crate::{InTime, Result, Store, parse_all};
 
 impl Store {
-    /// One that expires is in no list, and counts as deleted from then on.
-    pub async fn insert_snapshot(
-        &self,
-        snapshot: &Snapshot,
-        expires_at: Option<Timestamp>,
-    ) -> Result<()> {
+    /// The snapshot is in no list until [`Store::update_snapshot`] removes its expiry.
+    pub async fn insert_snapshot(&self, snapshot: &Snapshot, expires_at: Timestamp) -> Result<()> {
         sqlx::query(
             "INSERT INTO snapshots (id, owner, created_at, record, expires_at) VALUES ($1, $2, $3, $4, $5)",
         )
@@ -19,10 +15,41 @@ impl Store {
         .bind(&snapshot.owner)
         .bind(snapshot.created_at.as_millisecond())
         .bind(serde_json::to_string(snapshot)?)
-.bind(expires_at.map(Timestamp::as_millisecond))
-        .execute(&self.writes)
+        .bind(expires_at.as_millisecond())
+        .execute(&self.writes).in_time()
         .await?;
         Ok(())
+    }
+
+    /// Moves the expiry of a snapshot that has an earlier one.
+    pub async fn extend_snapshot(&self, id: &SnapshotId, until: Timestamp) -> Result<()> {
+        let update =
+            sqlx::query("UPDATE snapshots SET expires_at = $2 WHERE id = $1 AND expires_at < $2");
+        update
+            .bind(id.as_str())
+            .bind(until.as_millisecond())
+            .execute(&self.writes)
+            .in_time()
+            .await?;
+        Ok(())
+    }
+
+    /// False if the snapshot has been deleted, or has expired and is being removed.
+    pub async fn update_snapshot(
+        &self,
+        snapshot: &Snapshot,
+        expires_at: Option<Timestamp>,
+    ) -> Result<bool> {
+        let updated = sqlx::query(
+            "UPDATE snapshots SET record = $2, expires_at = $3 WHERE id = $1 AND deleted = 0",
+        )
+        .bind(snapshot.id.as_str())
+        .bind(serde_json::to_string(snapshot)?)
+        .bind(expires_at.map(Timestamp::as_millisecond))
+        .execute(&self.writes)
+        .in_time()
+        .await?;
+        Ok(updated.rows_affected() == 1)
     }
 
     pub async fn snapshot(&self, id: &SnapshotId) -> Result<Option<Snapshot>> {
@@ -30,7 +57,7 @@ impl Store {
             sqlx::query_scalar("SELECT record FROM snapshots WHERE id = $1 AND deleted = 0")
                 .bind(id.as_str())
                 .fetch_all(&self.reads);
-        Ok(parse_all(&in_time(records).await?)?.pop())
+        Ok(parse_all(&records.in_time().await?)?.pop())
     }
 
     /// One owner's snapshots or everybody's, newest first.
@@ -40,7 +67,7 @@ impl Store {
              ORDER BY created_at DESC, id",
         )
         .bind(owner)
-        .fetch_all(&self.reads)
+        .fetch_all(&self.reads).in_time()
         .await?;
         parse_all(&records)
     }
@@ -59,20 +86,24 @@ impl Store {
         sqlx::query("UPDATE snapshots SET deleted = 1 WHERE id = $1")
             .bind(id.as_str())
             .execute(&self.writes)
+            .in_time()
             .await?;
         Ok(())
     }
 
+    /// Marks those that have expired as deleted, and gives all that are so marked.
     pub async fn deleted_snapshots(&self, now: Timestamp) -> Result<Vec<Snapshot>> {
-        let select = "SELECT record FROM snapshots WHERE deleted = 1 OR expires_at < $1";
-        let records = sqlx::query_scalar(select).bind(now.as_millisecond());
-        parse_all(&records.fetch_all(&self.reads).await?)
+        let expire = sqlx::query("UPDATE snapshots SET deleted = 1 WHERE expires_at < $1");
+        expire.bind(now.as_millisecond()).execute(&self.writes).in_time().await?;
+        let records = sqlx::query_scalar("SELECT record FROM snapshots WHERE deleted = 1");
+        parse_all(&records.fetch_all(&self.reads).in_time().await?)
     }
 
     pub async fn forget_snapshot(&self, id: &SnapshotId) -> Result<()> {
         sqlx::query("DELETE FROM snapshots WHERE id = $1")
             .bind(id.as_str())
             .execute(&self.writes)
+            .in_time()
             .await?;
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use sandgate_model::{SnapshotId, Template, TemplateId};
 
-use crate::{Result, Store, in_time, parse_all};
+use crate::{InTime, Result, Store, parse_all, record};
 
 impl Store {
     pub async fn insert_template(&self, template: &Template) -> Result<()> {
@@ -14,20 +14,28 @@ impl Store {
             .bind(template.snapshot().map(SnapshotId::to_string))
             .bind(serde_json::to_string(template)?)
             .execute(&self.writes)
+            .in_time()
             .await?;
         Ok(())
     }
 
     /// False if the record is no longer as it was `seen`.
     pub async fn replace_template(&self, seen: &Template, template: &Template) -> Result<bool> {
+        let select = sqlx::query_scalar("SELECT record FROM templates WHERE id = $1");
+        let stored: Option<String> =
+            select.bind(seen.id.as_str()).fetch_optional(&self.writes).in_time().await?;
+        let is_as_seen =
+            |text: &String| serde_json::from_str(text).is_ok_and(|it: Template| it == *seen);
+        let Some(stored) = stored.filter(is_as_seen) else { return Ok(false) };
         let replaced = sqlx::query(
             "UPDATE templates SET snapshot_id = $3, record = $4 WHERE id = $1 AND record = $2",
         )
         .bind(seen.id.as_str())
-        .bind(serde_json::to_string(seen)?)
+        .bind(&stored)
         .bind(template.snapshot().map(SnapshotId::to_string))
-        .bind(serde_json::to_string(template)?)
+        .bind(record::rewrite(&stored, seen, template)?)
         .execute(&self.writes)
+        .in_time()
         .await?;
         Ok(replaced.rows_affected() > 0)
     }
@@ -40,7 +48,7 @@ impl Store {
         )
         .bind(owner.unwrap_or_default())
         .bind(name);
-        parse_all(&in_time(records.fetch_all(&self.reads)).await?)
+        parse_all(&records.fetch_all(&self.reads).in_time().await?)
     }
 
     /// One owner's builds that are made of a snapshot, newest first.
@@ -50,7 +58,7 @@ impl Store {
              ORDER BY created_at DESC, id DESC",
         )
         .bind(owner.unwrap_or_default())
-        .fetch_all(&self.reads)
+        .fetch_all(&self.reads).in_time()
         .await?;
         parse_all(&records)
     }
@@ -59,6 +67,7 @@ impl Store {
         sqlx::query("DELETE FROM templates WHERE id = $1")
             .bind(id.as_str())
             .execute(&self.writes)
+            .in_time()
             .await?;
         Ok(())
     }

@@ -1,23 +1,27 @@
 //! Changes to sandboxes that stand or fall together.
 //!
 //! Cost intervals follow the sandboxes' meters, and none opens that a budget does not cover.
-//! To stay clear of deadlocks, lock a sandbox before the gate.
+//! The gate is the one row that every start with a cap or a budget locks. To avoid deadlocks, lock a
+//! sandbox before the gate.
+
+use std::collections::HashMap;
 
 use jiff::Timestamp;
-use sandgate_model::{Sandbox, SandboxId, State};
+use sandgate_model::{Sandbox, SandboxId, State, scheduling::Tally};
 use sqlx::{Any, AssertSqlSafe, any::AnyArguments, query::Query};
 use tokio::sync::SemaphorePermit;
 
 use crate::{
-    Result, Store, Tally, budgets, in_time, intervals, occupancy,
-    sandboxes::{Row, parse},
+    InTime, Result, Store, budgets, intervals, occupancy, record,
+    sandboxes::{COLUMNS, SandboxRow},
 };
 
 macro_rules! update_row {
     ($condition:literal) => {
         concat!(
             "UPDATE sandboxes SET backend = $2, node = $3, state = $4, end_reason = $5, check_at = $6,
-                 record = $7, machine = $8, waits_for = $9, reserved_until = $10, active = $11
+                 record = $7, machine = $8, waits_for = $9, reserved_until = $10, active = $11,
+                 lease_until = $12, has_machine = $13
              WHERE id = $1",
             $condition
         )
@@ -29,13 +33,15 @@ pub struct Transaction<'a> {
     store: &'a Store,
     inner: sqlx::Transaction<'static, Any>,
     holds_gate: bool,
-    _turn: SemaphorePermit<'a>,
+    /// The stored text of each record that it has locked.
+    locked: HashMap<SandboxId, String>,
+    _permit: SemaphorePermit<'a>,
 }
 
 impl Store {
     pub async fn begin(&self) -> Result<Transaction<'_>> {
-        let (inner, _turn) = self.turnstile.pass(in_time(self.writes.begin())).await?;
-        Ok(Transaction { store: self, inner, holds_gate: false, _turn })
+        let (inner, _permit) = self.limiter.acquire(self.writes.begin().in_time()).await?;
+        Ok(Transaction { store: self, inner, holds_gate: false, locked: HashMap::new(), _permit })
     }
 
     /// Saves a change in one round trip, where a transaction takes four. Does nothing and returns false if
@@ -44,15 +50,19 @@ impl Store {
         if begins_new_interval(before, sandbox) || sandbox.spec.resources != before.spec.resources {
             return Ok(false);
         }
-        let swap = with_changing_columns(update_row!(" AND record = $12"), sandbox)?;
+        let swap = with_changing_columns(
+            update_row!(" AND record = $14"),
+            sandbox,
+            serde_json::to_string(sandbox)?,
+        );
         let swap = swap.bind(serde_json::to_string(before)?).execute(&self.writes);
-        Ok(self.turnstile.pass(in_time(swap)).await?.0.rows_affected() == 1)
+        Ok(self.limiter.acquire(swap.in_time()).await?.0.rows_affected() == 1)
     }
 }
 
 impl Transaction<'_> {
     pub async fn commit(self) -> Result<()> {
-        Ok(in_time(self.inner.commit()).await?)
+        Ok(self.inner.commit().in_time().await?)
     }
 
     pub async fn lock(&mut self, id: &SandboxId) -> Result<Option<Sandbox>> {
@@ -69,29 +79,29 @@ impl Transaction<'_> {
         self.lock_where(&oldest, pool).await
     }
 
-    /// Until this transaction ends, no other that asks can add to them.
+    /// Locks the gate, so no other start with a cap is admitted until this transaction ends.
     pub async fn tallies(&mut self) -> Result<Vec<Tally>> {
         self.lock_gate().await?;
-        in_time(occupancy::tallies(&mut self.inner)).await
+        occupancy::tallies(&mut self.inner).in_time().await
     }
 
     /// False if the id is taken.
     pub async fn insert(&mut self, sandbox: &Sandbox) -> Result<bool> {
-        in_time(self.insert_rows(sandbox)).await
+        self.insert_rows(sandbox).in_time().await
     }
 
-    /// `before` is what locking it gave.
+    /// `before` is the sandbox as this transaction locked it.
     pub async fn save(&mut self, before: &Sandbox, sandbox: &Sandbox) -> Result<()> {
-        in_time(self.update_rows(before, sandbox)).await
+        self.update_rows(before, sandbox).in_time().await
     }
 
     async fn insert_rows(&mut self, sandbox: &Sandbox) -> Result<bool> {
         let insert = "INSERT INTO sandboxes
                  (id, backend, node, state, end_reason, check_at, record, machine, waits_for, reserved_until, active,
-                  owner, user_name, experiment, namespace, image, created_at, pool)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)
+                  lease_until, has_machine, owner, user_name, experiment, namespace, image, created_at, pool)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)
              ON CONFLICT DO NOTHING";
-        let inserted = with_changing_columns(insert, sandbox)?
+        let inserted = with_changing_columns(insert, sandbox, serde_json::to_string(sandbox)?)
             .bind(&sandbox.owner)
             .bind(&sandbox.tags.user)
             .bind(&sandbox.tags.experiment)
@@ -118,7 +128,11 @@ impl Transaction<'_> {
     }
 
     async fn update_rows(&mut self, before: &Sandbox, sandbox: &Sandbox) -> Result<()> {
-        with_changing_columns(update_row!(""), sandbox)?.execute(&mut *self.inner).await?;
+        let record = match self.locked.get(&sandbox.id) {
+            Some(stored) => record::rewrite(stored, before, sandbox)?,
+            None => serde_json::to_string(sandbox)?,
+        };
+        with_changing_columns(update_row!(""), sandbox, record).execute(&mut *self.inner).await?;
         if begins_new_interval(before, sandbox) {
             if before.meter.since.is_some() {
                 intervals::close(&mut self.inner, &before.meter, sandbox).await?;
@@ -130,9 +144,9 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    /// One that joins the queue is checked too, so that it is not refused only after its wait.
+    /// A sandbox that joins the queue is checked against its budgets too, so that a refusal comes before the wait.
     async fn open_interval(&mut self, sandbox: &Sandbox) -> Result<()> {
-        if intervals::open(&mut self.inner, sandbox).await? || sandbox.state == State::Queued {
+        if intervals::open(&mut self.inner, sandbox).await? || sandbox.state() == State::Queued {
             self.lock_gate().await?;
             budgets::check(&mut self.inner, sandbox, Timestamp::now()).await?;
         }
@@ -141,17 +155,19 @@ impl Transaction<'_> {
 
     /// A write that changes nothing is the one way to lock a row that both engines have.
     async fn lock_where(&mut self, condition: &str, value: &str) -> Result<Option<Sandbox>> {
-        let lock = format!(
-            "UPDATE sandboxes SET state = state WHERE {condition} RETURNING record, check_at"
-        );
+        let lock =
+            format!("UPDATE sandboxes SET state = state WHERE {condition} RETURNING {COLUMNS}");
         let lock = sqlx::query_as(AssertSqlSafe(lock)).bind(value);
-        let row: Option<Row> = in_time(lock.fetch_optional(&mut *self.inner)).await?;
-        row.map(parse).transpose()
+        let row: Option<SandboxRow> = lock.fetch_optional(&mut *self.inner).in_time().await?;
+        let Some(row) = row else { return Ok(None) };
+        let sandbox = row.parse()?;
+        self.locked.insert(sandbox.id.clone(), row.record);
+        Ok(Some(sandbox))
     }
 
     async fn lock_gate(&mut self) -> Result<()> {
         if !self.holds_gate {
-            in_time(sqlx::query("UPDATE gate SET only_row = 1").execute(&mut *self.inner)).await?;
+            sqlx::query("UPDATE gate SET only_row = 1").execute(&mut *self.inner).in_time().await?;
             self.holds_gate = true;
         }
         Ok(())
@@ -166,17 +182,20 @@ fn begins_new_interval(before: &Sandbox, sandbox: &Sandbox) -> bool {
 fn with_changing_columns(
     sql: &'static str,
     sandbox: &Sandbox,
-) -> Result<Query<'static, Any, AnyArguments>> {
-    Ok(sqlx::query(sql)
+    record: String,
+) -> Query<'static, Any, AnyArguments> {
+    sqlx::query(sql)
         .bind(sandbox.id.to_string())
         .bind(sandbox.placement.backend.clone())
         .bind(sandbox.placement.node.clone())
-        .bind(sandbox.state.to_string())
-        .bind(sandbox.end_reason.map(|reason| reason.to_string()))
+        .bind(sandbox.state().to_string())
+        .bind(sandbox.phase.end_reason().map(|reason| reason.to_string()))
         .bind(sandbox.check_at.map(Timestamp::as_millisecond))
-        .bind(serde_json::to_string(sandbox)?)
+        .bind(record)
         .bind(sandbox.machine_id().to_string())
         .bind(sandbox.placement.waits_for.join(","))
         .bind(sandbox.reserved_until.as_millisecond())
-        .bind(i64::from(sandbox.is_active())))
+        .bind(i64::from(sandbox.is_active()))
+        .bind(sandbox.lease_until.map(Timestamp::as_millisecond))
+        .bind(i64::from(sandbox.has_machine()))
 }

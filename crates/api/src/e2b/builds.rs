@@ -142,7 +142,7 @@ pub(super) async fn build(
         }
     };
     let recipe = Recipe { base, user: DEFAULT_USER.into(), steps };
-    app.control.build_template(&caller, &template, &build, recipe).await?;
+    app.control.builds.begin(&caller, &template, &build, recipe).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -159,7 +159,7 @@ pub(super) async fn status(
     Path(BuildPath { template, build }): Path<BuildPath>,
     Query(page): Query<LogPage>,
 ) -> Result<Json<Status>> {
-    let found = app.control.template_build(&caller, &template, &build).await?;
+    let found = app.control.builds.get(&caller, &template, &build).await?;
     let (status, reason) = match found.build {
         Build::Waiting => ("waiting", None),
         Build::Running { .. } => ("building", None),

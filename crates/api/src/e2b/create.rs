@@ -90,9 +90,11 @@ pub(super) async fn create(
 ) -> Result<(StatusCode, Json<Connection>)> {
     let control = &app.control;
     let template = template_request(control, &caller, &new.template_id).await?;
-    let request = new.over(template, &headers, app.e2b.public_ports || !control.needs_key())?;
-    let sandbox = control.running(&caller, &control.start(&caller, request).await?.id).await?;
-    Ok((StatusCode::CREATED, Json(Connection::new(control, &sandbox, &headers))))
+    let request =
+        new.over(template, &headers, app.e2b.public_ports || !control.keys.are_needed())?;
+    let sandbox =
+        control.records.running(&caller, &control.starts.start(&caller, request).await?.id).await?;
+    Ok((StatusCode::CREATED, Json(Connection::new(&app, &sandbox, &headers))))
 }
 
 /// Create a sandbox, as older SDKs do
@@ -118,7 +120,7 @@ pub(super) async fn template_request(
     name: &str,
 ) -> Result<StartRequest> {
     let name = name.trim();
-    match control.template_request(caller, name).await {
+    match control.templates.start_request(caller, name).await {
         Err(Error::NotFound { .. }) => {}
         found => return Ok(found?),
     }
@@ -127,7 +129,7 @@ pub(super) async fn template_request(
     let origin = match (name, name.parse()) {
         ("base", _) => image("e2bdev/base"),
         ("host", _) => image("host"),
-        (_, Ok(id)) if control.find_snapshot(caller, &id).await.is_ok() => Origin::Snapshot(id),
+        (_, Ok(id)) if control.snapshots.get(caller, &id).await.is_ok() => Origin::Snapshot(id),
         _ => {
             let message = format!(
                 "template `{name}` not found: build it from an image, or name it in the gateway's [images]"

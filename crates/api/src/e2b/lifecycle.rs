@@ -6,8 +6,8 @@ use axum::{
     extract::State,
     http::{HeaderMap, StatusCode},
 };
-use sandgate_control::{Caller, Error, TimeLeft};
-use sandgate_model::{Keeps, Sandbox, SandboxId, Seconds, State as Phase};
+use sandgate_control::{Caller, Error};
+use sandgate_model::{Keeps, Phase, Sandbox, SandboxId, Seconds, lifecycle::TimeLeft};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -68,8 +68,8 @@ pub(super) struct Retention {
 
 /// A sandbox that runs or is paused.
 pub(super) async fn existing(app: &App, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
-    let sandbox = app.control.settled(caller, id, None).await?;
-    if sandbox.state.has_ended() {
+    let sandbox = app.control.records.settled(caller, id, None).await?;
+    if sandbox.state().has_ended() {
         Err(not_found(Error::wrong_state(&sandbox)))
     } else {
         Ok(sandbox)
@@ -96,7 +96,7 @@ pub(super) async fn get(
     Path(SandboxPath { id }): Path<SandboxPath>,
     headers: HeaderMap,
 ) -> Result<Json<Detail>> {
-    Ok(Json(Detail::new(&app.control, existing(&app, &caller, &id).await?, &headers)))
+    Ok(Json(Detail::new(&app, existing(&app, &caller, &id).await?, &headers)))
 }
 
 /// Kill a sandbox
@@ -111,11 +111,11 @@ pub(super) async fn kill(
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<StatusCode> {
-    let sandbox = app.control.get(&caller, &id).await?;
-    if sandbox.state.has_ended() {
+    let sandbox = app.control.records.get(&caller, &id).await?;
+    if sandbox.state().has_ended() {
         return Err(not_found(Error::wrong_state(&sandbox)));
     }
-    app.control.remove(&caller, &id).await?;
+    app.control.stops.remove(&caller, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -142,9 +142,9 @@ pub(super) async fn connect(
         return Err(unsupported("a reboot or a new size on resume"));
     }
     let left = above_zero(connect.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
-    let (sandbox, resumed) = app.control.keep_running(&caller, &id, left).await?;
+    let (sandbox, resumed) = app.control.deadlines.keep_running(&caller, &id, left).await?;
     let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(Connection::new(&app.control, &sandbox, &headers))))
+    Ok((status, Json(Connection::new(&app, &sandbox, &headers))))
 }
 
 /// Connect to a sandbox, as older SDKs do
@@ -183,7 +183,8 @@ pub(super) async fn set_timeout(
     Json(Timeout { timeout }): Json<Timeout>,
 ) -> Result<StatusCode> {
     app.control
-        .set_deadline(&caller, &id, TimeLeft::Exactly(timeout.0))
+        .deadlines
+        .set(&caller, &id, TimeLeft::Exactly(timeout.0))
         .await
         .map_err(not_found)?;
     Ok(StatusCode::NO_CONTENT)
@@ -203,7 +204,7 @@ pub(super) async fn refresh(
     Json(Refresh { duration }): Json<Refresh>,
 ) -> Result<StatusCode> {
     let left = duration.map_or(LEAST_REFRESH, |duration| duration.0.max(LEAST_REFRESH));
-    app.control.set_deadline(&caller, &id, TimeLeft::AtLeast(left)).await.map_err(not_found)?;
+    app.control.deadlines.set(&caller, &id, TimeLeft::AtLeast(left)).await.map_err(not_found)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -221,13 +222,12 @@ pub(super) async fn pause(
     Json(Pause { memory }): Json<Pause>,
 ) -> Result<StatusCode> {
     let sandbox = existing(&app, &caller, &id).await?;
-    if sandbox.state == Phase::Paused {
+    if sandbox.phase == Phase::Paused {
         return Err(Error::wrong_state(&sandbox).into());
     }
     // No caller of E2B's expects to lose a file.
     let least = if memory == Some(true) { Keeps::Processes } else { Keeps::Files };
-    app.control.check_pause_keeps(&sandbox, least)?;
-    app.control.pause(&caller, &id).await?;
+    app.control.pauses.pause(&caller, &id, least).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -245,6 +245,6 @@ pub(super) async fn set_retention(
     Json(retention): Json<Retention>,
 ) -> Result<StatusCode> {
     let time = retention.paused_retention_seconds.map(Duration::from_secs);
-    app.control.keep_paused_for(&caller, &id, time).await?;
+    app.control.deadlines.keep_paused_for(&caller, &id, time).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -77,9 +77,9 @@ pub(super) async fn list(
     };
     let limit = limit(listing.limit)?;
     let wanted = Page { after: listing.next_token, skip: 0, limit: limit.to_fetch() };
-    let found = app.control.list(&caller, filter, &wanted).await?;
+    let found = app.control.records.list(&caller, filter, &wanted).await?;
     let token = |last: &_| Cursor::from(last).to_string();
-    Ok(page(found, limit, token, |sandbox| Listed::new(&app.control, sandbox)))
+    Ok(page(found, limit, token, |sandbox| Listed::new(&app, sandbox)))
 }
 
 pub(super) fn limit(asked: Option<u32>) -> Result<Limit> {

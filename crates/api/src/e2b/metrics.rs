@@ -2,7 +2,7 @@
 
 use axum::extract::State;
 use jiff::Timestamp;
-use sandgate_model::State as Phase;
+use sandgate_model::Phase;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -55,10 +55,10 @@ pub(super) async fn metrics(
     let now = timestamp.as_second();
     // A caller's "now" is rounded down, and a moment old.
     let window = start.unwrap_or(now)..=end.unwrap_or(now).saturating_add(2);
-    if sandbox.state == Phase::Paused || !window.contains(&now) {
+    if sandbox.phase == Phase::Paused || !window.contains(&now) {
         return Ok(Json(Vec::new()));
     }
-    let used = app.control.handle(&caller, &id).await?.statistics().await?;
+    let used = app.control.sandboxes.handle(&caller, &id).await?.statistics().await?;
     Ok(Json(vec![Metric {
         timestamp,
         timestamp_unix: now,

@@ -14,6 +14,7 @@ mod templates;
 mod view;
 
 use axum::middleware::map_response;
+pub use envd::Signers;
 pub(crate) use ports::intercept;
 use serde::Deserialize;
 use utoipa_axum::{router::OpenApiRouter, routes};

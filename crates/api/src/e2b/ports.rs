@@ -45,9 +45,9 @@ async fn forward(
     mut request: Request,
 ) -> Result<Response> {
     let token = header_text(request.headers(), TRAFFIC_TOKEN).unwrap_or_default();
-    let ticket = match app.control.check_token(&id, Grant::Ports, &token) {
+    let ticket = match app.control.tokens.check(&id, Grant::Ports, &token) {
         Some(ticket) => ticket,
-        None => app.control.public_ticket(&id).await?.ok_or_else(|| {
+        None => app.control.sandboxes.public_ticket(&id).await?.ok_or_else(|| {
             let message = format!(
                 "this sandbox's ports need its traffic token, in the header `{TRAFFIC_TOKEN}`"
             );

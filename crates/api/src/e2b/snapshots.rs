@@ -5,8 +5,7 @@ use axum::{
     http::{HeaderMap, StatusCode},
     response::Response,
 };
-use sandgate_control::StartRequest;
-use sandgate_model::{SandboxId, Seconds, Template, TemplateName, Terms};
+use sandgate_model::{Keeps, SandboxId, Seconds, Template, TemplateName};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -87,10 +86,9 @@ pub(super) async fn take(
     Path(SandboxPath { id }): Path<SandboxPath>,
     Json(NewSnapshot { name, memory }): Json<NewSnapshot>,
 ) -> Result<(StatusCode, Json<Snapshot>)> {
-    if memory == Some(true) {
-        app.control.check_snapshot_keeps_processes(&app.control.running(&caller, &id).await?)?;
-    }
-    Ok((StatusCode::CREATED, Json(app.control.save_template(&caller, &id, name).await?.into())))
+    let least = if memory == Some(true) { Keeps::Processes } else { Keeps::Workspace };
+    let saved = app.control.templates.save(&caller, &id, name, least).await?;
+    Ok((StatusCode::CREATED, Json(saved.into())))
 }
 
 /// List snapshots
@@ -108,8 +106,8 @@ pub(super) async fn list(
     let token =
         |saved: &Template| format!("{:015}_{}", saved.created_at.as_millisecond(), saved.id);
     let mut found = match &listing.name {
-        Some(name) => app.control.templates(&caller, name).await?,
-        None => app.control.saved_templates(&caller).await?,
+        Some(name) => app.control.templates.named(&caller, name).await?,
+        None => app.control.templates.saved(&caller).await?,
     };
     found.retain(|saved| {
         saved.saved_from.is_some()
@@ -134,16 +132,16 @@ pub(super) async fn fork(
     Json(Fork { count, timeout }): Json<Fork>,
 ) -> Result<(StatusCode, Json<Vec<Forked>>)> {
     let timeout = above_zero(timeout.unwrap_or(DEFAULT_FORK_TIMEOUT))?;
-    let original = app.control.running(&caller, &id).await?;
-    let changes = StartRequest {
-        idempotency_key: idempotency_key(&headers),
-        idle_timeout: Some(timeout),
-        terms: Terms { run_for: Some(timeout), ..original.terms },
+    // E2B forks only a sandbox that runs.
+    app.control.records.running(&caller, &id).await?;
+    let fork = sandgate_control::Fork {
+        count: count.unwrap_or(1),
         tags: header_tags(&headers),
-        ..StartRequest::default()
+        run_for: Some(timeout),
+        idempotency_key: idempotency_key(&headers),
     };
-    let copies = app.control.fork(&caller, &id, count.unwrap_or(1), changes).await?;
-    let view = |copy| Forked { sandbox: Connection::new(&app.control, copy, &headers) };
+    let copies = app.control.snapshots.fork(&caller, &id, fork).await?;
+    let view = |copy| Forked { sandbox: Connection::new(&app, copy, &headers) };
     Ok((StatusCode::CREATED, Json(copies.iter().map(view).collect())))
 }
 

@@ -70,7 +70,7 @@ pub(super) async fn add(
 ) -> Result<(StatusCode, Json<Added>)> {
     let (tags, memory) =
         (new.tags.unwrap_or_default(), new.memory_mb.map(|count| ByteSize::mib(count.into())));
-    let added = app.control.add_template(&caller, new.name, tags, new.cpu_count, memory).await?;
+    let added = app.control.templates.add(&caller, new.name, tags, new.cpu_count, memory).await?;
     let (names, aliases) = ([added.name.clone()], [added.name.clone()]);
     let added = Added {
         template_id: added.name,
@@ -112,6 +112,6 @@ pub(super) async fn delete(
     Authorized(caller): Authorized,
     Path(TemplatePath { template }): Path<TemplatePath>,
 ) -> Result<StatusCode> {
-    app.control.delete_template(&caller, &template).await?;
+    app.control.templates.delete(&caller, &template).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use axum::http::{HeaderMap, uri::Authority};
 use jiff::Timestamp;
-use sandgate_control::{Control, Grant};
+use sandgate_control::Grant;
 use sandgate_model::{Sandbox, SandboxId, State};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::extract::header_text;
+use crate::{App, extract::header_text};
 
 /// The first release of envd of which the SDKs ask every feature.
 const ENVD_VERSION: &str = "0.6.4";
@@ -115,39 +115,39 @@ pub(super) fn cpu_count(sandbox: &Sandbox) -> u32 {
 }
 
 impl Connection {
-    pub(super) fn new(control: &Control, sandbox: &Sandbox, headers: &HeaderMap) -> Self {
+    pub(super) fn new(app: &App, sandbox: &Sandbox, headers: &HeaderMap) -> Self {
         Self {
             identity: sandbox.into(),
-            envd_access_token: control.token(sandbox, Grant::Work),
-            traffic_access_token: control.token(sandbox, Grant::Ports),
+            envd_access_token: app.signers.issue(&app.control, &sandbox.id),
+            traffic_access_token: app.control.tokens.issue(&sandbox.id, Grant::Ports),
             domain: domain(headers),
         }
     }
 }
 
 impl Listed {
-    pub(super) fn new(control: &Control, sandbox: Sandbox) -> Self {
-        let (since, paused) = (sandbox.state_since, sandbox.state == State::Paused);
+    pub(super) fn new(app: &App, sandbox: Sandbox) -> Self {
+        let (since, paused) = (sandbox.state_since, sandbox.state() == State::Paused);
         let lifetime = sandbox.lifetime_left(since);
         let run_for = sandbox.terms.run_for.unwrap_or(lifetime).min(lifetime);
         Self {
             identity: (&sandbox).into(),
-            state: sandbox.state,
+            state: sandbox.state(),
             started_at: sandbox.created_at,
             end_at: if paused { since } else { since + run_for },
             disk_size_mb: sandbox.spec.resources.disk.unwrap_or_default().0 >> 20,
             paused_retention_seconds: sandbox.terms.keep_paused_for.map(|time| time.as_secs()),
-            expires_at: paused.then(|| control.paused_until(&sandbox)),
+            expires_at: paused.then(|| app.control.records.paused_until(&sandbox)),
             metadata: sandbox.tags.labels,
         }
     }
 }
 
 impl Detail {
-    pub(super) fn new(control: &Control, sandbox: Sandbox, headers: &HeaderMap) -> Self {
+    pub(super) fn new(app: &App, sandbox: Sandbox, headers: &HeaderMap) -> Self {
         let terms = &sandbox.terms;
         Self {
-            envd_access_token: control.token(&sandbox, Grant::Work),
+            envd_access_token: app.signers.issue(&app.control, &sandbox.id),
             domain: domain(headers),
             allow_internet_access: sandbox.spec.network,
             network: Network { allow_public_traffic: terms.public_ports },
@@ -155,7 +155,7 @@ impl Detail {
                 auto_resume: terms.wake_on_call,
                 on_timeout: if terms.pause_at_deadline { "pause" } else { "kill" },
             },
-            listed: Listed::new(control, sandbox),
+            listed: Listed::new(app, sandbox),
         }
     }
 }

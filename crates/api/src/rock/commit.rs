@@ -62,7 +62,7 @@ pub(super) async fn commit(
         ..Image::default()
     };
     let call = async move {
-        let commit = app.control.commit(&caller, &push.sandbox_id, target).await?;
+        let commit = app.control.commits.push(&caller, &push.sandbox_id, target).await?;
         Ok::<_, ApiError>(Envelope::of(CommitStatus::from(commit)))
     };
     keeping_alive(RELAXED, Failure::Coded, call).await
@@ -80,7 +80,7 @@ pub(super) async fn commit_status(
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<Envelope<CommitStatus>> {
-    Ok(Envelope::of(app.control.last_commit(&caller, &id).await?.into()))
+    Ok(Envelope::of(app.control.commits.latest(&caller, &id).await?.into()))
 }
 
 impl From<Commit> for CommitStatus {

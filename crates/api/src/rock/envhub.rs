@@ -1,12 +1,15 @@
 //! EnvHub, ROCK's catalogue of named environments. It has no envelope, and fails with HTTP statuses.
 
 use axum::{extract::State, http::HeaderMap};
-use sandgate_control::{CatalogueEntry, Environment};
+use sandgate_store::{CatalogueEntry, Environment};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::envelope::{Bare, time};
+use super::{
+    catalogue::Catalogue,
+    envelope::{Bare, time},
+};
 use crate::{
     App,
     auth::Authorized,
@@ -84,7 +87,7 @@ pub(super) async fn register_env(
         tags: register.tags.unwrap_or_default(),
         extra: register.extra_spec,
     };
-    let entry = app.control.register_environment(&caller, environment).await?;
+    let entry = Catalogue(&app.store).register(&caller, environment).await?;
     Ok(Bare::of(entry.into(), &headers))
 }
 
@@ -101,7 +104,7 @@ pub(super) async fn get_env(
     headers: HeaderMap,
     Json(EnvName { env_name }): Json<EnvName>,
 ) -> Result<Bare<Env>> {
-    Ok(Bare::of(app.control.environment(&caller, &env_name).await?.into(), &headers))
+    Ok(Bare::of(Catalogue(&app.store).get(&caller, &env_name).await?.into(), &headers))
 }
 
 /// List environments
@@ -118,7 +121,7 @@ pub(super) async fn list_envs(
     Json(EnvFilter { owner, tags }): Json<EnvFilter>,
 ) -> Result<Bare<Envs>> {
     let owner = owner.as_deref().filter(|owner| !owner.is_empty());
-    let entries = app.control.environments(&caller, owner, &tags.unwrap_or_default()).await?;
+    let entries = Catalogue(&app.store).list(&caller, owner, &tags.unwrap_or_default()).await?;
     Ok(Bare::of(Envs { envs: entries.into_iter().map(Env::from).collect() }, &headers))
 }
 
@@ -134,7 +137,7 @@ pub(super) async fn delete_env(
     Authorized(caller): Authorized,
     Json(EnvName { env_name }): Json<EnvName>,
 ) -> Result<Json<bool>> {
-    app.control.delete_environment(&caller, &env_name).await?;
+    Catalogue(&app.store).delete(&caller, &env_name).await?;
     Ok(Json(true))
 }
 

@@ -22,7 +22,6 @@ use crate::{
     auth::Authorized,
     error::ApiError,
     extract::{Json, idempotency_key},
-    limits::Pass,
     reply::Text,
 };
 
@@ -83,7 +82,6 @@ fn default_timeout() -> Option<Seconds> {
 pub(super) async fn execute(
     State(app): State<App>,
     Authorized(caller): Authorized,
-    pass: Pass,
     headers: HeaderMap,
     Json(execute): Json<Execute>,
 ) -> Response {
@@ -99,7 +97,7 @@ pub(super) async fn execute(
     let (env, idempotency_key) = (env.unwrap_or_default(), idempotency_key(&headers));
     let command = Command { program, cwd, env, user: None, stdin: None, timeout, idempotency_key };
     let call = async move {
-        let sandbox = pass.counting_replies_of(app.control.handle(&caller, &sandbox_id).await?);
+        let sandbox = app.control.sandboxes.handle(&caller, &sandbox_id).await?;
         let outcome = sandbox.execute(command).await?;
         let executed = Executed::new(&outcome, timeout);
         if check == Some(true) && executed.exit_code != 0 {

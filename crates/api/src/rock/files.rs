@@ -71,7 +71,7 @@ pub(super) async fn write_file(
     Authorized(caller): Authorized,
     Json(Write { sandbox_id, path, content }): Json<Write>,
 ) -> Result<Envelope<Written>> {
-    let sandbox = app.control.handle(&caller, &sandbox_id).await?;
+    let sandbox = app.control.sandboxes.handle(&caller, &sandbox_id).await?;
     sandbox.write_file(WriteFile { path, user: None }, Upload::Whole(content.into())).await?;
     Ok(Envelope::of(WRITTEN))
 }
@@ -97,7 +97,7 @@ pub(super) async fn read_file(
     let unreadable = |code, cause: String| {
         ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, code, format!("{path}: {cause}"))
     };
-    let sandbox = app.control.handle(&caller, &sandbox_id).await?;
+    let sandbox = app.control.sandboxes.handle(&caller, &sandbox_id).await?;
     let (file, payload) = sandbox.read_file(ReadFile { path: path.clone(), range: None }).await?;
     if file.length > MAX_READ.0 {
         let cause =

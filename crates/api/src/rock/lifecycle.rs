@@ -35,7 +35,7 @@ pub(super) async fn stop(
     Authorized(caller): Authorized,
     Json(Named { sandbox_id }): Json<Named>,
 ) -> Result<Envelope<String>> {
-    unless_unknown(app.control.stop(&caller, &sandbox_id).await)?;
+    unless_unknown(app.control.stops.stop(&caller, &sandbox_id).await)?;
     Ok(Envelope::of(format!("{sandbox_id} stopped")))
 }
 
@@ -51,7 +51,7 @@ pub(super) async fn delete(
     Authorized(caller): Authorized,
     Json(Named { sandbox_id }): Json<Named>,
 ) -> Result<Envelope<String>> {
-    unless_unknown(app.control.discard(&caller, &sandbox_id).await)?;
+    unless_unknown(app.control.stops.discard(&caller, &sandbox_id).await)?;
     Ok(Envelope::of(format!("{sandbox_id} deleted")))
 }
 

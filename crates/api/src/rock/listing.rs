@@ -105,9 +105,12 @@ pub(super) async fn list(
         tags: Tags { user, experiment, namespace, ..Tags::default() },
         ..Filter::default()
     };
-    let found =
-        app.control.list(&caller, filter.clone(), &Page { after: None, skip, limit }).await?;
-    let total = app.control.count(&caller, filter).await?;
+    let found = app
+        .control
+        .records
+        .list(&caller, filter.clone(), &Page { after: None, skip, limit })
+        .await?;
+    let total = app.control.records.count(&caller, filter).await?;
     Ok(Envelope::of(Listing {
         verdict: Verdict::default(),
         items: found.into_iter().map(Status::of).collect(),
@@ -133,7 +136,7 @@ pub(super) async fn batch(
     }
     let filter =
         Filter { ids: Some(sandbox_ids.clone()), states: ACTIVE.into(), ..Filter::default() };
-    let mut found = app.control.list(&caller, filter, &Page::ALL).await?;
+    let mut found = app.control.records.list(&caller, filter, &Page::ALL).await?;
     found.sort_by_cached_key(|sandbox| sandbox_ids.iter().position(|id| *id == sandbox.id));
     let statuses = found.into_iter().map(Status::of).collect();
     Ok(Envelope::of(Statuses { verdict: Verdict::default(), statuses }))

@@ -2,6 +2,7 @@
 //!
 //! Unknown fields are ignored and `null` means "left out", since the SDKs send plenty of both.
 
+mod catalogue;
 mod codec;
 mod commit;
 mod envelope;
@@ -9,6 +10,7 @@ mod envhub;
 mod execute;
 mod files;
 mod gem;
+mod interactive;
 mod keep_alive;
 mod lifecycle;
 mod listing;
@@ -22,12 +24,16 @@ mod text;
 mod upload;
 
 use axum::http::HeaderMap;
+use sandgate_model::ByteSize;
 use serde::Deserialize;
 use utoipa::openapi::path::Operation;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use self::envelope::Failure;
 use crate::{App, extract::header_text};
+
+/// The CPUs and memory that ROCK's SDKs ask for when their user names no size.
+pub(crate) const DEFAULT_SIZE: (f64, ByteSize) = (2.0, ByteSize::gib(8));
 
 /// The `[rock]` table of the configuration.
 #[derive(Clone, Debug, Default, Deserialize)]

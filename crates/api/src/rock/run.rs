@@ -3,16 +3,22 @@
 use std::time::Duration;
 
 use axum::{extract::State, http::HeaderMap, response::Response};
+use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
-use sandgate_control::{Handle, Heard, Interaction, SessionCommand, Until};
-use sandgate_link::calls::{Ending, Outcome};
+use sandgate_control::{Error, Handle, SessionCommand};
+use sandgate_link::{
+    RefusalKind,
+    calls::{Ending, Outcome},
+};
 use sandgate_model::{SandboxId, Seconds};
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 use utoipa::ToSchema;
 
 use super::{
     envelope::{Envelope, Failure},
     execute::{OUT_OF_DISK, OUT_OF_MEMORY, failed_check, failed_command, timed_out},
+    interactive::{Answer, Interaction, WaitEnd, interact},
     is_typescript,
     keep_alive::{keeping_alive, pace_within},
     sessions::{BASH, opened_on_use, or_default},
@@ -102,20 +108,43 @@ pub(super) async fn run_in_session(
     let call = async move {
         // The SDKs read any error on their `kill -0` poll as "the job has finished".
         pass.wait_for_seat().await;
-        let sandbox = app.control.handle_patiently(&caller, &run.sandbox_id).await?;
-        let sandbox = pass.counting_replies_of(sandbox);
+        let patience = app.control.settings.outage_timeout_s.0;
+        let find = || app.control.sandboxes.handle(&caller, &run.sandbox_id);
+        let sandbox = wait_out(patience, find).await?;
         let observation = if interactive {
             run.on_terminal(&sandbox, &pass).await?
         } else {
-            run.in_shell(&sandbox, idempotency_key(&headers)).await?
+            run.in_shell(&sandbox, idempotency_key(&headers), patience).await?
         };
         Ok::<_, ApiError>(Envelope::of(observation))
     };
     keeping_alive(pace, Failure::Plain, call).await
 }
 
+/// Repeats a call while the database is down, or the sandbox or its machine is at a limit. The call must do no
+/// harm if it runs twice.
+async fn wait_out<T, F: Future<Output = sandgate_control::Result<T>>>(
+    patience: Duration,
+    call: impl FnMut() -> F,
+) -> sandgate_control::Result<T> {
+    use RefusalKind::{Exhausted, LimitReached, MachineShortage};
+    let is_passing = |error: &Error| match error {
+        Error::Refused(it) => matches!(it.kind, LimitReached | Exhausted | MachineShortage),
+        other => matches!(other, Error::Store(_)),
+    };
+    let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(50));
+    let delays = delays.with_max_delay(Duration::from_secs(1)).without_max_times().with_jitter();
+    let began = Instant::now();
+    call.retry(delays).when(|error| is_passing(error) && began.elapsed() < patience).await
+}
+
 impl Run {
-    async fn in_shell(self, sandbox: &Handle, key: Option<String>) -> Result<Observation> {
+    async fn in_shell(
+        self,
+        sandbox: &Handle,
+        key: Option<String>,
+        patience: Duration,
+    ) -> Result<Observation> {
         let (session, timeout) = (or_default(self.session), self.timeout.map(Duration::from));
         let polled = self.command.strip_prefix("kill -0 ");
         let is_poll = polled.is_some();
@@ -132,7 +161,7 @@ impl Run {
             idempotency_key: key,
         };
         let Outcome { ending, stdout, shell_replaced, .. } = match is_poll {
-            true => sandbox.run_in_session_patiently(command).await?,
+            true => wait_out(patience, || sandbox.run_in_session(command.clone())).await?,
             false => sandbox.run_in_session(command).await?,
         };
         let mut observation = Observation::new(stdout, ending, timeout, shell_replaced)?;
@@ -153,12 +182,12 @@ impl Run {
         let (line, expect) = (self.command, self.expect.unwrap_or_default());
         let open_with = opened_on_use(&session);
         let interaction = Interaction { session, open_with, line, expect, timeout };
-        let Heard { output, until } = sandbox.interact(interaction).await?;
+        let Answer { output, until } = interact(sandbox, interaction).await?;
         pass.hold_for_reply(output.len()).await;
         let (ending, expect_string) = match until {
-            Until::Matched(text) => (Ending::Exited(0), escaped(&text)),
-            Until::Ended(ending) => (ending, String::new()),
-            Until::Timeout => (Ending::Timeout, String::new()),
+            WaitEnd::Matched(text) => (Ending::Exited(0), escaped(&text)),
+            WaitEnd::Ended(ending) => (ending, String::new()),
+            WaitEnd::Timeout => (Ending::Timeout, String::new()),
         };
         Ok(Observation {
             expect_string,

@@ -69,7 +69,12 @@ pub(super) async fn create_session(
         user: create.remote_user.filter(|user| !user.is_empty()),
         disposable: is_disposable(&name),
     };
-    app.control.handle(&caller, &create.sandbox_id).await?.open_session(name, options).await?;
+    app.control
+        .sandboxes
+        .handle(&caller, &create.sandbox_id)
+        .await?
+        .open_session(name, options)
+        .await?;
     Ok(Envelope::of(SESSION))
 }
 
@@ -85,7 +90,7 @@ pub(super) async fn close_session(
     Authorized(caller): Authorized,
     Json(close): Json<Close>,
 ) -> Result<Envelope<Session>> {
-    let sandbox = app.control.handle(&caller, &close.sandbox_id).await?;
+    let sandbox = app.control.sandboxes.handle(&caller, &close.sandbox_id).await?;
     sandbox.close_session(or_default(close.session)).await?;
     Ok(Envelope::of(SESSION))
 }

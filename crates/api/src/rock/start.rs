@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
+    DEFAULT_SIZE,
     envelope::{Envelope, Failure, Verdict},
     keep_alive::{RELAXED, keeping_alive},
     lifecycle::Named,
@@ -82,7 +83,7 @@ pub(super) async fn start_async(
     headers: HeaderMap,
     Json(start): Json<Start>,
 ) -> Result<Envelope<Started>> {
-    let id = app.control.start(&caller, start.request(&app, &headers)?).await?.id;
+    let id = app.control.starts.start(&caller, start.request(&app, &headers)?).await?.id;
     started(&app, &caller, &id, Some(START_PATIENCE)).await
 }
 
@@ -99,7 +100,7 @@ pub(super) async fn start(
     headers: HeaderMap,
     Json(start): Json<Start>,
 ) -> Result<Response> {
-    let id = app.control.start(&caller, start.request(&app, &headers)?).await?.id;
+    let id = app.control.starts.start(&caller, start.request(&app, &headers)?).await?.id;
     let wait = async move { started(&app, &caller, &id, None).await };
     Ok(keeping_alive(RELAXED, Failure::Coded, wait).await)
 }
@@ -116,7 +117,7 @@ pub(super) async fn restart(
     Authorized(caller): Authorized,
     Json(Named { sandbox_id }): Json<Named>,
 ) -> Result<Envelope<Started>> {
-    app.control.restart(&caller, &sandbox_id).await?;
+    app.control.pauses.restart(&caller, &sandbox_id).await?;
     started(&app, &caller, &sandbox_id, Some(START_PATIENCE)).await
 }
 
@@ -141,8 +142,8 @@ async fn started(
     id: &SandboxId,
     patience: Option<Duration>,
 ) -> Result<Envelope<Started>> {
-    let sandbox = app.control.settled(caller, id, patience).await?;
-    if sandbox.state.has_ended() {
+    let sandbox = app.control.records.settled(caller, id, patience).await?;
+    if sandbox.state().has_ended() {
         return Err(Error::wrong_state(&sandbox).into());
     }
     Ok(Envelope::of(Started { verdict: Verdict::default(), machine: Machine::of(&sandbox) }))
@@ -176,9 +177,9 @@ impl Start {
             id: self.sandbox_id,
             idempotency_key: idempotency_key(headers),
             backend: backend(app, header_text(headers, "x-cluster"))?,
-            cpus: Some(self.cpus.unwrap_or(StartRequest::ROCK_CPUS)),
+            cpus: Some(self.cpus.unwrap_or(DEFAULT_SIZE.0)),
             burst_cpus: self.limit_cpus,
-            memory: Some(self.memory.unwrap_or(StartRequest::ROCK_MEMORY)),
+            memory: Some(self.memory.unwrap_or(DEFAULT_SIZE.1)),
             disk: self.disk,
             gpus: gpus as u32,
             gpu_model: self.accelerator_type,
@@ -208,7 +209,8 @@ pub(super) fn credentials(
 /// The backend that a cluster's name pins, if any.
 fn backend(app: &App, cluster: Option<String>) -> Result<Option<String>> {
     let Some(cluster) = cluster else { return Ok(None) };
-    let backends = Vec::from_iter(app.control.sites().iter().map(|site| site.name.as_str()));
+    let backends =
+        Vec::from_iter(app.control.backends.all().iter().map(|backend| backend.name.as_str()));
     if backends.contains(&cluster.as_str()) {
         Ok(Some(cluster))
     } else if SDK_CLUSTERS.contains(&cluster.as_str()) || app.rock.clusters.contains(&cluster) {

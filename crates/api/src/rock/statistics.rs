@@ -34,7 +34,7 @@ pub(super) async fn get_statistics(
     Authorized(caller): Authorized,
     Query(Named { sandbox_id }): Query<Named>,
 ) -> Result<Envelope<Usage>> {
-    let sandbox = app.control.handle(&caller, &sandbox_id).await?;
+    let sandbox = app.control.sandboxes.handle(&caller, &sandbox_id).await?;
     let (used, given) = (sandbox.statistics().await?, &sandbox.sandbox().spec.resources);
     let disk = percent(used.disk_used as f64, used.disk_total.max(1) as f64);
     Ok(Envelope::of(Usage {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use axum::extract::State as AppState;
 use jiff::Timestamp;
-use sandgate_control::Error;
+use sandgate_control::{Caller, Control, Error};
 use sandgate_model::{Sandbox, SandboxId, State, Transition};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -134,8 +134,8 @@ pub(super) async fn get_status(
     Authorized(caller): Authorized,
     Query(query): Query<StatusQuery>,
 ) -> Result<Envelope<Status>> {
-    let sandbox = app.control.confirmed(&caller, &query.sandbox_id, POLL_PATIENCE).await?;
-    let active = matches!(sandbox.state, State::Queued | State::Starting | State::Running);
+    let sandbox = confirmed(&app.control, &caller, &query.sandbox_id, POLL_PATIENCE).await?;
+    let active = matches!(sandbox.state(), State::Queued | State::Starting | State::Running);
     if !active && query.include_all_states != Some(Flag::True) {
         return Err(Error::wrong_state(&sandbox).into());
     }
@@ -158,8 +158,8 @@ pub(super) async fn is_alive(
     Query(Named { sandbox_id }): Query<Named>,
 ) -> Result<Envelope<Liveness>> {
     let (is_alive, message) =
-        match app.control.confirmed(&caller, &sandbox_id, Duration::ZERO).await {
-            Ok(sandbox) if sandbox.state == State::Running => (true, sandbox.placement.backend),
+        match confirmed(&app.control, &caller, &sandbox_id, Duration::ZERO).await {
+            Ok(sandbox) if sandbox.state() == State::Running => (true, sandbox.placement.backend),
             Ok(sandbox) => (false, Error::wrong_state(&sandbox).to_string()),
             Err(unknown @ Error::NotFound { .. }) => (false, unknown.to_string()),
             Err(error) => return Err(error.into()),
@@ -183,6 +183,24 @@ impl Machine {
     }
 }
 
+/// Waits up to `patience` for a start. The sandbox then runs only if its agent has just answered, which
+/// counts as use.
+async fn confirmed(
+    control: &Control,
+    caller: &Caller,
+    id: &SandboxId,
+    patience: Duration,
+) -> sandgate_control::Result<Sandbox> {
+    let sandbox = control.records.settled(caller, id, Some(patience)).await?;
+    if sandbox.state() != State::Running {
+        return Ok(sandbox);
+    }
+    match async { control.sandboxes.handle(caller, id).await?.touch().await }.await {
+        Err(Error::WrongState { .. }) => control.records.get(caller, id).await,
+        touch => touch.and(Ok(sandbox)),
+    }
+}
+
 impl Status {
     pub(super) fn of(sandbox: Sandbox) -> Self {
         let deleted_at = sandbox.ended_at().filter(|_| sandbox.kept_until().is_none());
@@ -193,8 +211,8 @@ impl Status {
         let tag = |tag: &Option<String>| tag.as_deref().unwrap_or(UNTAGGED).to_owned();
         Self {
             machine: Machine::of(&sandbox),
-            state: deleted_at.map_or(sandbox.state.into(), |_| RockState::Deleted),
-            is_alive: sandbox.state == State::Running,
+            state: deleted_at.map_or(sandbox.state().into(), |_| RockState::Deleted),
+            is_alive: sandbox.state() == State::Running,
             status: [("image_pull", phase.clone()), ("docker_run", phase)].into(),
             port_mapping: BTreeMap::new(),
             user_id: tag(&sandbox.tags.user),
@@ -222,7 +240,7 @@ impl Phase {
     fn of(sandbox: &Sandbox) -> Self {
         let detail = sandbox.detail.clone();
         let left_starting = sandbox.history.last().is_some_and(|last| last.from.is_pending());
-        let (status, message) = match sandbox.state {
+        let (status, message) = match sandbox.state() {
             State::Queued => ("waiting", detail.map(|cause| format!("queued, since {cause}"))),
             State::Starting => ("running", detail),
             state if state != State::Running && left_starting => ("failed", detail),

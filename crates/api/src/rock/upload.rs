@@ -62,7 +62,7 @@ pub(super) async fn upload(
     request: Request,
 ) -> Result<Envelope<Uploaded>> {
     let Form { sandbox_id, target_path, file, file_name } = Form::read(request).await?;
-    let sandbox = app.control.handle(&caller, &sandbox_id).await?;
+    let sandbox = app.control.sandboxes.handle(&caller, &sandbox_id).await?;
     sandbox.write_file(WriteFile { path: target_path, user: None }, file).await?;
     Ok(Envelope::of(Uploaded { written: WRITTEN, file_name }))
 }

@@ -1,7 +1,7 @@
 //! What each backend can do.
 
 use axum::extract::State;
-use sandgate_control::Site;
+use sandgate_control::ConfiguredBackend;
 use sandgate_model::{Keeps, Price};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -46,24 +46,30 @@ struct Backend {
 )]
 pub(super) async fn list(State(app): State<App>, _: Authorized) -> Json<Backends> {
     Json(Backends {
-        backends: app.control.sites().iter().map(|site| Backend::from(&**site)).collect(),
+        backends: app
+            .control
+            .backends
+            .all()
+            .iter()
+            .map(|backend| Backend::from(&**backend))
+            .collect(),
     })
 }
 
-impl From<&Site> for Backend {
-    fn from(site: &Site) -> Self {
+impl From<&ConfiguredBackend> for Backend {
+    fn from(backend: &ConfiguredBackend) -> Self {
         Self {
-            name: site.name.clone(),
-            kind: site.kind,
-            price: site.price,
-            max_sandboxes: site.max_sandboxes,
-            resting: site.resting(),
-            start_ms: site.start_time().map(|time| time.as_millis() as u64),
-            pause: site.capabilities.pause,
-            snapshot: site.capabilities.snapshot,
-            restart: site.capabilities.halt,
-            commit: site.capabilities.commit,
-            limitations: site.capabilities.limitations.clone(),
+            name: backend.name.clone(),
+            kind: backend.kind,
+            price: backend.price,
+            max_sandboxes: backend.max_sandboxes,
+            resting: backend.resting(),
+            start_ms: backend.start_time().map(|time| time.as_millis() as u64),
+            pause: backend.capabilities.pause,
+            snapshot: backend.capabilities.snapshot,
+            restart: backend.capabilities.halt,
+            commit: backend.capabilities.commit,
+            limitations: backend.capabilities.limitations.clone(),
         }
     }
 }

@@ -67,7 +67,7 @@ pub(super) async fn list(
     State(app): State<App>,
     Authorized(caller): Authorized,
 ) -> Result<Json<Budgets>> {
-    let budgets = app.control.budgets(&caller).await?;
+    let budgets = app.control.budgets.list(&caller).await?;
     Ok(Json(Budgets { budgets: budgets.into_iter().map(Into::into).collect() }))
 }
 
@@ -93,7 +93,7 @@ pub(super) async fn put(
         user,
         experiment,
     };
-    Ok(Json(app.control.put_budget(&caller, budget).await?.into()))
+    Ok(Json(app.control.budgets.put(&caller, budget).await?.into()))
 }
 
 /// Get a budget
@@ -108,7 +108,7 @@ pub(super) async fn get(
     Authorized(caller): Authorized,
     Path(BudgetPath { name }): Path<BudgetPath>,
 ) -> Result<Json<BudgetView>> {
-    Ok(Json(app.control.budget(&caller, &name).await?.into()))
+    Ok(Json(app.control.budgets.get(&caller, &name).await?.into()))
 }
 
 /// Delete a budget
@@ -123,7 +123,7 @@ pub(super) async fn delete(
     Authorized(caller): Authorized,
     Path(BudgetPath { name }): Path<BudgetPath>,
 ) -> Result<StatusCode> {
-    app.control.delete_budget(&caller, &name).await?;
+    app.control.budgets.delete(&caller, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

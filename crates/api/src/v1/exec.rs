@@ -6,7 +6,7 @@ use axum::http::{HeaderMap, StatusCode};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use sandgate_control::{Command, SessionCommand};
-use sandgate_link::calls::{Ending, Outcome, Program, SessionOptions};
+use sandgate_link::calls::{Ending, Env, Outcome, Program, SessionOptions};
 use sandgate_model::Seconds;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -136,7 +136,8 @@ pub(super) async fn exec(
                 timeout,
                 idempotency_key,
             };
-            sandbox.run_in_session(run.after_setting(cwd, &env)?).await?
+            let command = after_setting(run.command, cwd, &env)?;
+            sandbox.run_in_session(SessionCommand { command, ..run }).await?
         }
     };
     Ok(Json(Execution::new(outcome, output_encoding.unwrap_or_default())))
@@ -213,4 +214,21 @@ impl From<Ending> for Exit {
         };
         Self { ended, exit_code }
     }
+}
+
+/// A session's command that first changes the directory and variables, and runs only if that worked.
+pub(super) fn after_setting(command: String, cwd: Option<String>, env: &Env) -> Result<String> {
+    if cwd.is_none() && env.is_empty() {
+        return Ok(command);
+    }
+    let cd = cwd.map(|cwd| ("cd --", cwd));
+    let exports = env.iter().map(|(name, value)| ("export", format!("{name}={value}")));
+    let steps = cd.into_iter().chain(exports).chain([("eval", command)]);
+    let steps = steps.map(|(builtin, word)| match shlex::try_quote(&word) {
+        // A directory that cannot be entered is 126 outside a session too.
+        Ok(word) if builtin == "cd --" => Ok(format!("{builtin} {word} || (exit 126)")),
+        Ok(word) => Ok(format!("{builtin} {word}")),
+        Err(cause) => Err(ApiError::invalid("command", cause)),
+    });
+    Ok(steps.collect::<Result<Vec<_>>>()?.join(" && "))
 }

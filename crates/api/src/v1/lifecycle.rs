@@ -1,6 +1,7 @@
 //! One sandbox's state.
 
 use axum::extract::State;
+use sandgate_model::Keeps;
 
 use super::view::SandboxView;
 use crate::{
@@ -22,7 +23,7 @@ pub(super) async fn get(
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<Json<SandboxView>> {
-    Ok(Json(app.control.get(&caller, &id).await?.into()))
+    Ok(Json(app.control.records.get(&caller, &id).await?.into()))
 }
 
 /// Stop a sandbox
@@ -37,7 +38,7 @@ pub(super) async fn stop(
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<Json<SandboxView>> {
-    Ok(Json(app.control.remove(&caller, &id).await?.into()))
+    Ok(Json(app.control.stops.remove(&caller, &id).await?.into()))
 }
 
 /// Pause a sandbox
@@ -53,7 +54,7 @@ pub(super) async fn pause(
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<Json<SandboxView>> {
-    Ok(Json(app.control.pause(&caller, &id).await?.into()))
+    Ok(Json(app.control.pauses.pause(&caller, &id, Keeps::Workspace).await?.into()))
 }
 
 /// Resume a sandbox
@@ -68,5 +69,5 @@ pub(super) async fn resume(
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<Json<SandboxView>> {
-    Ok(Json(app.control.resume(&caller, &id).await?.into()))
+    Ok(Json(app.control.pauses.resume(&caller, &id).await?.into()))
 }

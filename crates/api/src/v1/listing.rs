@@ -78,7 +78,7 @@ pub(super) async fn list(
         ..Filter::default()
     };
     let page = Page { after: listing.cursor, skip: 0, limit: limit.to_fetch() };
-    let mut found = app.control.list(&caller, filter, &page).await?;
+    let mut found = app.control.records.list(&caller, filter, &page).await?;
     let next_cursor = limit.cut(&mut found).map(|last| Cursor::from(last).to_string());
     let mut page = Sandboxes::from(found);
     page.next_cursor = next_cursor;
@@ -104,7 +104,9 @@ pub(super) async fn stop_all(
             "give it or `label`, to say which sandboxes to stop",
         ));
     }
-    Ok(Json(app.control.stop_all(&caller, Filter { tags, ..Filter::default() }).await?.into()))
+    Ok(Json(
+        app.control.stops.stop_all(&caller, Filter { tags, ..Filter::default() }).await?.into(),
+    ))
 }
 
 fn tags(experiment: Option<String>, label: Option<String>) -> Result<Tags> {

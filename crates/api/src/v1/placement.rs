@@ -41,7 +41,7 @@ pub(super) async fn dry_run(
     headers: HeaderMap,
     Json(start): Json<Start>,
 ) -> Result<Json<DryRun>> {
-    let sandbox = app.control.dry_run(&caller, start.into_request(&headers)?).await?;
+    let sandbox = app.control.starts.dry_run(&caller, start.into_request(&headers)?).await?;
     let (rate, window) = (sandbox.meter.rate, sandbox.window(sandbox.created_at, Duration::ZERO));
     Ok(Json(DryRun {
         backend: sandbox.placement.waits_for.is_empty().then_some(sandbox.placement.backend),

@@ -66,7 +66,7 @@ pub(super) async fn receipt(
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<Json<Receipt>> {
-    let receipt = app.control.receipt(&caller, &id).await?;
+    let receipt = app.control.usage.receipt(&caller, &id).await?;
     let calls = receipt.latest_operations.into_iter().map(Event::from);
     let mut timeline = Vec::from_iter(calls.chain(receipt.sandbox.history.iter().map(Event::from)));
     timeline.sort_by_key(|event| event.at);

@@ -7,7 +7,6 @@ use axum::{
     http::{HeaderMap, StatusCode},
 };
 use jiff::Timestamp;
-use sandgate_control::StartRequest;
 use sandgate_model::{Keeps, SandboxId, Snapshot, SnapshotId, Tags};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -68,7 +67,8 @@ pub(super) async fn take(
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<(StatusCode, Json<SnapshotView>)> {
-    Ok((StatusCode::CREATED, Json(app.control.snapshot(&caller, &id).await?.into())))
+    let snapshot = app.control.snapshots.take(&caller, &id, Keeps::Workspace).await?;
+    Ok((StatusCode::CREATED, Json(snapshot.into())))
 }
 
 /// Fork a sandbox
@@ -86,13 +86,13 @@ pub(super) async fn fork(
     headers: HeaderMap,
     Json(fork): Json<Fork>,
 ) -> Result<(StatusCode, Json<Sandboxes>)> {
-    let tags = Tags { labels: fork.labels.unwrap_or_default(), ..header_tags(&headers) };
-    let changes = StartRequest {
-        tags,
+    let fork = sandgate_control::Fork {
+        count: fork.count.unwrap_or(1),
+        tags: Tags { labels: fork.labels.unwrap_or_default(), ..header_tags(&headers) },
+        run_for: None,
         idempotency_key: idempotency_key(&headers),
-        ..StartRequest::default()
     };
-    let copies = app.control.fork(&caller, &id, fork.count.unwrap_or(1), changes).await?;
+    let copies = app.control.snapshots.fork(&caller, &id, fork).await?;
     Ok((StatusCode::CREATED, Json(copies.into())))
 }
 
@@ -107,7 +107,7 @@ pub(super) async fn list(
     State(app): State<App>,
     Authorized(caller): Authorized,
 ) -> Result<Json<Snapshots>> {
-    let snapshots = app.control.snapshots(&caller).await?;
+    let snapshots = app.control.snapshots.list(&caller).await?;
     Ok(Json(Snapshots { snapshots: snapshots.into_iter().map(Into::into).collect() }))
 }
 
@@ -123,7 +123,7 @@ pub(super) async fn get(
     Authorized(caller): Authorized,
     Path(SnapshotPath { snapshot }): Path<SnapshotPath>,
 ) -> Result<Json<SnapshotView>> {
-    Ok(Json(app.control.find_snapshot(&caller, &snapshot).await?.into()))
+    Ok(Json(app.control.snapshots.get(&caller, &snapshot).await?.into()))
 }
 
 /// Delete a snapshot
@@ -138,7 +138,7 @@ pub(super) async fn delete(
     Authorized(caller): Authorized,
     Path(SnapshotPath { snapshot }): Path<SnapshotPath>,
 ) -> Result<StatusCode> {
-    app.control.delete_snapshot(&caller, &snapshot).await?;
+    app.control.snapshots.delete(&caller, &snapshot).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -85,8 +85,11 @@ pub(super) async fn start(
     headers: HeaderMap,
     Json(start): Json<Start>,
 ) -> Result<(StatusCode, Json<SandboxView>)> {
-    let starting = app.control.start(&caller, start.into_request(&headers)?).await?;
-    Ok((StatusCode::CREATED, Json(app.control.running(&caller, &starting.id).await?.into())))
+    let starting = app.control.starts.start(&caller, start.into_request(&headers)?).await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(app.control.records.running(&caller, &starting.id).await?.into()),
+    ))
 }
 
 /// Start many sandboxes
@@ -103,7 +106,7 @@ pub(super) async fn start_group(
     Json(group): Json<StartGroup>,
 ) -> Result<(StatusCode, Json<Sandboxes>)> {
     let request = group.sandbox.into_request(&headers)?;
-    let started = app.control.start_group(&caller, request, group.count).await?;
+    let started = app.control.starts.start_group(&caller, request, group.count).await?;
     Ok((StatusCode::CREATED, Json(started.into())))
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::http::HeaderMap;
-use sandgate_control::{Error, SessionCommand};
+use sandgate_control::Error;
 use sandgate_link::calls::{self, Done};
 use sandgate_model::Seconds;
 use serde::{Deserialize, Serialize};
@@ -130,7 +130,7 @@ impl Action {
                         calls::Action::Execute { program: command.into(), cwd, env, timeout }
                     }
                     (Some(name), CommandLine::Script(script)) => {
-                        let command = SessionCommand::text_after_setting(script, cwd, &env)?;
+                        let command = super::exec::after_setting(script, cwd, &env)?;
                         calls::Action::RunInSession { name, command, timeout }
                     }
                     (Some(_), CommandLine::Argv(_)) => {

@@ -97,7 +97,8 @@ pub(super) async fn cost(
     Query(report): Query<Report>,
 ) -> Result<Response> {
     let group_by = report.dimensions()?;
-    let totals = app.control.cost(&caller, &group_by, period(&report.from, &report.to)?).await?;
+    let totals =
+        app.control.usage.cost(&caller, &group_by, period(&report.from, &report.to)?).await?;
     let rows = report.chosen(&group_by, totals).map(|(group, total)| Cost {
         group: named(&group_by, group),
         sandboxes: total.sandboxes,
@@ -123,7 +124,8 @@ pub(super) async fn latency(
     Query(report): Query<Report>,
 ) -> Result<Response> {
     let group_by = report.dimensions()?;
-    let totals = app.control.latency(&caller, &group_by, period(&report.from, &report.to)?).await?;
+    let totals =
+        app.control.usage.latency(&caller, &group_by, period(&report.from, &report.to)?).await?;
     let rows = report.chosen(&group_by, totals).map(|(group, total)| {
         let [p50_ms, p95_ms, p99_ms] =
             [0.5, 0.95, 0.99].map(|fraction| total.quantile(fraction).as_micros() as f64 / 1000.0);
@@ -146,7 +148,7 @@ pub(super) async fn failures(
     Authorized(caller): Authorized,
     Query(Span { from, to }): Query<Span>,
 ) -> Result<Json<Failures>> {
-    let failures = app.control.failures(&caller, period(&from, &to)?).await?;
+    let failures = app.control.usage.failures(&caller, period(&from, &to)?).await?;
     Ok(Json(Failures { sandboxes: failures.sandboxes, calls: failures.calls }))
 }
 

@@ -61,8 +61,8 @@ impl From<Sandbox> for SandboxView {
         Self {
             ended_at: sandbox.ended_at(),
             id: sandbox.id,
-            state: sandbox.state,
-            end_reason: sandbox.end_reason,
+            state: sandbox.phase.state(),
+            end_reason: sandbox.phase.end_reason(),
             detail: sandbox.detail,
             backend: sandbox.placement.backend,
             route: sandbox.placement.route,

@@ -1,10 +1,10 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use sandgate_model::{Budget, BudgetPeriod, EndReason, Money, Sandbox};
+use sandgate_model::{Budget, BudgetPeriod, Money, Sandbox, lifecycle::Event};
 use sandgate_store::Report;
 
-use crate::{HOUR, database, insert, report, sandbox};
+use crate::{HOUR, apply, database, insert, report, sandbox};
 
 #[tokio::test]
 async fn spending_agrees_with_the_report_however_often_it_is_settled() {
@@ -30,8 +30,7 @@ async fn spending_agrees_with_the_report_however_often_it_is_settled() {
     // Each end is learnt after the sums were settled, and lies before that. The last runs on.
     for (sandbox, hours_ago) in sandboxes.iter().zip([60, 1, 0]) {
         store.settle_budgets(Timestamp::now()).await.unwrap();
-        let end =
-            |sandbox: &mut Sandbox| sandbox.end(EndReason::Idle, None, today - hours_ago * HOUR);
+        let end = |sandbox: &mut Sandbox| apply(sandbox, Event::Stop, today - hours_ago * HOUR);
         store.update_sandbox(&sandbox.id, end).await.unwrap();
         check(Timestamp::now()).await;
     }

@@ -2,10 +2,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-use sandgate_model::{EndReason, Money, Rate, Sandbox, State};
+use sandgate_model::{
+    Money, Phase, Rate, Sandbox, Start,
+    lifecycle::{self, Event},
+};
 use sandgate_store::{Interval, Report, Store};
 
-use crate::{HOUR, database, insert, midnight, report, sandbox};
+use crate::{HOUR, apply, database, insert, midnight, report, sandbox};
 
 #[tokio::test]
 async fn a_label_reports_what_its_sandbox_cost() {
@@ -14,9 +17,8 @@ async fn a_label_reports_what_its_sandbox_cost() {
     sandbox.tags.labels.insert("run".into(), "a".into());
     insert(store, &sandbox).await;
     store.add_busy_time(&sandbox.id, Duration::from_secs(25)).await.unwrap();
-    let stop = |sandbox: &mut Sandbox| {
-        sandbox.end(EndReason::Requested, None, midnight() + Duration::from_secs(100))
-    };
+    let stop =
+        |sandbox: &mut Sandbox| apply(sandbox, Event::Stop, midnight() + Duration::from_secs(100));
     let stopped = store.update_sandbox(&sandbox.id, stop).await.unwrap().unwrap();
     assert_eq!(stopped.meter.cost.dollars(), 0.0046);
 
@@ -39,14 +41,19 @@ async fn play(store: &Store, owner: &str, tag: u8, steps: &[Step], stops: bool) 
     insert(store, &sandbox).await;
     for (index, (wait, price)) in steps.iter().enumerate() {
         at += Duration::from_millis(*wait);
-        let step = |sandbox: &mut Sandbox| match sandbox.state {
-            _ if stops && index + 1 == steps.len() => sandbox.end(EndReason::Idle, None, at),
-            State::Paused => {
+        let step = |sandbox: &mut Sandbox| match sandbox.phase {
+            _ if stops && index + 1 == steps.len() => apply(sandbox, Event::Stop, at),
+            Phase::Paused => {
                 sandbox.placement.backend = format!("backend{}", price % 2);
-                sandbox.meter.rate = Rate { per_hour: Money::from_nanos(*price) };
-                sandbox.enter(State::Running, at);
+                let rate = Rate { per_hour: Money::from_nanos(*price) };
+                apply(sandbox, Event::Admit { start: Start::Resume, rate }, at);
             }
-            _ => sandbox.enter(State::Paused, at),
+            _ => {
+                let attempt = Box::new(sandbox.clone());
+                apply(sandbox, Event::StartFinished { attempt, outcome: Ok(()) }, at);
+                let paused = Event::about(sandbox, lifecycle::Report::Paused { detail: None });
+                apply(sandbox, paused, at);
+            }
         };
         sandbox = store.update_sandbox(&sandbox.id, step).await.unwrap().unwrap();
     }

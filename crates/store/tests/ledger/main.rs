@@ -9,7 +9,10 @@ mod upgrades;
 use std::{env, time::Duration};
 
 use jiff::Timestamp;
-use sandgate_model::{ByteSize, Placement, Price, Resources, Sandbox, SandboxId, Spec};
+use sandgate_model::{
+    ByteSize, Placement, Price, Resources, Sandbox, SandboxId, Spec, Start,
+    lifecycle::{self, Event, Limits},
+};
 use sandgate_store::{Dimension, Report, Store};
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use tempfile::TempDir;
@@ -57,7 +60,12 @@ fn midnight() -> Timestamp {
     "2027-01-01T00:00Z".parse().unwrap()
 }
 
-/// 2 vCPUs and 4 GiB at E2B's prices.
+fn apply(sandbox: &mut Sandbox, event: Event, at: Timestamp) {
+    let limits = Limits { max_idle_timeout: HOUR, retention: HOUR };
+    *sandbox = lifecycle::apply(sandbox, event, at, limits).unwrap().0;
+}
+
+/// A sandbox that is starting, with 2 vCPUs and 4 GiB at E2B's prices.
 fn sandbox(at: Timestamp) -> Sandbox {
     let resources = Resources { millicpus: 2000, memory: ByteSize::gib(4), ..Resources::default() };
     let rate = Price::E2B.rate(&resources);
@@ -68,13 +76,10 @@ fn sandbox(at: Timestamp) -> Sandbox {
         idle_timeout: HOUR,
         max_lifetime: HOUR,
     };
-    Sandbox::new(
-        SandboxId::random(),
-        spec,
-        Placement { backend: "a".into(), ..Placement::default() },
-        rate,
-        at,
-    )
+    let placement = Placement { backend: "a".into(), ..Placement::default() };
+    let mut sandbox = Sandbox::new(SandboxId::random(), spec, placement, at);
+    apply(&mut sandbox, Event::Admit { start: Start::Create, rate }, at);
+    sandbox
 }
 
 fn report(group_by: &str) -> Report {

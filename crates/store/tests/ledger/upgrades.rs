@@ -16,7 +16,7 @@ async fn the_first_versions_data_opens_whole() {
     run(&url, include_str!("fixture.sql")).await;
 
     let store = Store::open(&url).await.unwrap();
-    assert_eq!(store.deployment().await.unwrap().as_str(), "4fda275f48e10400bc2aea6c7c1892da");
+    assert_eq!(store.deployment().await.unwrap().id.as_str(), "4fda275f48e10400bc2aea6c7c1892da");
     assert_eq!(store.keys().await.unwrap()[0].name, "team");
     let sandbox = store.sandboxes(&Filter::default(), &Page::ALL).await.unwrap().remove(0);
     assert_eq!((sandbox.meter.cost.nanos(), sandbox.history.len()), (9396, 5));

@@ -143,13 +143,13 @@ impl Actor {
 
 /// A request with a sandbox's token counts against the key that owns the sandbox.
 pub(in crate::e2b) async fn redeem(app: &App, pass: &Pass, ticket: &Ticket) -> Result<Handle> {
-    let sandbox = app.control.redeem(ticket).await?;
-    pass.enter(sandbox.sandbox().owner.as_deref())?;
-    Ok(pass.counting_replies_of(sandbox))
+    let owner = pass.counting_replies_to(app.control.sandboxes.redeem(ticket).await?);
+    pass.enter(owner.key())?;
+    Ok(app.control.sandboxes.handle(&owner, ticket.sandbox()).await?)
 }
 
 pub(in crate::e2b) async fn health(app: &App, headers: &HeaderMap) -> Result<StatusCode> {
-    app.control.check_health(&check_token(app, headers)?).await?;
+    app.control.sandboxes.check_health(&check_token(app, headers)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -157,7 +157,7 @@ fn check_token(app: &App, headers: &HeaderMap) -> Result<Ticket> {
     let missing = || ApiError::invalid("E2b-Sandbox-Id", "this header must name the sandbox");
     let Address { id, .. } = Address::of(headers)?.ok_or_else(missing)?;
     let token = header_text(headers, "x-access-token").unwrap_or_default();
-    app.control.check_token(&id, Grant::Work, &token).ok_or_else(|| {
+    app.control.tokens.check(&id, Grant::Work, &token).ok_or_else(|| {
         unauthenticated(
             "`X-Access-Token` does not hold this sandbox's token; if the gateway's token secret has \
              changed or differs between replicas, fix that and connect again",
@@ -186,8 +186,14 @@ async fn check_signature(
     let signs = |token: &str| {
         constant_time_eq(&start.clone().chain_update(token).chain_update(&end).finalize(), &given)
     };
-    let named = Address::of(headers)?.map(|address| address.id);
-    app.control.find_by_token(named, signs).await?.ok_or_else(wrong)
+    let ticket = match Address::of(headers)? {
+        Some(Address { id, .. }) => {
+            let token = app.control.tokens.issue(&id, Grant::Work);
+            app.control.tokens.check(&id, Grant::Work, &token).filter(|_| signs(&token))
+        }
+        None => app.signers.find(&app.control, &app.store, signs).await?,
+    };
+    ticket.ok_or_else(wrong)
 }
 
 /// The name selects a user, and is no credential.

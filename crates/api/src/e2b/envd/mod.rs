@@ -8,7 +8,10 @@ mod gzip;
 mod input;
 mod processes;
 mod rpc;
+mod signers;
 mod watch;
+
+pub use signers::Signers;
 
 pub(super) use access::{Address, health, redeem};
 use axum::middleware::{from_fn, map_response};

@@ -1,0 +1,94 @@
+//! Which image a name stands for.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::Image;
+
+/// The `[images]` table. A key is an exact name, or a prefix followed by `*`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(try_from = "BTreeMap<String, String>")]
+pub struct ImageAliases {
+    exact: BTreeMap<String, String>,
+    prefixes: BTreeMap<String, String>,
+}
+
+impl TryFrom<BTreeMap<String, String>> for ImageAliases {
+    type Error = String;
+
+    fn try_from(table: BTreeMap<String, String>) -> Result<Self, String> {
+        let mut aliases = Self::default();
+        for (from, to) in table {
+            match (from.strip_suffix('*'), to.strip_suffix('*')) {
+                (Some(from), Some(to)) => aliases.prefixes.insert(from.into(), to.into()),
+                (None, None) => aliases.exact.insert(from, to),
+                _ => return Err(format!("`{from}` and `{to}` must both end in `*`, or neither")),
+            };
+        }
+        Ok(aliases)
+    }
+}
+
+impl ImageAliases {
+    pub fn resolve(&self, image: Image) -> Image {
+        let name = image.reference.trim();
+        let in_full = in_full(name);
+        let exact = self.exact.get(name).or_else(|| self.exact.get(&in_full));
+        let exact = exact.map(|to| (to.clone(), true));
+        let found = exact.or_else(|| self.rewrite(name)).or_else(|| self.rewrite(&in_full));
+        let (reference, fixes_registry) = found.unwrap_or_else(|| (name.to_owned(), false));
+        Image { reference, vouched: image.vouched || fixes_registry, ..image }
+    }
+
+    pub fn has_alias(&self, name: &str) -> bool {
+        self.exact.contains_key(name)
+    }
+
+    /// The new name, and whether the alias alone decides its registry.
+    fn rewrite(&self, name: &str) -> Option<(String, bool)> {
+        // Backwards, since of two prefixes that match, the longer sorts last.
+        self.prefixes.iter().rev().find_map(|(from, to)| {
+            Some((format!("{to}{}", name.strip_prefix(from)?), to.contains('/')))
+        })
+    }
+}
+
+/// Spells out the default registry, so that a mirror for it also catches short names.
+pub fn in_full(name: &str) -> String {
+    match name.split_once('/') {
+        Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => name.to_owned(),
+        Some(_) => format!("docker.io/{name}"),
+        None if name == "host" => name.to_owned(),
+        None => format!("docker.io/library/{name}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_exact_alias_beats_the_longest_prefix() {
+        let table = [
+            ("python:3.11", "host"),
+            ("any/*", "*"),
+            ("docker.io/*", "mirror.test/*"),
+            ("docker.io/swebench/*", "bench.test/*"),
+        ];
+        let table = BTreeMap::from(table.map(|(from, to)| (from.to_owned(), to.to_owned())));
+        let aliases = ImageAliases::try_from(table).unwrap();
+        for (asked, given, vouched) in [
+            (" python:3.11\n", "host", true),
+            ("python:3.12", "mirror.test/library/python:3.12", true),
+            ("swebench/task:1", "bench.test/task:1", true),
+            ("other.test/a", "other.test/a", false),
+            ("any/other.test/a", "other.test/a", false),
+            ("host", "host", false),
+        ] {
+            let image = Image { reference: asked.into(), ..Image::default() };
+            let image = aliases.resolve(image);
+            assert_eq!((image.reference.as_str(), image.vouched), (given, vouched));
+        }
+    }
+}

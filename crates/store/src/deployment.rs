@@ -1,0 +1,102 @@
+//! Which machines the gateways on this database may touch.
+//!
+//! A copy of the database lists the original's sandboxes, and lacks those that the original started later. So
+//! a copy gets a deployment id of its own, until an operator says that it is the restored original.
+
+use std::os::unix::fs::MetadataExt;
+
+use jiff::Timestamp;
+use sandgate_model::DeploymentId;
+
+use crate::{Engine, InTime, Result, Store, StoreError, time};
+
+#[derive(Clone, Debug)]
+pub struct Deployment {
+    /// Gateways mark their machines with it.
+    pub id: DeploymentId,
+    /// Sandboxes and snapshots from before this time belong to the database that this one is a copy of.
+    pub owns_since: Timestamp,
+}
+
+impl Deployment {
+    pub fn is_copy(&self) -> bool {
+        self.owns_since > Timestamp::UNIX_EPOCH
+    }
+}
+
+#[derive(sqlx::FromRow)]
+struct DatabaseRow {
+    deployment: String,
+    owns_since: i64,
+}
+
+impl Store {
+    pub async fn deployment(&self) -> Result<Deployment> {
+        let fresh = DeploymentId::random().to_string();
+        let first = sqlx::query("INSERT INTO deployment VALUES (1, $1) ON CONFLICT DO NOTHING");
+        first.bind(&fresh).execute(&self.writes).in_time().await?;
+        // Without a WHERE, SQLite takes the ON for the start of a join.
+        let row: DatabaseRow = sqlx::query_as(
+            "INSERT INTO databases
+             SELECT $1, $2, CASE WHEN earlier = 0 THEN id ELSE $3 END, CASE WHEN earlier = 0 THEN 0 ELSE $2 END
+             FROM deployment, (SELECT COUNT(*) AS earlier FROM databases) AS known WHERE TRUE
+             ON CONFLICT (identity) DO UPDATE SET identity = $1 RETURNING deployment, owns_since",
+        )
+        .bind(self.identity().await?)
+        .bind(Timestamp::now().as_millisecond())
+        .bind(&fresh)
+        .fetch_one(&self.writes)
+        .in_time()
+        .await?;
+        let id = serde_json::from_value(row.deployment.into())?;
+        Ok(Deployment { id, owns_since: time(row.owns_since) })
+    }
+
+    /// Makes this copy take the place of the database that it was copied from. False if there was nothing to do.
+    pub async fn claim_deployment(&self) -> Result<bool> {
+        let (own, identity) = (self.deployment().await?, self.identity().await?);
+        let source: Option<DatabaseRow> = sqlx::query_as(
+            "SELECT deployment, owns_since FROM databases WHERE identity <> $1 ORDER BY opened_at DESC LIMIT 1",
+        )
+        .bind(&identity)
+        .fetch_optional(&self.writes)
+        .in_time()
+        .await?;
+        let source = source.filter(|source| own.is_copy() && source.deployment != own.id.as_str());
+        let Some(source) = source else { return Ok(false) };
+
+        // Their machines carry the id that is about to be given up, so nobody would find them again.
+        let count = "SELECT COUNT(*) FROM sandboxes WHERE has_machine = 1 AND created_at >= $1";
+        let count = sqlx::query_scalar(count).bind(own.owns_since.as_millisecond());
+        if let left @ 1.. = count.fetch_one(&self.writes).in_time().await? {
+            return Err(StoreError::CopyHasSandboxes(left));
+        }
+        sqlx::query("UPDATE databases SET deployment = $2, owns_since = $3 WHERE identity = $1")
+            .bind(identity)
+            .bind(source.deployment)
+            .bind(source.owns_since)
+            .execute(&self.writes)
+            .in_time()
+            .await?;
+        Ok(true)
+    }
+
+    /// Stays the same through restarts, other URLs and a failover to a standby, and differs in a copy.
+    async fn identity(&self) -> Result<String> {
+        let select = match self.engine {
+            Engine::Postgres => {
+                "SELECT concat_ws('/', system_identifier, oid, datname) FROM pg_control_system(), pg_database
+                 WHERE datname = current_database()"
+            }
+            Engine::Sqlite => "SELECT file FROM pragma_database_list WHERE name = 'main'",
+        };
+        let answer: String = sqlx::query_scalar(select).fetch_one(&self.writes).in_time().await?;
+        if self.engine == Engine::Postgres {
+            return Ok(answer);
+        }
+        // A file that is moved keeps its time of birth, and a copy does not. Some file systems store none.
+        let file = std::fs::metadata(answer).map_err(sqlx::Error::Io)?;
+        let birth = file.created().ok().and_then(|at| Timestamp::try_from(at).ok());
+        Ok(birth.map_or_else(|| format!("inode {}", file.ino()), |at| format!("born {at}")))
+    }
+}
