@@ -11,7 +11,7 @@ use tokio::{
     sync::Mutex,
 };
 
-use crate::{agent::random, readiness};
+use crate::{random::random, readiness};
 
 // The keeper's `disk_limit` module describes the messages.
 const NO_ANSWER: u64 = 0;

@@ -14,14 +14,17 @@ use sandgate_link::{
     calls::{FindAccount, FoundAccount},
 };
 
-use crate::{account::Account, agent::Agent, process::find_shell};
+use crate::{account::Account, process::find_shell, workspace::Workspace};
 
 const FIRST_ID: u32 = 1000;
 
-pub(crate) async fn find(agent: &Agent, call: FindAccount) -> Result<FoundAccount, Refusal> {
+pub(crate) async fn find(
+    workspace: &Workspace,
+    call: FindAccount,
+) -> Result<FoundAccount, Refusal> {
     let FindAccount { name, provide } = call;
     if provide && !provided(&name)? {
-        let own = agent.account(None)?;
+        let own = workspace.account(None)?;
         let home = Some(own.home.clone()).filter(|home| Path::new(home).is_dir());
         return Ok(FoundAccount { user: None, home: home.unwrap_or_else(|| "/".into()) });
     }

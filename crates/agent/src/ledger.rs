@@ -17,7 +17,7 @@ use sandgate_link::{
 };
 use tokio::{sync::oneshot, time::Instant};
 
-use crate::{agent::Agent, buffers, state_dir::StateDir};
+use crate::{buffers, clock::Clock, state_dir::StateDir};
 
 /// Running or queued.
 const COMMANDS_AT_ONCE: usize = 2048;
@@ -72,49 +72,50 @@ pub(crate) fn fingerprint(command: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// Runs what `begin` returns, unless the id is known. It goes on if this future is dropped.
-///
-/// A refusal means that nothing ran, so the id stays free. A withheld result is kept like any other.
-pub(crate) async fn once<T: Kept + Clone, F>(
-    agent: &'static Agent,
-    once: Once,
-    fingerprint: u64,
-    begin: impl FnOnce() -> Result<F, Refusal>,
-) -> Result<T, Refusal>
-where
-    F: Future<Output = Result<T, Refusal>> + Send + 'static,
-{
-    let fingerprint = self::fingerprint((fingerprint, TypeId::of::<T>()));
-    let (waiter, verdict) = oneshot::channel();
-    if agent.ledger.from_earlier_agents.contains(&once.id) {
-        let message = "the command may have run, but the sandbox's agent has restarted since";
-        return Err(Refusal::new(RefusalKind::OutcomeUnknown, message));
-    }
-    if agent.ledger.book.lock().admit(once, fingerprint, waiter)? {
-        if once.chosen_by_caller {
-            agent.ledger.list(&once.id);
-        }
-        let (command, busy) = (begin(), agent.clock.busy());
-        tokio::spawn(async move {
-            let verdict = async { command?.await }.await;
-            agent.ledger.book.lock().settle(once, verdict.map(|result| Arc::new(result) as _));
-            drop(busy);
-        });
-    }
-    let result: Arc<dyn Any> = verdict.await.expect("every admitted command is settled")?;
-    Ok(result.downcast_ref::<T>().expect("the fingerprint covers the type").clone())
-}
-
 pub(crate) struct Ledger {
     book: Mutex<Book>,
+    clock: &'static Clock,
     state_dir: StateDir,
     from_earlier_agents: HashSet<Id>,
 }
 
 impl Ledger {
-    pub(crate) fn open(state_dir: &StateDir) -> Self {
+    pub(crate) fn open(state_dir: &StateDir, clock: &'static Clock) -> Self {
         let from_earlier_agents = read_latest_ids(state_dir).unwrap_or_default();
-        Self { book: Mutex::default(), state_dir: state_dir.clone(), from_earlier_agents }
+        Self { book: Mutex::default(), clock, state_dir: state_dir.clone(), from_earlier_agents }
+    }
+
+    /// Runs what `begin` returns, unless the id is known. It goes on if this future is dropped.
+    ///
+    /// A refusal means that nothing ran, so the id stays free. A withheld result is kept like any other.
+    pub(crate) async fn once<T: Kept + Clone, F>(
+        &'static self,
+        once: Once,
+        fingerprint: u64,
+        begin: impl FnOnce() -> Result<F, Refusal>,
+    ) -> Result<T, Refusal>
+    where
+        F: Future<Output = Result<T, Refusal>> + Send + 'static,
+    {
+        let fingerprint = self::fingerprint((fingerprint, TypeId::of::<T>()));
+        let (waiter, verdict) = oneshot::channel();
+        if self.from_earlier_agents.contains(&once.id) {
+            let message = "the command may have run, but the sandbox's agent has restarted since";
+            return Err(Refusal::new(RefusalKind::OutcomeUnknown, message));
+        }
+        if self.book.lock().admit(once, fingerprint, waiter)? {
+            if once.chosen_by_caller {
+                self.list(&once.id);
+            }
+            let (command, busy) = (begin(), self.clock.busy());
+            tokio::spawn(async move {
+                let verdict = async { command?.await }.await;
+                self.book.lock().settle(once, verdict.map(|result| Arc::new(result) as _));
+                drop(busy);
+            });
+        }
+        let result: Arc<dyn Any> = verdict.await.expect("every admitted command is settled")?;
+        Ok(result.downcast_ref::<T>().expect("the fingerprint covers the type").clone())
     }
 
     /// A full or read-only disk must not stop commands, so the list is kept only where it can be.

@@ -20,7 +20,7 @@ use tokio::{
     net::{UnixListener, UnixStream},
 };
 
-use crate::{agent::Agent, routes};
+use crate::routes::{self, Router};
 
 /// The sandbox is out of descriptors or memory, for now.
 pub(crate) const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
@@ -49,11 +49,11 @@ impl Listener {
         Ok(Self { socket: UnixListener::from_std(socket)?, checks_peer })
     }
 
-    pub(crate) async fn serve(self, agent: &'static Agent) {
+    pub(crate) async fn serve(self, router: Router) {
         loop {
             match self.socket.accept().await {
                 Ok((stream, _)) if self.admits(&stream) => {
-                    drop(Socket::new(stream).map(|socket| tokio::spawn(link(agent, socket))))
+                    drop(Socket::new(stream).map(|socket| tokio::spawn(link(router, socket))))
                 }
                 Ok(_) => {}
                 Err(_) => tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await,
@@ -68,10 +68,10 @@ impl Listener {
 }
 
 pub(crate) async fn link(
-    agent: &'static Agent,
+    router: Router,
     stream: impl AsyncRead + AsyncWrite + Unpin,
 ) -> hyper::Result<()> {
-    let service = service_fn(|request| routes::answer(agent, request).map(Ok::<_, Infallible>));
+    let service = service_fn(|request| routes::answer(router, request).map(Ok::<_, Infallible>));
     http2::Builder::new(TokioExecutor::new())
         .initial_stream_window_size(wire::STREAM_WINDOW)
         .initial_connection_window_size(wire::CONNECTION_WINDOW)

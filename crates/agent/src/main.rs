@@ -18,6 +18,7 @@ mod environment;
 mod execute;
 mod files;
 mod folders;
+mod launcher;
 mod ledger;
 mod limits;
 mod listener;
@@ -27,8 +28,10 @@ mod output;
 mod pids;
 mod port;
 mod process;
+mod random;
 mod readiness;
 mod routes;
+mod sandbox;
 mod scheduling;
 mod scratch;
 mod session;
@@ -37,10 +40,11 @@ mod state_dir;
 mod statistics;
 mod step;
 mod web;
+mod workspace;
 
 use std::{error::Error, ffi::c_int};
 
-use crate::{agent::Agent, listener::Listener, options::Options, web::WebListener};
+use crate::{agent::Agent, listener::Listener, options::Options, routes::Router, web::WebListener};
 
 const USAGE: &str = "usage: sandgate-agent connect
        sandgate-agent serve [--listen-fd N | --listen-port N] [--user USER[:GROUP]] [--state-dir DIR]
@@ -73,12 +77,12 @@ async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
             return Ok(());
         };
         let agent = Agent::start(options)?;
-        tokio::spawn(listener.serve(agent));
+        tokio::spawn(listener.serve(Router(agent)));
         agent
     } else {
         let listener = Listener::open(options.listener.take())?;
         let agent = Agent::start(options)?;
-        tokio::spawn(listener.serve(agent));
+        tokio::spawn(listener.serve(Router(agent)));
         agent
     };
     scheduling::ask_for_short_turns();

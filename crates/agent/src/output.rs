@@ -30,6 +30,13 @@ pub(crate) fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((reader, writer))
 }
 
+/// The output of a command to come, and the ends that it writes to.
+pub(crate) fn capture(cap: usize) -> io::Result<(Output, [OwnedFd; 2])> {
+    let ((stdout, stdout_writer), (stderr, stderr_writer)) = (pipe()?, pipe()?);
+    let output = Output { stdout: Tap::new(stdout, cap)?, stderr: Some(Tap::new(stderr, cap)?) };
+    Ok((output, [stdout_writer, stderr_writer]))
+}
+
 /// The reading end of a pipe, and what has come through it.
 pub(crate) struct Tap {
     pipe: Receiver,

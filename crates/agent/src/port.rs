@@ -14,14 +14,11 @@ use tokio::{
 };
 use tokio_util::{io::ReaderStream, task::AbortOnDropHandle};
 
-use crate::agent::Agent;
-
 /// On loopback only a server whose queue is full keeps a caller waiting.
 const PATIENCE: Duration = Duration::from_secs(30);
 const CHUNK: usize = 64 << 10;
 
 pub(crate) async fn connect(
-    _: &Agent,
     ConnectPort { port }: ConnectPort,
     upload: Payload,
 ) -> Result<((), Option<Payload>), Refusal> {

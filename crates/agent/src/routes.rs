@@ -1,6 +1,9 @@
 //! Which function answers which call.
 
-use futures::{FutureExt, StreamExt, future::BoxFuture};
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, ok},
+};
 use http::{Request, Response};
 use hyper::body::Incoming;
 use sandgate_link::{
@@ -10,8 +13,8 @@ use sandgate_link::{
 };
 
 use crate::{
-    agent::{self, Agent},
-    background, buffers, enrol, execute, files, folders, port, session, statistics, step,
+    agent::Agent, background, buffers, clock::Clock, enrol, execute, files, folders, port, sandbox,
+    session, statistics, step,
 };
 
 const MESSAGE_LIMIT: usize = 256 << 20;
@@ -22,41 +25,53 @@ const PASSIVE_CALLS: [&str; 5] =
 
 type Answer = BoxFuture<'static, Result<Outgoing, Refusal>>;
 
-fn route(path: &str, call: Arrival) -> Answer {
+fn route(agent: &'static Agent, path: &str, body: Incoming) -> Answer {
+    let Agent { files, launcher, ledger, processes, sessions, watchers, .. } = agent;
+    let Agent { clock, environment, limits, workspace, .. } = *agent;
+    let (request, disk) = (Arrival { clock, body }, &limits.disk);
     match path {
-        Hello::PATH => call.plain(agent::hello),
-        Configure::PATH => call.plain(agent::configure),
-        SaveVariables::PATH => call.plain(agent::save_variables),
-        Status::PATH => call.plain(agent::status),
-        CollectBusyTime::PATH => call.plain(agent::collect_busy_time),
-        FindAccount::PATH => call.plain(enrol::find),
-        Execute::PATH => call.plain(execute::execute),
-        OpenSession::PATH => call.plain(session::open),
-        RunInSession::PATH => call.plain(session::run),
-        CloseSession::PATH => call.plain(session::close),
-        AwaitJob::PATH => call.plain(session::await_job),
-        ReadFile::PATH => call.streamed(files::read),
-        WriteFile::PATH => call.streamed(files::write),
-        Step::PATH => call.plain(step::step),
-        StartProcess::PATH => call.plain(background::start),
-        WaitProcess::PATH => call.plain(background::wait),
-        ListProcesses::PATH => call.plain(background::list),
-        ReadOutput::PATH => call.streamed(background::read_output),
-        WriteInput::PATH => call.plain(background::write_input),
-        ResizeTerminal::PATH => call.plain(background::resize),
-        SignalProcess::PATH => call.plain(background::signal),
-        Stat::PATH => call.plain(folders::stat),
-        ListFolder::PATH => call.plain(folders::list),
-        MakeFolder::PATH => call.plain(folders::make),
-        Move::PATH => call.plain(folders::rename),
-        Remove::PATH => call.plain(folders::remove),
-        PackFolder::PATH => call.streamed(folders::pack),
-        UnpackFolder::PATH => call.streamed(folders::unpack),
-        Watch::PATH => call.plain(folders::watch),
-        ReadChanges::PATH => call.plain(folders::read_changes),
-        Unwatch::PATH => call.plain(folders::unwatch),
-        ConnectPort::PATH => call.streamed(port::connect),
-        Measure::PATH => call.plain(statistics::measure),
+        Hello::PATH => request.plain(|_: Hello| {
+            ok(Greeting { version: wire::VERSION, boot_id: agent.boot_id.clone() })
+        }),
+        Configure::PATH => request.plain(|call| sandbox::configure(environment, disk, clock, call)),
+        SaveVariables::PATH => request.plain(|_: SaveVariables| ok(environment.save_again())),
+        Status::PATH => request.plain(|call| sandbox::status(clock, call)),
+        CollectBusyTime::PATH => request.plain(|_: CollectBusyTime| ok(clock.collect_busy_time())),
+        FindAccount::PATH => request.plain(|call| enrol::find(workspace, call)),
+        Execute::PATH => request.plain(|call| execute::execute(launcher, ledger, call)),
+        OpenSession::PATH => request.plain(|call| session::open(sessions, launcher, call)),
+        RunInSession::PATH => request.plain(|call| session::run(sessions, launcher, ledger, call)),
+        CloseSession::PATH => request.plain(|call| session::close(sessions, call)),
+        AwaitJob::PATH => request.plain(session::await_job),
+        ReadFile::PATH => request.streamed(|call, upload| files::read(files, call, upload)),
+        WriteFile::PATH => request.streamed(|call, upload| files::write(files, call, upload)),
+        Step::PATH => request
+            .plain(|call| step::step(step::Context { files, launcher, ledger, sessions }, call)),
+        StartProcess::PATH => {
+            request.plain(|call| background::start(processes, launcher, ledger, call))
+        }
+        WaitProcess::PATH => request.plain(|call| background::wait(processes, call)),
+        ListProcesses::PATH => request.plain(|call| background::list(processes, call)),
+        ReadOutput::PATH => {
+            request.streamed(|call, upload| background::read_output(processes, call, upload))
+        }
+        WriteInput::PATH => request.plain(|call| background::write_input(processes, ledger, call)),
+        ResizeTerminal::PATH => request.plain(|call| background::resize(processes, call)),
+        SignalProcess::PATH => request.plain(|call| background::signal(processes, ledger, call)),
+        Stat::PATH => request.plain(|call| folders::stat(workspace, call)),
+        ListFolder::PATH => request.plain(|call| folders::list(workspace, call)),
+        MakeFolder::PATH => request.plain(|call| folders::make(workspace, call)),
+        Move::PATH => request.plain(|call| folders::rename(workspace, ledger, call)),
+        Remove::PATH => request.plain(|call| folders::remove(workspace, call)),
+        PackFolder::PATH => request.streamed(|call, upload| folders::pack(workspace, call, upload)),
+        UnpackFolder::PATH => {
+            request.streamed(|call, upload| folders::unpack(workspace, disk, call, upload))
+        }
+        Watch::PATH => request.plain(|call| folders::watch(watchers, workspace, call)),
+        ReadChanges::PATH => request.plain(|call| folders::read_changes(watchers, call)),
+        Unwatch::PATH => request.plain(|call| folders::unwatch(watchers, call)),
+        ConnectPort::PATH => request.streamed(port::connect),
+        Measure::PATH => request.plain(|call| statistics::measure(disk, call)),
         _ => {
             let refusal = Refusal::invalid(format!("this sandbox's agent is too old for {path}"));
             std::future::ready(Err(refusal)).boxed()
@@ -64,16 +79,20 @@ fn route(path: &str, call: Arrival) -> Answer {
     }
 }
 
+/// Answers the requests of all links.
+#[derive(Clone, Copy)]
+pub(crate) struct Router(pub &'static Agent);
+
 /// A handler is dropped if its caller hangs up, so work that must go on needs a task of its own.
 pub(crate) async fn answer(
-    agent: &'static Agent,
+    Router(agent): Router,
     request: Request<Incoming>,
 ) -> Response<Outgoing> {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
     let _busy = (!PASSIVE_CALLS.contains(&path)).then(|| agent.clock.busy());
     agent.limits.disk.recount_if_over_limit().await;
-    let answer = route(path, Arrival { agent, body }).await;
+    let answer = route(agent, path, body).await;
     agent.limits.end_sandbox_if_a_process_was_lost();
     answer.map(Response::new).unwrap_or_else(|refusal| {
         let mut response = Response::new(wire::encode(&shortened(refusal), None));
@@ -95,28 +114,25 @@ fn shortened(mut refusal: Refusal) -> Refusal {
 }
 
 struct Arrival {
-    agent: &'static Agent,
+    clock: &'static Clock,
     body: Incoming,
 }
 
 impl Arrival {
-    fn plain<C, F>(self, handler: impl FnOnce(&'static Agent, C) -> F + Send + 'static) -> Answer
+    fn plain<C, F>(self, handler: impl FnOnce(C) -> F + Send + 'static) -> Answer
     where
         C: Call + 'static,
         F: Future<Output = Result<C::Reply, Refusal>> + Send,
     {
         Box::pin(async move {
             let (call, _) = wire::decode(self.body, MESSAGE_LIMIT).await.map_err(unreadable)?;
-            let reply = wire::encode(&handler(self.agent, call).await?, None);
+            let reply = wire::encode(&handler(call).await?, None);
             Ok(reply.guarded(|length| buffers::COMMANDS.take(length)))
         })
     }
 
     /// For a call with a payload in either direction or both. The sandbox is busy until the reply's ends.
-    fn streamed<C, F>(
-        self,
-        handler: impl FnOnce(&'static Agent, C, Payload) -> F + Send + 'static,
-    ) -> Answer
+    fn streamed<C, F>(self, handler: impl FnOnce(C, Payload) -> F + Send + 'static) -> Answer
     where
         C: Call + 'static,
         F: Future<Output = Result<(C::Reply, Option<Payload>), Refusal>> + Send,
@@ -124,8 +140,8 @@ impl Arrival {
         Box::pin(async move {
             let (call, upload) =
                 wire::decode(self.body, MESSAGE_LIMIT).await.map_err(unreadable)?;
-            let (reply, download) = handler(self.agent, call, upload).await?;
-            let busy = self.agent.clock.busy();
+            let (reply, download) = handler(call, upload).await?;
+            let busy = self.clock.busy();
             let download = download.map(|payload| payload.inspect(move |_| busy.hold()).boxed());
             Ok(wire::encode(&reply, download))
         })

@@ -20,7 +20,7 @@ use sandgate_link::Refusal;
 
 use crate::{
     account::Account,
-    agent::random,
+    random::random,
     state_dir::{StateDir, remove_entry},
 };
 

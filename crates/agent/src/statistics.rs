@@ -11,11 +11,11 @@ use sandgate_link::{
     calls::{Measure, Statistics},
 };
 
-use crate::{agent::Agent, blocking, process::all_processes};
+use crate::{blocking, disk::Disk, process::all_processes};
 
 const SAMPLE: Duration = Duration::from_millis(200);
 
-pub(crate) async fn measure(agent: &Agent, _: Measure) -> Result<Statistics, Refusal> {
+pub(crate) async fn measure(disk: &Disk, _: Measure) -> Result<Statistics, Refusal> {
     let measuring = blocking::run(|| {
         let (started, before) = (Instant::now(), cpu_time());
         std::thread::sleep(SAMPLE);
@@ -35,7 +35,7 @@ pub(crate) async fn measure(agent: &Agent, _: Measure) -> Result<Statistics, Ref
             network_sent,
         })
     });
-    let measured = futures::try_join!(measuring, agent.limits.disk.count());
+    let measured = futures::try_join!(measuring, disk.count());
     let (mut statistics, own_disk) =
         measured.map_err(|error| Refusal::cannot("measure the sandbox", error))?;
     if let Some(own) = own_disk {

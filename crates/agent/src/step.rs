@@ -8,31 +8,44 @@ use sandgate_link::{
 };
 
 use crate::{
-    agent::{Agent, random},
-    execute, files,
-    ledger::{self, Kept},
-    session,
+    execute,
+    files::{self, Files},
+    launcher::Launcher,
+    ledger::{self, Kept, Ledger},
+    random::random,
+    session::{self, Sessions},
 };
 
 const ACTION_LIMIT: usize = 256;
 
 type Results = Vec<Result<Done, Refusal>>;
 
-pub(crate) async fn step(agent: &'static Agent, call: Step) -> Result<Results, Refusal> {
+/// The parts of the agent that a step's actions use.
+#[derive(Clone, Copy)]
+pub(crate) struct Context {
+    pub files: &'static Files,
+    pub launcher: &'static Launcher,
+    pub ledger: &'static Ledger,
+    pub sessions: &'static Sessions,
+}
+
+pub(crate) async fn step(context: Context, call: Step) -> Result<Results, Refusal> {
     if call.actions.len() > ACTION_LIMIT {
         let message = format!("a step can have {ACTION_LIMIT} actions at most");
         return Err(Refusal::invalid(message));
     }
     let fingerprint = ledger::fingerprint((&call.actions, &call.user));
-    ledger::once(agent, call.once, fingerprint, || Ok(async move { Ok(run(agent, call).await) }))
+    context
+        .ledger
+        .once(call.once, fingerprint, || Ok(async move { Ok(run(context, call).await) }))
         .await
 }
 
-async fn run(agent: &'static Agent, call: Step) -> Results {
+async fn run(context: Context, call: Step) -> Results {
     let (mut room, mut results) = (call.budget(), Vec::new());
     for action in call.actions {
         let output_cap = call.output_cap.min(room / 2);
-        let result = act(agent, action, call.user.clone(), output_cap, room).await;
+        let result = act(context, action, call.user.clone(), output_cap, room).await;
         let succeeded = result.as_ref().is_ok_and(Done::succeeded);
         room = room.saturating_sub(result.size());
         results.push(result);
@@ -44,7 +57,7 @@ async fn run(agent: &'static Agent, call: Step) -> Results {
 }
 
 async fn act(
-    agent: &'static Agent,
+    Context { files, launcher, ledger, sessions }: Context,
     action: Action,
     user: Option<String>,
     output_cap: usize,
@@ -56,26 +69,26 @@ async fn act(
     match action {
         Action::Write { path, data } => {
             let content = stream::iter([Ok(data)]).boxed();
-            Ok(Done::Wrote(files::write(agent, WriteFile { path, user }, content).await?.0.bytes))
+            Ok(Done::Wrote(files::write(files, WriteFile { path, user }, content).await?.0.bytes))
         }
         Action::Execute { program, cwd, env, timeout } => {
             let call = Execute { once, program, cwd, env, user, stdin: None, timeout, output_cap };
-            execute::execute(agent, call).await.map(Done::Ran)
+            execute::execute(launcher, ledger, call).await.map(Done::Ran)
         }
         Action::RunInSession { name, command, timeout } => {
             let open_with = Some(SessionOptions { user, ..Default::default() });
             let merge_output = false;
             let call =
                 RunInSession { once, name, open_with, command, merge_output, timeout, output_cap };
-            session::run(agent, call).await.map(Done::Ran)
+            session::run(sessions, launcher, ledger, call).await.map(Done::Ran)
         }
-        Action::Read { path } => read(agent, path, room).await.map(Done::Read),
+        Action::Read { path } => read(files, path, room).await.map(Done::Read),
     }
 }
 
-async fn read(agent: &Agent, path: String, room: usize) -> Result<Bytes, Refusal> {
+async fn read(files: &Files, path: String, room: usize) -> Result<Bytes, Refusal> {
     let call = ReadFile { path: path.clone(), range: None };
-    let (reading, content) = files::read(agent, call, stream::empty().boxed()).await?;
+    let (reading, content) = files::read(files, call, stream::empty().boxed()).await?;
     if reading.length > room as u64 {
         let message =
             format!("{path} has {} bytes, and this step has room for {room}", reading.length);

@@ -12,7 +12,7 @@ use sandgate_link::websocket;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_tungstenite::tungstenite::handshake::server::{ErrorResponse, Request};
 
-use crate::{agent::Agent, listener, state_dir::StateDir};
+use crate::{listener, routes::Router, state_dir::StateDir};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const SECRET_SIZE_LIMIT: usize = 4096;
@@ -32,12 +32,12 @@ impl WebListener {
         }
     }
 
-    pub(crate) async fn serve(self, agent: &'static Agent) {
+    pub(crate) async fn serve(self, router: Router) {
         // Whoever started the agent waits for this, or for its end.
         let _ = writeln!(std::io::stdout(), "listening");
         loop {
             match self.socket.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(link(agent, stream, self.state_dir.clone()))),
+                Ok((stream, _)) => drop(tokio::spawn(link(router, stream, self.state_dir.clone()))),
                 Err(_) => tokio::time::sleep(listener::PAUSE_AFTER_FAILED_ACCEPT).await,
             }
         }
@@ -45,7 +45,7 @@ impl WebListener {
 }
 
 async fn link(
-    agent: &'static Agent,
+    router: Router,
     stream: TcpStream,
     state_dir: StateDir,
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
@@ -66,5 +66,5 @@ async fn link(
     let handshake =
         tokio_tungstenite::accept_hdr_async_with_config(stream, check, Some(websocket::config()));
     let socket = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await??;
-    Ok(listener::link(agent, websocket::bytes(socket, ())).await?)
+    Ok(listener::link(router, websocket::bytes(socket, ())).await?)
 }

@@ -29,9 +29,10 @@ use self::{
     transcript::Transcript,
 };
 use crate::{
-    agent::{Agent, random},
-    execute, ledger,
+    launcher::Launcher,
+    ledger::{self, Ledger},
     process::{Child, SpawnError},
+    random::random,
 };
 
 const TAG_LIMIT: usize = 256;
@@ -95,29 +96,40 @@ impl Job {
     }
 }
 
-pub(crate) async fn start(agent: &'static Agent, call: StartProcess) -> Result<Process, Refusal> {
+pub(crate) async fn start(
+    table: &'static Table,
+    launcher: &'static Launcher,
+    ledger: &'static Ledger,
+    call: StartProcess,
+) -> Result<Process, Refusal> {
     let fingerprint = ledger::fingerprint(&call.spec);
-    let begin = || launch(agent, call.spec, call.await_reader).map(|id| async { Ok(id) });
-    let id = ledger::once(agent, call.once, fingerprint, begin).await?;
-    let job = agent.processes.find(&Selector::Id(id)).map_err(|_| {
+    let begin = || launch(table, launcher, call.spec, call.await_reader).map(|id| async { Ok(id) });
+    let id = ledger.once(call.once, fingerprint, begin).await?;
+    let job = table.find(&Selector::Id(id)).map_err(|_| {
         Refusal::new(RefusalKind::OutcomeUnknown, "the process ran, and is no longer remembered")
     })?;
     job.describe()
 }
 
-fn launch(agent: &'static Agent, spec: ProcessSpec, await_reader: bool) -> Result<String, Refusal> {
+fn launch(
+    table: &'static Table,
+    launcher: &'static Launcher,
+    spec: ProcessSpec,
+    await_reader: bool,
+) -> Result<String, Refusal> {
     if spec.tag.as_ref().is_some_and(|tag| tag.len() > TAG_LIMIT) {
         return Err(Refusal::invalid(format!("a tag can have {TAG_LIMIT} bytes at most")));
     }
-    agent.processes.check_room()?;
-    let (started, baseline) = (Instant::now(), agent.limits.baseline());
+    table.check_room()?;
+    let (started, baseline) = (Instant::now(), launcher.limits.baseline());
     let (cwd, user) = (spec.cwd.as_deref(), spec.user.as_deref());
-    let Pipes { input, outputs, childs_ends } = Pipes::open(spec.input, &*agent.account(user)?)
-        .map_err(|error| Refusal::cannot("make the process's pipes or terminal", error))?;
+    let Pipes { input, outputs, childs_ends } =
+        Pipes::open(spec.input, &*launcher.workspace.account(user)?)
+            .map_err(|error| Refusal::cannot("make the process's pipes or terminal", error))?;
     let stdio = childs_ends.each_ref().map(|end| end.as_ref().map(AsFd::as_fd));
 
     let transcript = Transcript::new(await_reader);
-    let (child, script) = match execute::start(agent, &spec.program, cwd, &spec.env, user, stdio) {
+    let (child, script) = match launcher.start(&spec.program, cwd, &spec.env, user, stdio) {
         Ok((child, script)) => (Ok(child), script),
         Err(SpawnError::Refused(refusal)) => return Err(refusal),
         Err(SpawnError::Command { status, message }) => {
@@ -136,7 +148,7 @@ fn launch(agent: &'static Agent, spec: ProcessSpec, await_reader: bool) -> Resul
         transcript,
         withheld: OnceLock::new(),
     });
-    agent.processes.add(job.clone());
+    table.add(job.clone());
     for (channel, end) in &outputs {
         tokio::spawn(end.clone().pump(*channel, job.transcript.clone()));
     }
@@ -144,16 +156,16 @@ fn launch(agent: &'static Agent, spec: ProcessSpec, await_reader: bool) -> Resul
     let id = job.id.clone();
     tokio::spawn(async move {
         let ending = match child {
-            Ok(child) => execute::wait(agent, &child, job.spec.timeout).await,
+            Ok(child) => launcher.wait(&child, job.spec.timeout).await,
             Err(status) => Ending::Exited(status),
         };
         for (channel, end) in outputs {
             end.drain(channel, &job.transcript);
         }
-        let judged = agent.limits.judge(ending, baseline);
+        let judged = launcher.limits.judge(ending, baseline);
         let ending = judged.map_err(|refusal| job.withheld.set(refusal)).unwrap_or(ending);
         job.transcript.finish(Exit { ending, duration: started.elapsed() });
-        agent.processes.retire(&job);
+        table.retire(&job);
         drop((script, job.input.lock().await.take()));
     });
     Ok(id)
@@ -175,24 +187,24 @@ fn abridged(mut spec: ProcessSpec) -> ProcessSpec {
     spec
 }
 
-pub(crate) async fn wait(agent: &Agent, call: WaitProcess) -> Result<Process, Refusal> {
-    let job = agent.processes.find(&call.process)?;
+pub(crate) async fn wait(table: &Table, call: WaitProcess) -> Result<Process, Refusal> {
+    let job = table.find(&call.process)?;
     if !call.wait.is_zero() {
         let _ = timeout(call.wait, job.transcript.finished()).await;
     }
     job.describe()
 }
 
-pub(crate) async fn list(agent: &Agent, _: ListProcesses) -> Result<Vec<Process>, Refusal> {
-    Ok(agent.processes.all().iter().filter_map(|job| job.describe().ok()).collect())
+pub(crate) async fn list(table: &Table, _: ListProcesses) -> Result<Vec<Process>, Refusal> {
+    Ok(table.all().iter().filter_map(|job| job.describe().ok()).collect())
 }
 
 pub(crate) async fn read_output(
-    agent: &Agent,
+    table: &Table,
     call: ReadOutput,
     _: Payload,
 ) -> Result<(Process, Option<Payload>), Refusal> {
-    let job = agent.processes.find(&call.process)?;
+    let job = table.find(&call.process)?;
     let process = job.describe()?;
     let (from, written) = (call.from.unwrap_or(process.written), process.written);
     if Channel::BOTH.into_iter().any(|channel| from[channel] > written[channel]) {
@@ -210,10 +222,14 @@ pub(crate) async fn read_output(
     Ok((process, Some(records::encode(events))))
 }
 
-pub(crate) async fn write_input(agent: &'static Agent, call: WriteInput) -> Result<(), Refusal> {
+pub(crate) async fn write_input(
+    table: &Table,
+    ledger: &'static Ledger,
+    call: WriteInput,
+) -> Result<(), Refusal> {
     let fingerprint = ledger::fingerprint((call.process.to_string(), &call.data, call.close));
     let begin = || {
-        let job = agent.processes.find(&call.process)?;
+        let job = table.find(&call.process)?;
         match job.spec.input {
             Input::Nothing => {
                 return Err(Refusal::invalid("the process was started without input"));
@@ -235,11 +251,11 @@ pub(crate) async fn write_input(agent: &'static Agent, call: WriteInput) -> Resu
             }
         })
     };
-    ledger::once(agent, call.once, fingerprint, begin).await?
+    ledger.once(call.once, fingerprint, begin).await?
 }
 
-pub(crate) async fn resize(agent: &Agent, call: ResizeTerminal) -> Result<(), Refusal> {
-    let job = agent.processes.find(&call.process)?;
+pub(crate) async fn resize(table: &Table, call: ResizeTerminal) -> Result<(), Refusal> {
+    let job = table.find(&call.process)?;
     if !matches!(job.spec.input, Input::Terminal(_)) {
         return Err(Refusal::invalid("the process has no terminal"));
     }
@@ -247,11 +263,15 @@ pub(crate) async fn resize(agent: &Agent, call: ResizeTerminal) -> Result<(), Re
     terminal.resize(call.size).map_err(|error| Refusal::cannot("resize the terminal", error))
 }
 
-pub(crate) async fn signal(agent: &'static Agent, call: SignalProcess) -> Result<bool, Refusal> {
+pub(crate) async fn signal(
+    table: &Table,
+    ledger: &'static Ledger,
+    call: SignalProcess,
+) -> Result<bool, Refusal> {
     let signal = Signal::from_named_raw(call.signal)
         .ok_or_else(|| Refusal::invalid(format!("there is no signal {}", call.signal)))?;
     let begin = || {
-        let job = agent.processes.find(&call.process)?;
+        let job = table.find(&call.process)?;
         Ok(async move {
             let Some(child) = &job.child else { return Ok(false) };
             let was_running = !child.has_ended();
@@ -264,5 +284,5 @@ pub(crate) async fn signal(agent: &'static Agent, call: SignalProcess) -> Result
         })
     };
     let fingerprint = ledger::fingerprint((call.process.to_string(), call.signal));
-    ledger::once(agent, call.once, fingerprint, begin).await
+    ledger.once(call.once, fingerprint, begin).await
 }

@@ -12,8 +12,8 @@ use sandgate_link::calls::{Channel, Exit, Offsets, OutputEvent};
 use tokio::sync::watch;
 
 use crate::{
-    agent::random,
     buffers::{self, Lease},
+    random::random,
 };
 
 /// Of each channel, if the sandbox has memory to spare.

@@ -8,8 +8,22 @@ mod replaced;
 mod write;
 
 pub(crate) use read::read;
-pub(crate) use replaced::Replaced;
 pub(crate) use write::{create_folders, write};
+
+use self::replaced::Replaced;
+use crate::{disk::Disk, workspace::Workspace};
+
+pub(crate) struct Files {
+    workspace: &'static Workspace,
+    disk: &'static Disk,
+    replaced: Replaced,
+}
+
+impl Files {
+    pub(crate) fn new(workspace: &'static Workspace, disk: &'static Disk) -> Self {
+        Self { workspace, disk, replaced: Replaced::new() }
+    }
+}
 
 fn not_a_file(metadata: &std::fs::Metadata) -> std::io::Error {
     let what = if metadata.is_dir() { "a directory" } else { "a pipe, socket or device" };

@@ -13,20 +13,19 @@ use sandgate_link::{
     wire,
 };
 
-use super::not_a_file;
-use crate::agent::Agent;
+use super::{Files, not_a_file};
 
 /// Up to this stated size a file is read at once, which also finds the true size of one in `/proc` or `/sys`.
 const SMALL: u64 = 64 << 10;
 const UNSIZED_LIMIT: u64 = 16 << 20;
 
 pub(crate) async fn read(
-    agent: &Agent,
+    files: &Files,
     call: ReadFile,
     _: Payload,
 ) -> Result<(Reading, Option<Payload>), Refusal> {
     let failed = |error| Refusal::cannot(format!("read {}", call.path), error);
-    let (reading, payload) = open(&agent.path(&call.path), call.range).map_err(failed)?;
+    let (reading, payload) = open(&files.workspace.path(&call.path), call.range).map_err(failed)?;
     Ok((reading, Some(payload)))
 }
 

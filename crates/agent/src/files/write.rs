@@ -12,10 +12,9 @@ use sandgate_link::{
     calls::{WriteFile, Written},
 };
 
-use super::not_a_file;
+use super::{Files, not_a_file};
 use crate::{
     account::{self, Account},
-    agent::Agent,
     scratch::{ScratchPath, draft_name},
 };
 
@@ -23,14 +22,14 @@ use crate::{
 const QUICK_TO_REPLACE: u64 = 1 << 20;
 
 pub(crate) async fn write(
-    agent: &Agent,
+    files: &Files,
     call: WriteFile,
     mut content: Payload,
 ) -> Result<(Written, Option<Payload>), Refusal> {
-    let owner = agent.account(call.user.as_deref())?;
+    let owner = files.workspace.account(call.user.as_deref())?;
     let written = async {
-        agent.limits.disk.require_room()?;
-        let mut draft = Draft::begin(&agent.path(&call.path), &owner)?;
+        files.disk.require_room()?;
+        let mut draft = Draft::begin(&files.workspace.path(&call.path), &owner)?;
         let mut bytes = 0;
         while let Some(chunk) = content.try_next().await? {
             draft.file.write_all(&chunk)?;
@@ -40,7 +39,7 @@ pub(crate) async fn write(
         let old_bytes = draft.existing.as_ref().map(Metadata::len);
         if bytes.max(old_bytes.unwrap_or(0)) <= QUICK_TO_REPLACE {
             if old_bytes.is_some() {
-                agent.replaced.hold(&draft.target);
+                files.replaced.hold(&draft.target);
             }
             draft.commit(&owner)?;
         } else {

@@ -28,18 +28,18 @@ use super::{
     relocate::relocate,
     walk::{Walk, at},
 };
-use crate::{account::Account, agent::Agent, blocking, files::create_folders};
+use crate::{account::Account, blocking, disk::Disk, files::create_folders, workspace::Workspace};
 
 /// Of one entry's names and attributes, which the parser holds in memory.
 const HEADER_LIMIT: u64 = 1 << 20;
 const OWNER_CAN_ENTER_AND_WRITE: u32 = 0o700;
 
 pub(crate) async fn pack(
-    agent: &Agent,
+    workspace: &Workspace,
     call: PackFolder,
     _: Payload,
 ) -> Result<((), Option<Payload>), Refusal> {
-    let folder = locate(agent, &call.path);
+    let folder = locate(workspace, &call.path);
     let walk = Walk::whole(&folder)
         .map_err(|error| Refusal::cannot(format!("pack {}", call.path), error))?;
     let (sender, mut chunks) = mpsc::channel(2);
@@ -100,14 +100,15 @@ impl Write for Outlet {
 }
 
 pub(crate) async fn unpack(
-    agent: &Agent,
+    workspace: &Workspace,
+    disk: &Disk,
     call: UnpackFolder,
     archive: Payload,
 ) -> Result<(Unpacked, Option<Payload>), Refusal> {
-    let (target, owner) = (locate(agent, &call.path), agent.account(call.user.as_deref())?);
+    let (target, owner) = (locate(workspace, &call.path), workspace.account(call.user.as_deref())?);
     let archive = SyncIoBridge::new(StreamReader::new(archive));
     let failed = |error| Refusal::cannot(format!("unpack into {}", call.path), error);
-    agent.limits.disk.require_room().map_err(failed)?;
+    disk.require_room().map_err(failed)?;
     let unpacked = blocking::run(move || unpack_into(archive, &target, &owner)).await;
     Ok((unpacked.map_err(failed)?, None))
 }

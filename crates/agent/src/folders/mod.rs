@@ -21,18 +21,25 @@ use sandgate_link::{
 pub(crate) use watch::{Watchers, read_changes, unwatch, watch};
 
 use self::walk::Walk;
-use crate::{account::Names, agent::Agent, blocking, files::create_folders, ledger, scratch};
+use crate::{
+    account::Names,
+    blocking,
+    files::create_folders,
+    ledger::{self, Ledger},
+    scratch,
+    workspace::Workspace,
+};
 
 const LISTING_LIMIT: usize = 100_000;
 const LISTED_PATHS_LIMIT: usize = 32 << 20;
 
-pub(crate) async fn stat(agent: &Agent, call: Stat) -> Result<Entry, Refusal> {
-    let entry = describe(&locate(agent, &call.path), &Names::load());
+pub(crate) async fn stat(workspace: &Workspace, call: Stat) -> Result<Entry, Refusal> {
+    let entry = describe(&locate(workspace, &call.path), &Names::load());
     entry.map_err(|error| Refusal::cannot(format!("find {}", call.path), error))
 }
 
-pub(crate) async fn list(agent: &Agent, call: ListFolder) -> Result<Vec<Entry>, Refusal> {
-    let folder = locate(agent, &call.path);
+pub(crate) async fn list(workspace: &Workspace, call: ListFolder) -> Result<Vec<Entry>, Refusal> {
+    let folder = locate(workspace, &call.path);
     let listing = blocking::run(move || {
         let (names, mut entries, mut text) = (Names::load(), Vec::new(), 0);
         for found in Walk::new(&folder, call.depth)? {
@@ -50,18 +57,22 @@ pub(crate) async fn list(agent: &Agent, call: ListFolder) -> Result<Vec<Entry>, 
     listing.await.map_err(|error| Refusal::cannot(format!("list {}", call.path), error))
 }
 
-pub(crate) async fn make(agent: &Agent, call: MakeFolder) -> Result<MadeFolder, Refusal> {
-    let (folder, owner) = (locate(agent, &call.path), agent.account(call.user.as_deref())?);
+pub(crate) async fn make(workspace: &Workspace, call: MakeFolder) -> Result<MadeFolder, Refusal> {
+    let (folder, owner) = (locate(workspace, &call.path), workspace.account(call.user.as_deref())?);
     let existed = folder.is_dir();
     let made = create_folders(&folder, &owner).and_then(|()| describe(&folder, &Names::load()));
     let entry = made.map_err(|error| Refusal::cannot(format!("make {}", call.path), error))?;
     Ok(MadeFolder { entry, existed })
 }
 
-pub(crate) async fn rename(agent: &'static Agent, call: Move) -> Result<Entry, Refusal> {
+pub(crate) async fn rename(
+    workspace: &Workspace,
+    ledger: &'static Ledger,
+    call: Move,
+) -> Result<Entry, Refusal> {
     let fingerprint = ledger::fingerprint((&call.from, &call.to));
-    let (from, to) = (named(agent, &call.from)?, named(agent, &call.to)?);
-    let owner = agent.account(call.user.as_deref())?;
+    let (from, to) = (named(workspace, &call.from)?, named(workspace, &call.to)?);
+    let owner = workspace.account(call.user.as_deref())?;
     let work = move || {
         if !fs::symlink_metadata(&from)?.is_dir() && to.is_dir() && !to.is_symlink() {
             return Err(invalid("that is a folder, so add the file's name to it"));
@@ -75,11 +86,11 @@ pub(crate) async fn rename(agent: &'static Agent, call: Move) -> Result<Entry, R
     };
     let failed = move |error| Refusal::cannot(format!("move {} to {}", call.from, call.to), error);
     let begin = || Ok(async move { blocking::run(work).await.map_err(failed) });
-    ledger::once(agent, call.once, fingerprint, begin).await
+    ledger.once(call.once, fingerprint, begin).await
 }
 
-pub(crate) async fn remove(agent: &Agent, call: Remove) -> Result<(), Refusal> {
-    let path = named(agent, &call.path)?;
+pub(crate) async fn remove(workspace: &Workspace, call: Remove) -> Result<(), Refusal> {
+    let path = named(workspace, &call.path)?;
     let removed = match fs::remove_file(&path) {
         Err(_) if path.is_dir() && !path.is_symlink() && call.recursive => {
             blocking::run(|| fs::remove_dir_all(path)).await
@@ -96,14 +107,14 @@ pub(crate) async fn remove(agent: &Agent, call: Remove) -> Result<(), Refusal> {
 }
 
 /// Drops a trailing slash, with which the kernel would follow a link where it should not.
-fn locate(agent: &Agent, path: &str) -> PathBuf {
-    agent.path(path).components().collect()
+fn locate(workspace: &Workspace, path: &str) -> PathBuf {
+    workspace.path(path).components().collect()
 }
 
 /// For calls that destroy. An empty variable in a caller's script must not come to mean everything.
-fn named(agent: &Agent, path: &str) -> Result<PathBuf, Refusal> {
+fn named(workspace: &Workspace, path: &str) -> Result<PathBuf, Refusal> {
     let unnamed = || Refusal::invalid(format!("the path {path:?} must end in a name"));
-    Path::new(path).file_name().map(|_| locate(agent, path)).ok_or_else(unnamed)
+    Path::new(path).file_name().map(|_| locate(workspace, path)).ok_or_else(unnamed)
 }
 
 fn describe(path: &Path, names: &Names) -> io::Result<Entry> {

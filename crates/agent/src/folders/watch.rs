@@ -26,7 +26,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{describe, invalid, locate, walk::Walk};
-use crate::{account::Names, agent::Agent, readiness, scratch::is_draft};
+use crate::{account::Names, readiness, scratch::is_draft, workspace::Workspace};
 
 const WATCHER_LIMIT: usize = 32;
 /// At the limit, a watcher that nobody has read for this long makes way.
@@ -61,14 +61,18 @@ struct Backlog {
     failure: Option<Refusal>,
 }
 
-pub(crate) async fn watch(agent: &Agent, call: Watch) -> Result<(), Refusal> {
-    let root = locate(agent, &call.path);
+pub(crate) async fn watch(
+    watchers: &Watchers,
+    workspace: &Workspace,
+    call: Watch,
+) -> Result<(), Refusal> {
+    let root = locate(workspace, &call.path);
     let failed = move |error| Refusal::cannot(format!("watch {}", call.path), error);
     let backlog = watch::Sender::default();
     let opened = Recorder::open(root, call.recursive, call.describe, backlog.clone()).await;
     let mut recorder = opened.map_err(&failed)?;
 
-    let mut watchers = agent.watchers.0.lock();
+    let mut watchers = watchers.0.lock();
     if watchers.contains_key(&call.watcher) {
         return Ok(());
     }
@@ -87,9 +91,12 @@ pub(crate) async fn watch(agent: &Agent, call: Watch) -> Result<(), Refusal> {
     Ok(())
 }
 
-pub(crate) async fn read_changes(agent: &Agent, call: ReadChanges) -> Result<Vec<Change>, Refusal> {
+pub(crate) async fn read_changes(
+    watchers: &Watchers,
+    call: ReadChanges,
+) -> Result<Vec<Change>, Refusal> {
     let backlog = {
-        let mut watchers = agent.watchers.0.lock();
+        let mut watchers = watchers.0.lock();
         let watcher = watchers.get_mut(&call.watcher).ok_or_else(|| {
             Refusal::new(RefusalKind::NotFound, format!("there is no watcher {}", call.watcher))
         })?;
@@ -114,8 +121,8 @@ pub(crate) async fn read_changes(agent: &Agent, call: ReadChanges) -> Result<Vec
     reply
 }
 
-pub(crate) async fn unwatch(agent: &Agent, call: Unwatch) -> Result<(), Refusal> {
-    agent.watchers.0.lock().remove(&call.watcher);
+pub(crate) async fn unwatch(watchers: &Watchers, call: Unwatch) -> Result<(), Refusal> {
+    watchers.0.lock().remove(&call.watcher);
     Ok(())
 }
 

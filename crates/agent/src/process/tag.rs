@@ -11,7 +11,7 @@ use std::{
 
 use rustix::process::{Pid, Rlimit, Signal};
 
-use crate::agent::random;
+use crate::random::random;
 
 /// A command with this many processes may be making new ones faster than they can be killed.
 const CROWD: usize = 32;

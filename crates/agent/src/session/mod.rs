@@ -28,8 +28,8 @@ use tokio_util::sync::CancellationToken;
 
 use self::shell::Shell;
 use crate::{
-    agent::Agent,
-    ledger,
+    launcher::Launcher,
+    ledger::{self, Ledger},
     state_dir::{StateDir, remove_entry},
 };
 
@@ -55,45 +55,54 @@ struct Session {
     closed: CancellationToken,
 }
 
-pub(crate) async fn open(agent: &Agent, call: OpenSession) -> Result<(), Refusal> {
-    let sessions = &agent.sessions;
+pub(crate) async fn open(
+    sessions: &Sessions,
+    launcher: &Launcher,
+    call: OpenSession,
+) -> Result<(), Refusal> {
     if sessions.entries.lock().get(&call.name).is_some_and(|entry| !entry.opened_by_command) {
         return Ok(());
     }
     let (session, _) = sessions.insert(&call.name, call.options, false)?;
     let mut slot = session.shell.lock().await;
-    let shell = Shell::start(agent, &session.options).await;
+    let shell = Shell::start(launcher, &session.options).await;
     *slot = Some(shell.inspect_err(|_| sessions.forget(&call.name, &session))?);
     Ok(())
 }
 
-pub(crate) async fn run(agent: &'static Agent, call: RunInSession) -> Result<Outcome, Refusal> {
+pub(crate) async fn run(
+    sessions: &Sessions,
+    launcher: &'static Launcher,
+    ledger: &'static Ledger,
+    call: RunInSession,
+) -> Result<Outcome, Refusal> {
     if call.command.contains('\0') {
         return Err(Refusal::invalid("the command holds a NUL byte"));
     }
     let fingerprint = ledger::fingerprint((&call.name, &call.command));
-    ledger::once(agent, call.once, fingerprint, move || {
-        let (session, was_lost) = match (agent.sessions.touch(&call.name), &call.open_with) {
-            (Some(session), _) => (session, false),
-            (None, Some(options)) => agent.sessions.insert(&call.name, options.clone(), true)?,
-            (None, None) => return Err(missing(&call.name)),
-        };
-        Ok(async move {
-            let mut slot = session.shell.lock().await;
-            if session.closed.is_cancelled() {
-                return Err(missing(&call.name));
-            }
-            let mut outcome = run::run(agent, &session, &mut slot, &call).await?;
-            outcome.shell_replaced |= was_lost;
-            Ok(outcome)
+    ledger
+        .once(call.once, fingerprint, move || {
+            let (session, was_lost) = match (sessions.touch(&call.name), &call.open_with) {
+                (Some(session), _) => (session, false),
+                (None, Some(options)) => sessions.insert(&call.name, options.clone(), true)?,
+                (None, None) => return Err(missing(&call.name)),
+            };
+            Ok(async move {
+                let mut slot = session.shell.lock().await;
+                if session.closed.is_cancelled() {
+                    return Err(missing(&call.name));
+                }
+                let mut outcome = run::run(launcher, &session, &mut slot, &call).await?;
+                outcome.shell_replaced |= was_lost;
+                Ok(outcome)
+            })
         })
-    })
-    .await
+        .await
 }
 
-pub(crate) async fn close(agent: &Agent, call: CloseSession) -> Result<(), Refusal> {
-    agent.sessions.unmark(&call.name);
-    let Some(Entry { session, .. }) = agent.sessions.entries.lock().remove(&call.name) else {
+pub(crate) async fn close(sessions: &Sessions, call: CloseSession) -> Result<(), Refusal> {
+    sessions.unmark(&call.name);
+    let Some(Entry { session, .. }) = sessions.entries.lock().remove(&call.name) else {
         return Ok(());
     };
     session.closed.cancel();
@@ -105,7 +114,7 @@ pub(crate) async fn close(agent: &Agent, call: CloseSession) -> Result<(), Refus
 }
 
 /// The job is its shell's child and not the agent's, so its end can only be polled for.
-pub(crate) async fn await_job(_: &Agent, call: AwaitJob) -> Result<(), Refusal> {
+pub(crate) async fn await_job(call: AwaitJob) -> Result<(), Refusal> {
     let Some(pid) = Pid::from_raw(call.pid.max(0)) else { return Ok(()) };
     let began = Instant::now();
     while test_kill_process(pid) != Err(Errno::SRCH) && began.elapsed() < call.patience {

@@ -19,8 +19,9 @@ use tokio::{
 use super::lines::{self, Dialect};
 use crate::{
     account::Account,
-    agent::{Agent, random},
+    launcher::Launcher,
     process::{self, Child, Spawn, Tag},
+    random::random,
     scratch::ScratchPath,
 };
 
@@ -44,18 +45,21 @@ pub(super) struct Shell {
 pub(super) struct Lost(pub Ending);
 
 impl Shell {
-    pub(super) async fn start(agent: &Agent, options: &SessionOptions) -> Result<Self, Refusal> {
+    pub(super) async fn start(
+        launcher: &Launcher,
+        options: &SessionOptions,
+    ) -> Result<Self, Refusal> {
         // Start-up files that exit or hang must not leave the sandbox with no session to mend them from.
         for with_startup_files in [true, false] {
-            let mut shell = Self::spawn(agent, options)?;
+            let mut shell = Self::spawn(launcher, options)?;
             let mut script = shell.dialect.setup() + "\n";
             if with_startup_files {
                 script += &shell.dialect.startup(&options.startup_source);
             }
-            let file = shell.prepare(agent, &script, lines::NO_OUTPUT)?;
+            let file = shell.prepare(launcher, &script, lines::NO_OUTPUT)?;
             let tag = shell.child.tag;
             let startup = shell.source(&file, tag);
-            if let Some(Ok(_)) = agent.clock.within(Some(STARTUP_LIMIT), startup).await {
+            if let Some(Ok(_)) = launcher.clock.within(Some(STARTUP_LIMIT), startup).await {
                 return Ok(shell);
             }
             tag.kill_all(None).await;
@@ -63,11 +67,11 @@ impl Shell {
         Err(Refusal::new(RefusalKind::Internal, "the sandbox's shell does not start"))
     }
 
-    fn spawn(agent: &Agent, options: &SessionOptions) -> Result<Self, Refusal> {
-        let user = agent.account(options.user.as_deref())?;
+    fn spawn(launcher: &Launcher, options: &SessionOptions) -> Result<Self, Refusal> {
+        let user = launcher.workspace.account(options.user.as_deref())?;
         let env = match options.without_image_env {
-            true => agent.environment.without_image(&user, &options.env)?,
-            false => agent.environment.for_command(&user, &options.env)?,
+            true => launcher.environment.without_image(&user, &options.env)?,
+            false => launcher.environment.for_command(&user, &options.env)?,
         };
         let (dialect, program) = match process::find_shell("bash") {
             Ok(bash) => (Dialect::Bash, bash),
@@ -85,27 +89,24 @@ impl Shell {
         };
         let (input, stdin, stderr, complaints) =
             pipes().map_err(|error| Refusal::cannot("make the shell's pipes", error))?;
-        let child = agent.children.spawn(
-            &Spawn {
-                program: &program,
-                argv: dialect.argv(),
-                env: &env,
-                cwd: &agent.start_dir(None),
-                user: &user,
-                stdio: [Some(stdin.as_fd()), None, Some(stderr.as_fd())],
-            },
-            &agent.limits,
-        )?;
+        let child = launcher.spawn(&Spawn {
+            program: &program,
+            argv: dialect.argv(),
+            env: &env,
+            cwd: &launcher.workspace.start_dir(None),
+            user: &user,
+            stdio: [Some(stdin.as_fd()), None, Some(stderr.as_fd())],
+        })?;
         Ok(Self { dialect, user, child, status: 0, input, complaints })
     }
 
     pub(super) fn prepare(
         &self,
-        agent: &Agent,
+        launcher: &Launcher,
         command: &str,
         redirections: &str,
     ) -> Result<ScratchPath, Refusal> {
-        agent.scratch.file(&lines::script(command, redirections, self.status), &self.user)
+        launcher.scratch.file(&lines::script(command, redirections, self.status), &self.user)
     }
 
     /// Runs a prepared file's commands, and marks all that they start with `tag`.

@@ -12,9 +12,9 @@ use super::{
     shell::Shell,
 };
 use crate::{
-    agent::Agent,
     environment::Variables,
-    execute,
+    launcher::Launcher,
+    output::capture,
     process::{self, Spawn},
 };
 
@@ -32,36 +32,40 @@ pub(super) enum Quick {
 
 /// Asks the session's own shell, which takes no new process and knows its aliases and options.
 pub(super) async fn check_quickly(
-    agent: &Agent,
+    launcher: &Launcher,
     shell: &mut Shell,
     text: &str,
 ) -> Result<Quick, Refusal> {
     if text.len() <= LONGEST_QUICK_CHECK {
-        match parses(agent, shell, text).await? {
+        match parses(launcher, shell, text).await? {
             Some(true) => return Ok(Quick::Parses),
             Some(false) => {}
             None => return Ok(Quick::ShellIsBroken),
         }
     }
-    if parses(agent, shell, "").await? == Some(true) {
+    if parses(launcher, shell, "").await? == Some(true) {
         return Ok(Quick::Doubtful);
     }
-    agent.clock.within(Some(PATIENCE), shell.ask(&shell.dialect.repair())).await;
-    let repaired = parses(agent, shell, "").await? == Some(true);
+    launcher.clock.within(Some(PATIENCE), shell.ask(&shell.dialect.repair())).await;
+    let repaired = parses(launcher, shell, "").await? == Some(true);
     Ok(if repaired { Quick::Doubtful } else { Quick::ShellIsBroken })
 }
 
 /// `None` if the shell gives no answer.
-async fn parses(agent: &Agent, shell: &mut Shell, text: &str) -> Result<Option<bool>, Refusal> {
-    let file = agent.scratch.file(&lines::unreachable(text), &shell.user)?;
+async fn parses(
+    launcher: &Launcher,
+    shell: &mut Shell,
+    text: &str,
+) -> Result<Option<bool>, Refusal> {
+    let file = launcher.scratch.file(&lines::unreachable(text), &shell.user)?;
     let line = shell.dialect.check(&file, text);
-    let status = agent.clock.within(Some(PATIENCE), shell.ask(&line)).await;
+    let status = launcher.clock.within(Some(PATIENCE), shell.ask(&line)).await;
     Ok(status.and_then(Result::ok).map(|status| status == lines::PARSED))
 }
 
 /// Asks a shell of its own, and gives the reply to a command that does not parse.
 pub(super) async fn complaint(
-    agent: &Agent,
+    launcher: &Launcher,
     dialect: Dialect,
     call: &RunInSession,
 ) -> Result<Option<Outcome>, Refusal> {
@@ -74,25 +78,18 @@ pub(super) async fn complaint(
         Dialect::Posix => &["sh", "-n"],
     };
     let failed = |error| Refusal::cannot("check the command's syntax", error);
-    let file = agent.scratch.file(text, &*agent.account(None)?)?;
+    let file = launcher.scratch.file(text, &*launcher.workspace.account(None)?)?;
     let stdin = std::fs::File::open(&file.0).map_err(failed)?;
-    let (mut output, writers) = execute::capture(call.output_cap).map_err(failed)?;
-    let child = agent.children.spawn(
-        &Spawn {
-            program: &process::find_shell(argv[0])?,
-            argv,
-            env: &Variables::new(),
-            cwd: Path::new("/"),
-            user: &*agent.account(None)?,
-            stdio: [
-                Some(stdin.as_fd()),
-                None,
-                Some(writers[usize::from(!call.merge_output)].as_fd()),
-            ],
-        },
-        &agent.limits,
-    )?;
-    let ending = output.during(execute::wait(agent, &child, Some(PATIENCE))).await;
+    let (mut output, writers) = capture(call.output_cap).map_err(failed)?;
+    let child = launcher.spawn(&Spawn {
+        program: &process::find_shell(argv[0])?,
+        argv,
+        env: &Variables::new(),
+        cwd: Path::new("/"),
+        user: &*launcher.workspace.account(None)?,
+        stdio: [Some(stdin.as_fd()), None, Some(writers[usize::from(!call.merge_output)].as_fd())],
+    })?;
+    let ending = output.during(launcher.wait(&child, Some(PATIENCE))).await;
     let outcome = output.into_outcome(Ending::SyntaxError, Duration::ZERO);
     // Before 5.2, bash reports a malformed array and still exits with 0.
     let said =
