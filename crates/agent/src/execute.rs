@@ -43,6 +43,7 @@ async fn run(launcher: &Launcher, call: Execute) -> Result<Outcome, Refusal> {
         Ok(started) => started,
         Err(SpawnError::Refused(refusal)) => return Err(refusal),
         Err(SpawnError::Command { status, mut message }) => {
+            launcher.limits.end_sandbox_if_a_process_was_lost();
             message.truncate(message.floor_char_boundary(8 << 10));
             let outcome = output.into_outcome(Ending::Exited(status), started.elapsed());
             return Ok(Outcome { stderr: (message + "\n").into(), ..outcome });

@@ -6,17 +6,19 @@
 use std::io;
 
 use rustix::fs::StatVfsMountFlags;
+use sandgate_jail::Supply;
 use sandgate_link::{
     Refusal, RefusalKind,
     calls::{Ending, exit_status, shortage_signal},
 };
 
-use crate::{disk::Disk, oom::OomCounter, options::Options, pids::Pids, signals};
-
-/// With less than this left, or a fiftieth of a small disk, a write may just have been refused. File
-/// systems set space aside for writes under way, and give some of it back.
-const LEAST_BYTES: u64 = 64 << 20;
-const LEAST_INODES: u64 = 8;
+use crate::{
+    disk::Disk,
+    oom::{OomCounter, OomCounts},
+    options::Options,
+    pids::Pids,
+    signals,
+};
 
 pub(crate) struct Limits {
     pub disk: Disk,
@@ -28,7 +30,7 @@ pub(crate) struct Limits {
 /// How things stood when a command began.
 #[derive(Clone, Copy)]
 pub(crate) struct Baseline {
-    oom_kills: u64,
+    oom: OomCounts,
     /// For each of [`Shortage::ALL`]: whether there was one, and how often one had been reported.
     shortages: [(bool, u64); 2],
 }
@@ -64,13 +66,13 @@ impl Limits {
     pub(crate) fn baseline(&self) -> Baseline {
         let shortages =
             Shortage::ALL.map(|shortage| (self.is_out_of(shortage), self.reports(shortage)));
-        Baseline { oom_kills: self.oom.kills(), shortages }
+        Baseline { oom: self.oom.read(), shortages }
     }
 
     /// Refines the ending of a command that began at `before`, or withholds it.
     pub(crate) fn judge(&self, ending: Ending, before: Baseline) -> Result<Ending, Refusal> {
         let now = self.baseline();
-        self.end_sandbox_if_machine_made(now.oom_kills);
+        self.end_sandbox_if_machine_made(now.oom);
         for (index, shortage) in Shortage::ALL.into_iter().enumerate() {
             let ((was_out, old_reports), (is_out, reports)) =
                 (before.shortages[index], now.shortages[index]);
@@ -81,7 +83,7 @@ impl Limits {
         // A shell reports a child's signal as 128 plus its number.
         let killed_by =
             |signal| [Ending::Signaled(signal), Ending::Exited(128 + signal)].contains(&ending);
-        Ok(if killed_by(libc::SIGKILL) && now.oom_kills > before.oom_kills {
+        Ok(if killed_by(libc::SIGKILL) && now.oom.kills > before.oom.kills {
             Ending::OutOfMemory
         } else if (killed_by(libc::SIGXFSZ) || killed_by(libc::SIGKILL))
             && self.disk.is_over_limit()
@@ -103,11 +105,11 @@ impl Limits {
 
     /// Any later result could depend on the process that is gone, such as a server that the task needs.
     pub(crate) fn end_sandbox_if_a_process_was_lost(&self) {
-        self.end_sandbox_if_machine_made(self.oom.kills());
+        self.end_sandbox_if_machine_made(self.oom.read());
     }
 
-    fn end_sandbox_if_machine_made(&self, oom_kills: u64) {
-        if self.oom.machine_is_at_fault(oom_kills) {
+    fn end_sandbox_if_machine_made(&self, counts: OomCounts) {
+        if self.oom.machine_is_at_fault(counts) {
             std::process::exit(exit_status::MACHINE_OUT_OF_MEMORY);
         }
     }
@@ -126,13 +128,8 @@ impl Limits {
             Shortage::Disk => {
                 self.shares_machine
                     && rustix::fs::statvfs("/").is_ok_and(|disk| {
-                        let is_writable = !disk.f_flag.contains(StatVfsMountFlags::RDONLY);
-                        // A file system without a size, or without a count of inodes, reports totals of 0.
-                        let no_bytes = disk.f_blocks > 0
-                            && disk.f_bavail.saturating_mul(disk.f_frsize)
-                                < LEAST_BYTES.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 50);
-                        is_writable
-                            && (no_bytes || (disk.f_files > 0 && disk.f_favail < LEAST_INODES))
+                        !disk.f_flag.contains(StatVfsMountFlags::RDONLY)
+                            && Supply::of_file_system(&disk).any(Supply::is_exhausted)
                     })
             }
             Shortage::Pids => self.pids.are_used_up(),

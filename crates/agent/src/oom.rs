@@ -9,6 +9,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use sandgate_jail::number_after;
 
 use crate::options::Options;
 
@@ -20,6 +21,13 @@ pub(crate) struct OomCounter {
     file: Option<File>,
     own_limit: OwnLimit,
     seen: Mutex<Seen>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct OomCounts {
+    pub kills: u64,
+    /// How often the sandbox has reached its own limit. Only cgroup v2 reports this here.
+    events: u64,
 }
 
 /// How to learn that the sandbox has reached its own limit.
@@ -66,18 +74,22 @@ impl OomCounter {
         Self { file, own_limit, seen: Mutex::default() }
     }
 
-    pub(crate) fn kills(&self) -> u64 {
-        self.count("oom_kill ")
+    pub(crate) fn read(&self) -> OomCounts {
+        let mut buffer = [0; 512];
+        let length = self.file.as_ref().and_then(|file| file.read_at(&mut buffer, 0).ok());
+        let text = String::from_utf8_lossy(&buffer[..length.unwrap_or(0)]);
+        let count = |name| number_after(&text, name).unwrap_or(0);
+        OomCounts { kills: count("oom_kill"), events: count("oom") }
     }
 
     /// Whether one of these `kills` was for the machine's sake.
-    pub(crate) fn machine_is_at_fault(&self, kills: u64) -> bool {
+    pub(crate) fn machine_is_at_fault(&self, OomCounts { kills, events }: OomCounts) -> bool {
         let mut seen = self.seen.lock();
         let own_events = match &self.own_limit {
             _ if kills == 0 => return false,
             OwnLimit::Assumed => return false,
             OwnLimit::Peak(folder) => return stayed_below_limit(folder) == Some(true),
-            OwnLimit::InCounter => self.count("oom "),
+            OwnLimit::InCounter => events,
             OwnLimit::Events { all, outer } => {
                 // In this order, an event between the two reads can only be taken for the sandbox's own.
                 seen.outer_events += new_events(outer);
@@ -86,13 +98,6 @@ impl OomCounter {
             }
         };
         seen.has_unexplained_kill(kills, own_events, Instant::now())
-    }
-
-    fn count(&self, name: &str) -> u64 {
-        let mut buffer = [0; 512];
-        let length = self.file.as_ref().and_then(|file| file.read_at(&mut buffer, 0).ok());
-        let text = String::from_utf8_lossy(&buffer[..length.unwrap_or(0)]);
-        text.lines().find_map(|line| line.strip_prefix(name)?.parse().ok()).unwrap_or(0)
     }
 }
 

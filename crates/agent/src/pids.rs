@@ -2,10 +2,9 @@
 
 use std::{fs::File, os::unix::fs::FileExt};
 
-use crate::options::Options;
+use sandgate_jail::{Resource, Supply};
 
-/// With fewer left, one may just have been refused. A failed command frees a few.
-const LEAST_FREE: u64 = 16;
+use crate::options::Options;
 
 /// Each is a file of a cgroup. `all` is the cgroup that holds all sandboxes on the machine.
 #[derive(Default)]
@@ -38,7 +37,10 @@ impl Pids {
 
     pub(crate) fn are_used_up(&self) -> bool {
         let counts = number(&self.all_current).zip(number(&self.all_max));
-        counts.is_some_and(|(used, most)| used + LEAST_FREE > most)
+        counts.is_some_and(|(used, total)| {
+            Supply { resource: Resource::Pids, total, free: total.saturating_sub(used) }
+                .is_exhausted()
+        })
     }
 
     /// Rises whenever the machine refuses one of the sandbox's forks.

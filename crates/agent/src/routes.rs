@@ -93,7 +93,10 @@ pub(crate) async fn answer(
     let _busy = (!PASSIVE_CALLS.contains(&path)).then(|| agent.clock.busy());
     agent.limits.disk.recount_if_over_limit().await;
     let answer = route(agent, path, body).await;
-    agent.limits.end_sandbox_if_a_process_was_lost();
+    // A command makes this check itself, before its outcome is stored.
+    if answer.is_err() || ![Execute::PATH, RunInSession::PATH].contains(&path) {
+        agent.limits.end_sandbox_if_a_process_was_lost();
+    }
     answer.map(Response::new).unwrap_or_else(|refusal| {
         let mut response = Response::new(wire::encode(&shortened(refusal), None));
         *response.status_mut() = wire::REFUSED;

@@ -34,12 +34,6 @@ pub(crate) struct Scratch {
 /// Removed when dropped.
 pub(crate) struct ScratchPath(pub PathBuf);
 
-impl ScratchPath {
-    pub(crate) fn forget(self) {
-        drop(std::mem::take(&mut std::mem::ManuallyDrop::new(self).0));
-    }
-}
-
 impl Drop for ScratchPath {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.0);

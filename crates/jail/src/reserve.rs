@@ -4,7 +4,10 @@
 
 use std::{fmt, io, num::NonZero, os::fd::AsFd, sync::LazyLock, thread};
 
-use rustix::{fs::fstatvfs, io::Errno};
+use rustix::{
+    fs::{StatVfs, fstatvfs},
+    io::Errno,
+};
 
 /// Overlayfs, on a disk that is full, mounts read-only instead of failing. So a start always has this much.
 const LEAST_BYTES: u64 = 8 << 20;
@@ -60,11 +63,15 @@ impl Resource {
 impl Supply {
     /// The bytes and, unless the file system sets no limit on them, the inodes.
     pub fn of_disk(file: impl AsFd) -> io::Result<impl Iterator<Item = Self>> {
-        let disk = fstatvfs(file)?;
-        let (total, free) = (disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize);
+        Ok(Self::of_file_system(&fstatvfs(file)?))
+    }
+
+    /// As [`Self::of_disk`], for figures that the caller has already read.
+    pub fn of_file_system(disk: &StatVfs) -> impl Iterator<Item = Self> + use<> {
+        let [total, free] = [disk.f_blocks, disk.f_bavail].map(|n| n.saturating_mul(disk.f_frsize));
         let bytes = Self { resource: Resource::Disk, total, free };
         let inodes = Self { resource: Resource::Inodes, total: disk.f_files, free: disk.f_favail };
-        Ok([bytes, inodes].into_iter().filter(|supply| supply.total > 0))
+        [bytes, inodes].into_iter().filter(|supply| supply.total > 0)
     }
 
     /// Refuses to store `bytes` where no start would fit afterwards. So a pull or a snapshot never
@@ -98,7 +105,9 @@ impl Supply {
         self.free < self.reserve()
     }
 
-    /// So little is left that a sandbox may just have been refused some.
+    /// Whether so little is left that a sandbox may just have been refused some. The sandbox agent uses
+    /// this test too. The thresholds are above zero because a failed command frees what it held, and file
+    /// systems give back some of the space that they set aside for writes in progress.
     pub fn is_exhausted(self) -> bool {
         let least = match self.resource {
             Resource::Memory | Resource::Disk => (self.total / 50).min(64 << 20),

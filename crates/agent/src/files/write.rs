@@ -105,10 +105,7 @@ impl Draft {
         }
         match self.path.as_ref().map(|path| fs::rename(&path.0, &self.target)) {
             Some(Err(error)) if cannot_be_replaced(&error) => {}
-            // Its name has gone, so there is nothing to remove.
-            Some(result) => {
-                return result.inspect(|()| self.path.into_iter().for_each(ScratchPath::forget));
-            }
+            Some(result) => return result,
             None => {}
         }
         self.file.rewind()?;

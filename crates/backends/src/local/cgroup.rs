@@ -201,7 +201,7 @@ pub(super) fn thaw(cgroup: &Cgroup) -> io::Result<()> {
 /// If the kernel has killed one of its processes for memory: whether it had ever reached its own limit.
 pub(super) fn oom_kill_was_at_own_limit(cgroup: &Cgroup) -> Option<bool> {
     let counters = fs::read_to_string(cgroup.oom_counter()).ok()?;
-    (cgroup.oom_kills() > 0).then_some(())?;
+    number_after(&counters, "oom_kill").filter(|kills| *kills > 0)?;
     let failures = ["memory.failcnt", "memory.memsw.failcnt"]
         .map(|file| read_number(&cgroup.memory_folder().join(file)));
     Some(
