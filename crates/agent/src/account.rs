@@ -1,4 +1,5 @@
-//! Users, read straight from `/etc/passwd` and `/etc/group`: a static program has no name service.
+//! Looks up users and groups. It parses `/etc/passwd` and `/etc/group` itself, because a static
+//! program cannot use the C library's name service.
 
 use std::{collections::HashMap, fs, io, os::fd::AsFd};
 
@@ -19,7 +20,7 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    /// Takes `USER[:GROUP]`, by name or number, as an image's `USER` does.
+    /// Parses `USER[:GROUP]`, where each part is a name or a number, as in an image's `USER`.
     pub(crate) fn look_up(spec: &str) -> Result<Self, Refusal> {
         Self::find(spec, &read("/etc/passwd"), &read("/etc/group"))
     }
@@ -55,17 +56,17 @@ impl Account {
         })
     }
 
-    pub(crate) fn is_the_agents(&self) -> bool {
+    pub(crate) fn is_agent_user(&self) -> bool {
         (self.uid, self.gid) == (geteuid(), getegid())
     }
 
-    /// Hands over something that the agent has just created.
-    pub(crate) fn take(&self, file: impl AsFd) -> io::Result<()> {
-        if self.is_the_agents() { Ok(()) } else { set_owner(file, self.uid, self.gid) }
+    /// Makes this account the owner of a file that the agent has just created.
+    pub(crate) fn take_ownership(&self, file: impl AsFd) -> io::Result<()> {
+        if self.is_agent_user() { Ok(()) } else { set_owner(file, self.uid, self.gid) }
     }
 }
 
-/// Leaves the owner as it is where the agent is not root, or the sandbox has only one id.
+/// Changes a file's owner. Does nothing if the agent is not root or the sandbox has only one id.
 pub(crate) fn set_owner(file: impl AsFd, uid: Uid, gid: Gid) -> io::Result<()> {
     match rustix::fs::fchown(file, Some(uid), Some(gid)) {
         Ok(()) | Err(Errno::PERM | Errno::INVAL) => Ok(()),
@@ -73,15 +74,15 @@ pub(crate) fn set_owner(file: impl AsFd, uid: Uid, gid: Gid) -> io::Result<()> {
     }
 }
 
-/// The names of user and group numbers.
-pub(crate) struct Names {
+/// Maps user and group ids to their names.
+pub(crate) struct AccountNames {
     users: HashMap<u32, String>,
     groups: HashMap<u32, String>,
 }
 
-impl Names {
+impl AccountNames {
     pub(crate) fn load() -> Self {
-        // Of two names for one number, the first counts.
+        // If an id has two names, the first is used.
         let names = |path| {
             let named = |row: Vec<&str>| Some((id(row[2])?, row[0].to_owned()));
             rows(&read(path)).rev().filter_map(named).collect()
@@ -106,7 +107,8 @@ fn rows(file: &str) -> impl DoubleEndedIterator<Item = Vec<&str>> {
     file.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|row| row.len() > 3)
 }
 
-/// To the kernel the highest number means "no change", which would leave a command running as root.
+/// Rejects `u32::MAX`. The kernel reads it as "no change", which would leave a command running as
+/// root.
 fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }

@@ -3,8 +3,8 @@
 use std::error::Error;
 
 use crate::{
-    account::Account, background, clock::Clock, environment::Environment, files::Files,
-    folders::Watchers, launcher::Launcher, ledger::Ledger, limits::Limits, options::Options,
+    account::Account, background, clock::Clock, dedup::Deduplicator, environment::Environment,
+    files::Files, folders::Watchers, launcher::Launcher, limits::Limits, options::Options,
     process::Children, random::random, scratch::Scratch, session::Sessions, workspace::Workspace,
 };
 
@@ -16,8 +16,8 @@ pub(crate) struct Agent {
     pub workspace: &'static Workspace,
     pub files: Files,
     pub launcher: Launcher,
-    pub ledger: Ledger,
-    pub processes: background::Table,
+    pub dedup: Deduplicator,
+    pub processes: background::ProcessTable,
     pub sessions: Sessions,
     pub watchers: Watchers,
 }
@@ -42,8 +42,8 @@ impl Agent {
             workspace,
             files: Files::new(workspace, &limits.disk),
             launcher: Launcher { children, clock, environment, limits, scratch, workspace },
-            ledger: Ledger::open(&options.state_dir, clock),
-            processes: background::Table::default(),
+            dedup: Deduplicator::open(&options.state_dir, clock),
+            processes: background::ProcessTable::default(),
             sessions: Sessions::new(&options.state_dir),
             watchers: Watchers::default(),
         });

@@ -1,11 +1,11 @@
-//! Work that is too long for the agent's one thread.
+//! Runs work that would block the agent's single thread for too long.
 
 use std::io;
 
 use tokio::sync::oneshot;
 
-/// Starts `work` at once, on a thread of its own. Tokio's pool would panic, and so end the sandbox, when
-/// the workload has used up the limit on processes.
+/// Starts `work` immediately on a new thread. Tokio's blocking pool is not used, because it panics
+/// when the workload has reached the process limit, and that would end the sandbox.
 pub(crate) fn run<T, F>(work: F) -> impl Future<Output = io::Result<T>> + use<T, F>
 where
     T: Send + 'static,

@@ -1,4 +1,4 @@
-//! `connect`: joins standard input and output to the running agent.
+//! The `connect` subcommand, which joins standard input and output to the running agent.
 
 use std::{
     fs::File,
@@ -11,12 +11,12 @@ use std::{
 
 use crate::listener;
 
-/// The agent may have been started only a moment ago.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// Connecting is retried for this long, because the agent may have been started only a moment ago.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) fn connect() -> io::Result<()> {
     let socket = dial()?;
-    // As files, to get round the line buffer of `Stdout`.
+    // Use plain files to bypass the line buffering of `Stdout`.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let inward = socket.try_clone()?;
@@ -28,13 +28,16 @@ fn dial() -> io::Result<UnixStream> {
     let (address, started) = (listener::default_address()?, Instant::now());
     loop {
         match UnixStream::connect_addr(&address) {
-            Err(_) if started.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(2)),
+            Err(_) if started.elapsed() < CONNECT_TIMEOUT => {
+                thread::sleep(Duration::from_millis(2))
+            }
             result => return result,
         }
     }
 }
 
-/// `io::copy` would splice, which holds a pipe's lock while it waits for the socket.
+/// `io::copy` is not used because it calls `splice`, which holds a pipe's lock while it waits for
+/// the socket.
 fn forward(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = vec![0; 256 << 10];
     loop {

@@ -1,13 +1,15 @@
-//! Bounds the output that the agent holds, since the sandbox's own memory pays for it.
+//! Limits how much output the agent buffers, since that counts against the sandbox's memory.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// Each budget is this part of the sandbox's memory. Output is copied twice on its way out.
+/// Each budget is the sandbox's memory divided by this. It allows for output being copied twice
+/// when it is sent.
 const SHARE_OF_MEMORY: u64 = 8;
 
-/// For commands that run, and for replies that the gateway has not read yet.
+/// The budget for running commands, and for replies that the gateway has not read yet.
 pub(crate) static COMMANDS: Budget = Budget::new();
-/// For background processes that run. It is apart, so that a server's log takes nothing from commands.
+/// The budget for running background processes. It is separate so that a server's log cannot use up
+/// the budget for commands.
 pub(crate) static PROCESSES: Budget = Budget::new();
 
 pub(crate) struct Budget {
@@ -15,8 +17,8 @@ pub(crate) struct Budget {
     taken: AtomicUsize,
 }
 
-/// A part of a [`Budget`], which is given back when this is dropped.
-pub(crate) struct Lease {
+/// Bytes reserved from a [`Budget`]. Dropping the reservation releases them.
+pub(crate) struct Reservation {
     budget: &'static Budget,
     bytes: usize,
 }
@@ -32,24 +34,24 @@ impl Budget {
         Self { limit: AtomicUsize::new(usize::MAX), taken: AtomicUsize::new(0) }
     }
 
-    /// How much to keep of the output of what has ended: `most`, or less in a small sandbox.
-    pub(crate) fn for_ended(&self, most: usize) -> usize {
+    /// Returns how much output of finished work to keep: `most` bytes, or fewer in a small sandbox.
+    pub(crate) fn limit_for_finished(&self, most: usize) -> usize {
         most.min(self.limit.load(Relaxed) / 4)
     }
 
-    /// Takes `bytes`, even past the limit.
-    pub(crate) fn take(&'static self, bytes: usize) -> Lease {
+    /// Reserves `bytes`, even if that exceeds the limit.
+    pub(crate) fn take(&'static self, bytes: usize) -> Reservation {
         self.taken.fetch_add(bytes, Relaxed);
-        Lease { budget: self, bytes }
+        Reservation { budget: self, bytes }
     }
 }
 
-impl Lease {
+impl Reservation {
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Says whether the lease now has at least `bytes`.
+    /// Returns whether the reservation now has at least `bytes`.
     pub(crate) fn grow_to(&mut self, bytes: usize) -> bool {
         let Budget { limit, taken } = self.budget;
         let more = bytes.saturating_sub(self.bytes);
@@ -62,7 +64,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.budget.taken.fetch_sub(self.bytes, Relaxed);
     }

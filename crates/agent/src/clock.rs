@@ -1,7 +1,7 @@
-//! The idle and lifetime clocks, which count only the time in which the sandbox runs.
+//! The idle and lifetime clocks. They count only running time, which excludes time spent paused.
 //!
-//! Nothing tells a process that it was frozen. So time is added up tick by tick, and a tick that comes
-//! very late counts as little more than one on time.
+//! A process is not told that it was frozen. So time is added up tick by tick, and each tick counts
+//! for at most `LONGEST_TICK`, however late it comes.
 
 use std::time::Duration;
 
@@ -19,7 +19,8 @@ struct State {
     time_at_last_tick: Duration,
     in_flight: usize,
     last_active: Duration,
-    /// Time with something in flight up to `counted_until`, less what has been collected.
+    /// The time up to `counted_until` during which work was in flight, minus what has been
+    /// collected.
     busy_time: Duration,
     counted_until: Duration,
     idle_limit: Duration,
@@ -69,11 +70,11 @@ impl Clock {
     }
 
     /// Holds the idle clock at zero until the guard is dropped.
-    pub(crate) fn busy(&self) -> Busy<'_> {
+    pub(crate) fn busy(&self) -> BusyGuard<'_> {
         let mut state = self.0.lock();
         state.count_busy_time();
         state.in_flight += 1;
-        Busy(self)
+        BusyGuard(self)
     }
 
     pub(crate) fn collect_busy_time(&self) -> Duration {
@@ -96,8 +97,8 @@ impl Clock {
         }
     }
 
-    /// Gives up on `work` after `limit` of running time.
-    pub(crate) async fn within<T>(
+    /// Returns `None` if `work` takes longer than `limit` of running time.
+    pub(crate) async fn timeout<T>(
         &self,
         limit: Option<Duration>,
         work: impl Future<Output = T>,
@@ -109,8 +110,9 @@ impl Clock {
         }
     }
 
-    /// Drives the clocks until one passes its limit, and gives the status to exit with.
-    pub(crate) async fn run_out(&self, mut each_tick: impl FnMut()) -> i32 {
+    /// Advances the clocks until either passes its limit, and returns the status for the agent to
+    /// exit with.
+    pub(crate) async fn run_until_expired(&self, mut each_tick: impl FnMut()) -> i32 {
         loop {
             tokio::time::sleep(TICK).await;
             each_tick();
@@ -126,14 +128,14 @@ impl Clock {
     }
 }
 
-pub(crate) struct Busy<'a>(&'a Clock);
+pub(crate) struct BusyGuard<'a>(&'a Clock);
 
-impl Busy<'_> {
-    /// Makes a closure take the guard along.
+impl BusyGuard<'_> {
+    /// Does nothing. Calling it in a `move` closure makes the closure own the guard.
     pub(crate) fn hold(&self) {}
 }
 
-impl Drop for Busy<'_> {
+impl Drop for BusyGuard<'_> {
     fn drop(&mut self) {
         let mut state = self.0.0.lock();
         state.count_busy_time();
@@ -155,7 +157,7 @@ mod tests {
         let (clock, started) = (Clock::new(None), Instant::now());
         clock.limit(MINUTE, 10 * MINUTE);
         let _busy = clock.busy();
-        assert_eq!(clock.run_out(|| ()).await, exit_status::LIFETIME);
+        assert_eq!(clock.run_until_expired(|| ()).await, exit_status::LIFETIME);
         assert_eq!(started.elapsed(), 10 * MINUTE);
     }
 
@@ -163,7 +165,10 @@ mod tests {
     async fn a_freeze_does_not_count() {
         let clock = Clock::new(Some(MINUTE));
         advance(60 * MINUTE).await;
-        assert!(timeout(MINUTE - 2 * LONGEST_TICK, clock.run_out(|| ())).await.is_err());
-        assert_eq!(timeout(4 * LONGEST_TICK, clock.run_out(|| ())).await, Ok(exit_status::IDLE));
+        assert!(timeout(MINUTE - 2 * LONGEST_TICK, clock.run_until_expired(|| ())).await.is_err());
+        assert_eq!(
+            timeout(4 * LONGEST_TICK, clock.run_until_expired(|| ())).await,
+            Ok(exit_status::IDLE)
+        );
     }
 }

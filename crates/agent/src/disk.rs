@@ -1,7 +1,8 @@
-//! The sandbox's own use of the disk, on a backend that counts it from outside.
+//! The sandbox's disk usage, on a backend that measures it from outside. The measuring process is
+//! called the keeper.
 //!
-//! While the sandbox is over its limit, the backend lowers the limit on the size of files for all its
-//! processes, the agent included.
+//! While the sandbox is over its limit, the keeper lowers the file size limit of all the sandbox's
+//! processes, including the agent.
 
 use std::{fs::File, io, os::fd::OwnedFd};
 
@@ -41,7 +42,7 @@ impl Disk {
         self.keeper.is_some() && getrlimit(Resource::Fsize).current != self.usual_file_limit
     }
 
-    pub(crate) fn require_room(&self) -> io::Result<()> {
+    pub(crate) fn require_space(&self) -> io::Result<()> {
         if self.is_over_limit() {
             return Err(io::Error::new(
                 io::ErrorKind::QuotaExceeded,
@@ -51,14 +52,16 @@ impl Disk {
         Ok(())
     }
 
-    /// Lifts the limit on files at once if enough was removed, so that the next call can write.
+    /// If enough files have been removed, this lifts the file size limit immediately, so that the
+    /// next call can write.
     pub(crate) async fn recount_if_over_limit(&self) {
         if self.is_over_limit() {
             self.count().await.ok();
         }
     }
 
-    /// The limit can only ever be lowered, so a workload that takes the agent's place gains nothing.
+    /// The keeper only ever lowers the limit, so a workload that replaces the agent cannot raise
+    /// it.
     pub(crate) async fn limit_to(&self, bytes: u64) -> io::Result<()> {
         let Some(keeper) = &self.keeper else { return Ok(()) };
         send(&*keeper.lock().await, [NO_ANSWER, bytes]).await
@@ -69,7 +72,7 @@ impl Disk {
         let (keeper, question) = (keeper.lock().await, random() | 1);
         send(&keeper, [question, NO_LIMIT]).await?;
         let mut answer = [[0; 8]; 3];
-        // The answer to a caller that hung up may come first.
+        // Skip any answers that were meant for earlier calls which were cancelled.
         while answer[0] != question.to_le_bytes() {
             let read = |socket: &OwnedFd| Ok(rustix::io::read(socket, answer.as_flattened_mut())?);
             if keeper.async_io(Interest::READABLE, read).await? == 0 {

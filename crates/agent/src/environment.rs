@@ -1,4 +1,5 @@
-//! The variables that commands get: the image's, then the sandbox's, then the call's own.
+//! The environment variables of commands. A call's variables override the sandbox's, which override
+//! the image's.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,8 +22,8 @@ const FILE_SIZE_LIMIT: usize = 4 << 20;
 pub(crate) const DEFAULT_PATH: &str =
     "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// By these, OpenMP and the numerical libraries, `nproc`, Go, Python, pytest and joblib choose how
-/// many workers to start.
+/// OpenMP, the numerical libraries, `nproc`, Go, Python, pytest and joblib read these variables to
+/// decide how many workers to start.
 const CPU_COUNT_VARIABLES: [&str; 6] = [
     "OMP_NUM_THREADS",
     "GOMAXPROCS",
@@ -39,7 +40,7 @@ pub(crate) struct Environment {
     image_user: Uid,
     sandbox: Mutex<SandboxVariables>,
     state_dir: StateDir,
-    /// Set if programs see more CPUs than the sandbox may use.
+    /// The sandbox's CPU limit. It is set only if programs can see more CPUs than that.
     cpus: Mutex<Option<u32>>,
 }
 
@@ -138,7 +139,8 @@ impl Environment {
         self.complete(variables, user, own)
     }
 
-    /// Of the image's variables only `PATH` stays, since its programs can't be found without it.
+    /// Leaves out the image's variables except `PATH`, without which the image's programs cannot be
+    /// found.
     pub(crate) fn without_image(&self, user: &Account, own: &Env) -> Result<Variables, Refusal> {
         let path = self.image.iter().filter(|(name, _)| *name == "PATH");
         self.complete(path.map(|(name, value)| (name.clone(), value.clone())).collect(), user, own)

@@ -1,4 +1,4 @@
-//! Commands outside any session.
+//! Runs commands that are not part of a session.
 
 use std::{
     io,
@@ -14,20 +14,20 @@ use sandgate_link::{
 use tokio::{io::AsyncWriteExt, net::unix::pipe};
 
 use crate::{
+    dedup::{self, Deduplicator},
     launcher::Launcher,
-    ledger::{self, Ledger},
     output::capture,
     process::SpawnError,
 };
 
 pub(crate) async fn execute(
     launcher: &'static Launcher,
-    ledger: &'static Ledger,
+    dedup: &'static Deduplicator,
     call: Execute,
 ) -> Result<Outcome, Refusal> {
     let fingerprint =
-        ledger::fingerprint((&call.program, &call.cwd, &call.env, &call.user, &call.stdin));
-    ledger.once(call.once, fingerprint, move || Ok(run(launcher, call))).await
+        dedup::fingerprint((&call.program, &call.cwd, &call.env, &call.user, &call.stdin));
+    dedup.run_once(call.once, fingerprint, move || Ok(run(launcher, call))).await
 }
 
 async fn run(launcher: &Launcher, call: Execute) -> Result<Outcome, Refusal> {
@@ -43,7 +43,7 @@ async fn run(launcher: &Launcher, call: Execute) -> Result<Outcome, Refusal> {
         Ok(started) => started,
         Err(SpawnError::Refused(refusal)) => return Err(refusal),
         Err(SpawnError::Command { status, mut message }) => {
-            launcher.limits.end_sandbox_if_a_process_was_lost();
+            launcher.limits.exit_on_machine_oom();
             message.truncate(message.floor_char_boundary(8 << 10));
             let outcome = output.into_outcome(Ending::Exited(status), started.elapsed());
             return Ok(Outcome { stderr: (message + "\n").into(), ..outcome });
@@ -51,12 +51,13 @@ async fn run(launcher: &Launcher, call: Execute) -> Result<Outcome, Refusal> {
     };
     drop((stdin, writers));
 
-    let ending = output.during(launcher.wait(&child, call.timeout)).await;
+    let ending = output.collect_while(launcher.wait(&child, call.timeout)).await;
     drop(feeding);
-    Ok(output.into_outcome(launcher.limits.judge(ending, baseline)?, started.elapsed()))
+    Ok(output.into_outcome(launcher.limits.classify_ending(ending, baseline)?, started.elapsed()))
 }
 
-/// A pipe to read `input` from, which is filled for as long as the guard is kept.
+/// Returns a pipe from which `input` can be read, and a guard. Dropping the guard stops the
+/// writing.
 fn feed(input: Bytes) -> io::Result<(OwnedFd, impl Sized)> {
     let (mut writer, reader) = pipe::pipe()?;
     let reader = reader.into_blocking_fd()?;

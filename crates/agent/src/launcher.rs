@@ -16,7 +16,7 @@ use crate::{
     workspace::Workspace,
 };
 
-/// Linux takes no single argument past 128 KiB.
+/// Linux limits a single argument to 128 KiB, so longer scripts are passed in a file.
 const LONGEST_ARGUMENT: usize = 100 << 10;
 
 pub(crate) struct Launcher {
@@ -33,7 +33,8 @@ impl Launcher {
         self.children.spawn(spawn, self.limits)
     }
 
-    /// Starts a caller's program. The file that holds a long script must be kept while it runs.
+    /// Starts a caller's program. For a long script it also returns the script's file, which must
+    /// be kept until the program ends.
     pub(crate) fn start(
         &self,
         program: &Program,
@@ -65,13 +66,13 @@ impl Launcher {
         }
     }
 
-    /// Waits for a child, and at the timeout kills all that it started.
+    /// Waits for a child. At the timeout, kills the child and all processes that it started.
     pub(crate) async fn wait(&self, child: &Child, timeout: Option<Duration>) -> Ending {
-        if let Some(ending) = self.clock.within(timeout, child.wait()).await {
+        if let Some(ending) = self.clock.timeout(timeout, child.wait()).await {
             return ending;
         }
         child.kill_all().await;
-        // A process stuck in the kernel can't be killed, and must not hold up the reply.
+        // A process that is stuck in the kernel cannot be killed, and must not delay the reply.
         let _ = tokio::time::timeout(Duration::from_secs(1), child.wait()).await;
         Ending::Timeout
     }

@@ -1,7 +1,8 @@
-//! Decides whose fault an ending is.
+//! Decides whether the sandbox's own limits or a shortage on the machine affected a command.
 //!
-//! A trainer turns exit codes into rewards. So a command that meets one of its sandbox's own limits gets a
-//! result that says so, and one that ran while the machine was out of something gets no result at all.
+//! Training code turns exit codes into rewards. So if a command hits one of its sandbox's limits,
+//! its result says so. If the machine ran out of a resource while the command ran, the result is
+//! withheld.
 
 use std::io;
 
@@ -27,11 +28,12 @@ pub(crate) struct Limits {
     pids: Pids,
 }
 
-/// How things stood when a command began.
+/// The counters and shortages at the start of a command.
 #[derive(Clone, Copy)]
 pub(crate) struct Baseline {
     oom: OomCounts,
-    /// For each of [`Shortage::ALL`]: whether there was one, and how often one had been reported.
+    /// For each of [`Shortage::ALL`]: whether the shortage existed, and how often it had been
+    /// reported.
     shortages: [(bool, u64); 2],
 }
 
@@ -69,10 +71,15 @@ impl Limits {
         Baseline { oom: self.oom.read(), shortages }
     }
 
-    /// Refines the ending of a command that began at `before`, or withholds it.
-    pub(crate) fn judge(&self, ending: Ending, before: Baseline) -> Result<Ending, Refusal> {
+    /// Attributes a command's ending to the memory or disk limit where that applies. Refuses if the
+    /// machine had a shortage at any time since `before`.
+    pub(crate) fn classify_ending(
+        &self,
+        ending: Ending,
+        before: Baseline,
+    ) -> Result<Ending, Refusal> {
         let now = self.baseline();
-        self.end_sandbox_if_machine_made(now.oom);
+        self.exit_if_machine_caused_kills(now.oom);
         for (index, shortage) in Shortage::ALL.into_iter().enumerate() {
             let ((was_out, old_reports), (is_out, reports)) =
                 (before.shortages[index], now.shortages[index]);
@@ -94,7 +101,8 @@ impl Limits {
         })
     }
 
-    /// Why no process could be made.
+    /// Returns the refusal for a failed fork, which blames either the machine or the sandbox's own
+    /// limit.
     pub(crate) fn explain_failed_fork(&self, error: io::Error) -> Refusal {
         if self.is_out_of(Shortage::Pids) || self.pids.machine_has_refused() {
             return Shortage::Pids.refusal("the command could not start");
@@ -103,13 +111,14 @@ impl Limits {
         Refusal::new(RefusalKind::Exhausted, message)
     }
 
-    /// Any later result could depend on the process that is gone, such as a server that the task needs.
-    pub(crate) fn end_sandbox_if_a_process_was_lost(&self) {
-        self.end_sandbox_if_machine_made(self.oom.read());
+    /// Ends the sandbox if the machine's lack of memory has killed any of its processes. Any later
+    /// result could depend on that process, which may be a server that the task needs.
+    pub(crate) fn exit_on_machine_oom(&self) {
+        self.exit_if_machine_caused_kills(self.oom.read());
     }
 
-    fn end_sandbox_if_machine_made(&self, counts: OomCounts) {
-        if self.oom.machine_is_at_fault(counts) {
+    fn exit_if_machine_caused_kills(&self, counts: OomCounts) {
+        if self.oom.machine_caused_a_kill(counts) {
             std::process::exit(exit_status::MACHINE_OUT_OF_MEMORY);
         }
     }

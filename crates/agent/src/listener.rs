@@ -1,4 +1,4 @@
-//! Accepts links.
+//! Accepts links on a Unix socket, and serves HTTP/2 on each link.
 
 use std::{
     convert::Infallible,
@@ -22,19 +22,21 @@ use tokio::{
 
 use crate::routes::{self, Router};
 
-/// The sandbox is out of descriptors or memory, for now.
+/// `accept` fails while the sandbox is out of descriptors or memory, so it is retried after this
+/// pause.
 pub(crate) const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
 const CALLS_PER_LINK: u32 = 4096;
-const SILENCE_LIMIT: Duration = Duration::from_secs(30);
+const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
-/// An abstract name, which no change to the sandbox's files can remove.
+/// The address is an abstract socket name, so no change to the sandbox's files can remove it.
 pub(crate) fn default_address() -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name("sandgate-agent")
 }
 
 pub(crate) struct Listener {
     socket: UnixListener,
-    /// An abstract socket has no permissions, and any user of the sandbox can reach it.
+    /// Whether to check the peer's user id. An abstract socket has no permissions, so any user in
+    /// the sandbox can connect.
     checks_peer: bool,
 }
 
@@ -52,7 +54,7 @@ impl Listener {
     pub(crate) async fn serve(self, router: Router) {
         loop {
             match self.socket.accept().await {
-                Ok((stream, _)) if self.admits(&stream) => {
+                Ok((stream, _)) if self.is_authorized(&stream) => {
                     drop(Socket::new(stream).map(|socket| tokio::spawn(link(router, socket))))
                 }
                 Ok(_) => {}
@@ -61,7 +63,7 @@ impl Listener {
         }
     }
 
-    fn admits(&self, stream: &UnixStream) -> bool {
+    fn is_authorized(&self, stream: &UnixStream) -> bool {
         let own_uid = rustix::process::geteuid().as_raw();
         !self.checks_peer || stream.peer_cred().is_ok_and(|peer| peer.uid() == own_uid)
     }
@@ -77,13 +79,14 @@ pub(crate) async fn link(
         .initial_connection_window_size(wire::CONNECTION_WINDOW)
         .max_frame_size(wire::FRAME_SIZE)
         .max_concurrent_streams(CALLS_PER_LINK)
-        // Many callers may hang up at once, and that must not cost the others their link.
+        // Many calls may be cancelled at once, and that must not close the link for the other
+        // calls.
         .max_pending_accept_reset_streams(CALLS_PER_LINK as usize)
         .max_local_error_reset_streams(None)
-        // A link that died unnoticed would hold up a process's output and keep the sandbox busy.
+        // Without pings, a dead link would block a process's output and keep the sandbox busy.
         .timer(TokioTimer::new())
-        .keep_alive_interval(SILENCE_LIMIT)
-        .keep_alive_timeout(SILENCE_LIMIT)
+        .keep_alive_interval(KEEP_ALIVE)
+        .keep_alive_timeout(KEEP_ALIVE)
         .auto_date_header(false)
         .serve_connection(TokioIo::new(stream), service)
         .await

@@ -1,8 +1,11 @@
-//! The static program inside every sandbox. It runs commands, keeps sessions and moves files for the gateway.
+//! The sandbox agent: the static program inside every sandbox. It runs commands, keeps sessions and
+//! transfers files for the gateway.
 //!
-//! One thread does all of it: a call is a few system calls, and handing it to another thread costs more.
+//! It is single-threaded, because a typical call is a few system calls, which cost less than a
+//! switch to another thread.
 
-// Rust's own start-up reads `/proc/self/maps` to find the stack, which is felt in every sandbox's start.
+// Rust's usual start-up code reads `/proc/self/maps` to find the stack, which measurably slows
+// every sandbox's start.
 #![cfg_attr(not(test), no_main)]
 
 mod account;
@@ -12,14 +15,13 @@ mod blocking;
 mod bridge;
 mod buffers;
 mod clock;
+mod dedup;
 mod disk;
-mod enrol;
 mod environment;
 mod execute;
 mod files;
 mod folders;
 mod launcher;
-mod ledger;
 mod limits;
 mod listener;
 mod oom;
@@ -39,12 +41,16 @@ mod signals;
 mod state_dir;
 mod statistics;
 mod step;
-mod web;
+mod users;
+mod websocket_listener;
 mod workspace;
 
 use std::{error::Error, ffi::c_int};
 
-use crate::{agent::Agent, listener::Listener, options::Options, routes::Router, web::WebListener};
+use crate::{
+    agent::Agent, listener::Listener, options::Options, routes::Router,
+    websocket_listener::WebSocketListener,
+};
 
 const USAGE: &str = "usage: sandgate-agent connect
        sandgate-agent serve [--listen-fd N | --listen-port N] [--user USER[:GROUP]] [--state-dir DIR]
@@ -53,7 +59,8 @@ const USAGE: &str = "usage: sandgate-agent connect
 #[cfg_attr(not(test), unsafe(no_mangle))]
 #[allow(unsafe_code, reason = "the C library calls this")]
 extern "C" fn main() -> c_int {
-    // SAFETY: it takes plain numbers. A closed pipe is then an error, as in any Rust program.
+    // SAFETY: the call takes plain numbers. It makes a write to a closed pipe an error, as in any
+    // Rust program.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
     let Err(error) = run() else { return 0 };
     eprintln!("sandgate-agent: {error}");
@@ -73,7 +80,7 @@ fn run() -> Result<(), Box<dyn Error>> {
 async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
     let watchdog = options.watchdog.take();
     let agent = if let Some(port) = options.port {
-        let Some(listener) = WebListener::open(port, &options.state_dir).await? else {
+        let Some(listener) = WebSocketListener::open(port, &options.state_dir).await? else {
             return Ok(());
         };
         let agent = Agent::start(options)?;
@@ -85,14 +92,14 @@ async fn serve(mut options: Options) -> Result<(), Box<dyn Error>> {
         tokio::spawn(listener.serve(Router(agent)));
         agent
     };
-    scheduling::ask_for_short_turns();
+    scheduling::request_short_time_slices();
     signals::listen();
-    let wind_up = || watchdog.iter().for_each(scheduling::wind_up);
-    wind_up();
+    let arm_watchdog = || watchdog.iter().for_each(scheduling::arm_watchdog);
+    arm_watchdog();
     let each_tick = || {
-        wind_up();
-        agent.limits.end_sandbox_if_a_process_was_lost();
+        arm_watchdog();
+        agent.limits.exit_on_machine_oom();
     };
-    let status = agent.clock.run_out(each_tick).await;
+    let status = agent.clock.run_until_expired(each_tick).await;
     std::process::exit(status)
 }

@@ -1,4 +1,8 @@
-//! The kernel's kills for lack of memory, and whose memory it was: the sandbox's or the machine's.
+//! Counts out-of-memory (OOM) kills, and decides whether the sandbox's own limit or the machine
+//! caused them.
+//!
+//! An OOM event is the moment at which a cgroup reaches its memory limit. A kill that follows no
+//! event at the sandbox's own limit is blamed on the machine.
 
 use std::{
     fs::{self, File},
@@ -13,14 +17,14 @@ use sandgate_jail::number_after;
 
 use crate::options::Options;
 
-/// The longest that a kill comes after the event that caused it.
+/// The longest delay between an OOM event and the kill that it causes.
 const KILL_DELAY: Duration = Duration::from_secs(1);
 
 pub(crate) struct OomCounter {
-    /// Has the line `oom_kill N`.
+    /// The cgroup file that has the line `oom_kill N`.
     file: Option<File>,
     own_limit: OwnLimit,
-    seen: Mutex<Seen>,
+    history: Mutex<OomHistory>,
 }
 
 #[derive(Clone, Copy)]
@@ -32,23 +36,25 @@ pub(crate) struct OomCounts {
 
 /// How to learn that the sandbox has reached its own limit.
 enum OwnLimit {
-    /// The machine is the sandbox's alone, or nothing can be learned. Every kill is then the sandbox's.
-    Assumed,
-    /// Version 2 counts such events beside the kills.
+    /// The sandbox has the machine to itself, or there is no way to tell. Every kill is then
+    /// attributed to the sandbox.
+    Unknown,
+    /// Cgroup v2 counts the events in the same file as the kills.
     InCounter,
-    /// Version 1 tells a cgroup of its own events and of those above it. `outer` has only the latter.
+    /// Cgroup v1 notifies a cgroup of its own events and those of its ancestors. `all` counts both
+    /// kinds, and `outer` counts only the ancestors' events.
     Events { all: File, outer: File },
-    /// In a pod the limit that is reached may be the pod's, which is out of sight. So this cgroup's
-    /// highest use decides.
-    Peak(PathBuf),
+    /// In a pod, the limit that was reached may be the pod's, whose cgroup is not visible. So the
+    /// peak usage of the cgroup in this folder is compared with its limit.
+    PeakUsage(PathBuf),
 }
 
 #[derive(Default)]
-struct Seen {
+struct OomHistory {
     all_events: u64,
     outer_events: u64,
     own_events: u64,
-    /// When a new event of the sandbox's own was last noticed, until its kill must have been counted.
+    /// When the sandbox's latest own event was noticed. It is cleared after `KILL_DELAY`.
     own_event_at: Option<Instant>,
     explained_kills: u64,
 }
@@ -60,18 +66,18 @@ impl OomCounter {
                 let outer = options.outer_oom_events.take();
                 (
                     Some(file),
-                    outer.map_or(OwnLimit::Assumed, |outer| OwnLimit::Events { all, outer }),
+                    outer.map_or(OwnLimit::Unknown, |outer| OwnLimit::Events { all, outer }),
                 )
             }
             (Some(file), None) => (Some(file), OwnLimit::InCounter),
             (None, _) => match own_cgroups_counter() {
                 Some((file, folder)) if options.shares_machine() => {
-                    (Some(file), OwnLimit::Peak(folder))
+                    (Some(file), OwnLimit::PeakUsage(folder))
                 }
-                found => (found.map(|(file, _)| file), OwnLimit::Assumed),
+                found => (found.map(|(file, _)| file), OwnLimit::Unknown),
             },
         };
-        Self { file, own_limit, seen: Mutex::default() }
+        Self { file, own_limit, history: Mutex::default() }
     }
 
     pub(crate) fn read(&self) -> OomCounts {
@@ -82,27 +88,28 @@ impl OomCounter {
         OomCounts { kills: count("oom_kill"), events: count("oom") }
     }
 
-    /// Whether one of these `kills` was for the machine's sake.
-    pub(crate) fn machine_is_at_fault(&self, OomCounts { kills, events }: OomCounts) -> bool {
-        let mut seen = self.seen.lock();
+    /// Returns whether any of the kills so far was caused by the machine's lack of memory.
+    pub(crate) fn machine_caused_a_kill(&self, OomCounts { kills, events }: OomCounts) -> bool {
+        let mut history = self.history.lock();
         let own_events = match &self.own_limit {
             _ if kills == 0 => return false,
-            OwnLimit::Assumed => return false,
-            OwnLimit::Peak(folder) => return stayed_below_limit(folder) == Some(true),
+            OwnLimit::Unknown => return false,
+            OwnLimit::PeakUsage(folder) => return stayed_below_limit(folder) == Some(true),
             OwnLimit::InCounter => events,
             OwnLimit::Events { all, outer } => {
-                // In this order, an event between the two reads can only be taken for the sandbox's own.
-                seen.outer_events += new_events(outer);
-                seen.all_events += new_events(all);
-                seen.all_events.saturating_sub(seen.outer_events)
+                // In this order, an event between the two reads is attributed to the sandbox, never
+                // to the machine.
+                history.outer_events += new_events(outer);
+                history.all_events += new_events(all);
+                history.all_events.saturating_sub(history.outer_events)
             }
         };
-        seen.has_unexplained_kill(kills, own_events, Instant::now())
+        history.has_unexplained_kill(kills, own_events, Instant::now())
     }
 }
 
-impl Seen {
-    /// A kill at the sandbox's own limit comes soon after an event. Several kills can share one.
+impl OomHistory {
+    /// An event at the sandbox's own limit explains all kills that follow within `KILL_DELAY`.
     fn has_unexplained_kill(&mut self, kills: u64, own_events: u64, now: Instant) -> bool {
         if own_events > self.own_events {
             (self.own_events, self.own_event_at) = (own_events, Some(now));
@@ -120,7 +127,8 @@ fn new_events(mut events: &File) -> u64 {
     events.read_exact(&mut count).map_or(0, |()| u64::from_ne_bytes(count))
 }
 
-/// Leaves a margin for what else is in the pod. `None` without a limit, or a kernel that keeps the peak.
+/// The comparison leaves a margin for the rest of the pod. Returns `None` if there is no limit, or
+/// if the kernel does not record the peak.
 fn stayed_below_limit(folder: &Path) -> Option<bool> {
     let number = |names: [&str; 2]| {
         names
@@ -140,7 +148,7 @@ fn own_cgroups_counter() -> Option<(File, PathBuf)> {
     ];
     versions.into_iter().find_map(|(marker, mount, file)| {
         let (_, path) = memberships.lines().find_map(|line| line.split_once(marker))?;
-        // A container has either the whole tree mounted or only its own group.
+        // A container has either the whole cgroup tree mounted, or only its own cgroup.
         let open = |path| {
             let folder = PathBuf::from(format!("{mount}{path}"));
             Some((File::open(folder.join(file)).ok()?, folder))
@@ -155,10 +163,10 @@ mod tests {
 
     #[test]
     fn an_event_explains_only_the_kills_soon_after_it() {
-        let (mut seen, now) = (Seen::default(), Instant::now());
-        assert!(!seen.has_unexplained_kill(3, 1, now));
-        assert!(!seen.has_unexplained_kill(4, 1, now + 2 * KILL_DELAY));
-        assert!(seen.has_unexplained_kill(5, 1, now + 2 * KILL_DELAY));
-        assert!(Seen::default().has_unexplained_kill(1, 0, now));
+        let (mut history, now) = (OomHistory::default(), Instant::now());
+        assert!(!history.has_unexplained_kill(3, 1, now));
+        assert!(!history.has_unexplained_kill(4, 1, now + 2 * KILL_DELAY));
+        assert!(history.has_unexplained_kill(5, 1, now + 2 * KILL_DELAY));
+        assert!(OomHistory::default().has_unexplained_kill(1, 0, now));
     }
 }

@@ -1,4 +1,4 @@
-//! The command line of `serve`.
+//! Parses the command line of the `serve` subcommand.
 
 use std::{
     error::Error,
@@ -18,7 +18,8 @@ pub(crate) struct Options {
     /// How long to wait for the first `Configure`.
     pub deadline: Option<Duration>,
 
-    // The local backend passes these. `oom`, `pids`, `disk` and `scheduling` say what they are.
+    // The local backend passes these descriptors. The modules `oom`, `pids`, `disk` and
+    // `scheduling` describe them.
     pub keeper: Option<File>,
     pub watchdog: Option<File>,
     pub oom_counter: Option<File>,
@@ -39,7 +40,8 @@ impl Options {
         Ok(options)
     }
 
-    /// An agent that listens on a port is in a virtual machine, whose memory and disk are all its own.
+    /// An agent that listens on a port runs in its own virtual machine, and shares neither memory
+    /// nor disk.
     pub(crate) fn shares_machine(&self) -> bool {
         self.port.is_none()
     }
@@ -68,7 +70,8 @@ impl Options {
 
 #[expect(unsafe_code)]
 fn inherited(fd: RawFd) -> std::io::Result<OwnedFd> {
-    // SAFETY: the descriptor is checked to be open, and whoever named it has handed it to this process.
+    // SAFETY: the descriptor is checked to be open, and the parent process has passed its ownership
+    // to this process.
     unsafe {
         match libc::fcntl(fd, libc::F_GETFD) {
             -1 => Err(std::io::Error::last_os_error()),

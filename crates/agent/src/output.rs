@@ -18,44 +18,50 @@ use rustix::{
 use sandgate_link::calls::{Ending, Outcome};
 use tokio::net::unix::pipe::Receiver;
 
-use crate::buffers::{self, Lease};
+use crate::buffers::{self, Reservation};
 
-/// Of a stream's head and of its tail, however short memory is.
-const ALWAYS_KEPT: usize = 64 << 10;
+/// The head and the tail of a stream may each grow to this size, even when the memory budget is
+/// used up.
+const MIN_BUFFER_BYTES: usize = 64 << 10;
 
-/// A pipe for a command's output: the end to read, which does not block, and the end to write.
+/// Creates a pipe for a command's output. Returns the non-blocking read end and the write end.
 pub(crate) fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
     rustix::fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
     Ok((reader, writer))
 }
 
-/// The output of a command to come, and the ends that it writes to.
+/// Creates the pipes for a command's stdout and stderr. Returns their collector and their write
+/// ends.
 pub(crate) fn capture(cap: usize) -> io::Result<(Output, [OwnedFd; 2])> {
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (pipe()?, pipe()?);
-    let output = Output { stdout: Tap::new(stdout, cap)?, stderr: Some(Tap::new(stderr, cap)?) };
+    let output = Output {
+        stdout: OutputPipe::new(stdout, cap)?,
+        stderr: Some(OutputPipe::new(stderr, cap)?),
+    };
     Ok((output, [stdout_writer, stderr_writer]))
 }
 
-/// The reading end of a pipe, and what has come through it.
-pub(crate) struct Tap {
+/// The read end of a pipe, and the output that has been read from it.
+pub(crate) struct OutputPipe {
     pipe: Receiver,
-    kept: Capped,
+    buffer: TruncatingBuffer,
     ended: bool,
 }
 
-impl Tap {
+impl OutputPipe {
     pub(crate) fn new(reader: OwnedFd, cap: usize) -> io::Result<Self> {
-        // Opening `/dev/stderr` checks the pipe's own mode, also after `su`.
+        // The kernel checks the pipe's mode when a command opens `/dev/stderr`, possibly as another
+        // user.
         rustix::fs::fchmod(&reader, Mode::from_raw_mode(0o622))?;
         let pipe = Receiver::from_owned_fd_unchecked(reader)?;
-        Ok(Self { pipe, kept: Capped::new(cap), ended: false })
+        Ok(Self { pipe, buffer: TruncatingBuffer::new(cap), ended: false })
     }
 
     fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while !self.ended {
             let ready = ready!(self.pipe.poll_read_ready(cx));
-            match ready.and_then(|()| self.pipe.try_io(|| self.kept.read_from(&self.pipe))) {
+            match ready.and_then(|()| self.pipe.try_io(|| self.buffer.read_from(&self.pipe))) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Ok(0) | Err(_) => self.ended = true,
                 Ok(_) => {}
@@ -64,48 +70,48 @@ impl Tap {
         Poll::Ready(())
     }
 
-    /// Takes what has been written so far. Whatever a background job writes later is read and dropped,
-    /// so that the job neither blocks nor dies of a broken pipe.
-    fn finish(mut self) -> Capped {
-        // One read empties a pipe of the usual size, and a writer that never stops can't keep us here.
+    /// Returns the output written so far. Anything that a background job writes later is read and
+    /// discarded, so that the job neither blocks nor dies of a broken pipe.
+    fn finish(mut self) -> TruncatingBuffer {
+        // One read empties a pipe of the usual size. The bound is for writers that never stop.
         const LARGEST_PIPE_IN_READS: usize = 17;
         for _ in 0..LARGEST_PIPE_IN_READS {
             if self.ended {
                 break;
             }
-            match self.kept.read_from(&self.pipe) {
+            match self.buffer.read_from(&self.pipe) {
                 Ok(0) => self.ended = true,
                 Ok(_) => {}
                 Err(_) => break,
             }
         }
-        let kept = std::mem::replace(&mut self.kept, Capped::new(0));
+        let buffer = std::mem::replace(&mut self.buffer, TruncatingBuffer::new(0));
         if !self.ended {
             tokio::spawn(poll_fn(move |cx| self.poll_end(cx)));
         }
-        kept
+        buffer
     }
 }
 
-/// A command's two streams. With no `stderr`, both go through the one pipe.
+/// A command's two output streams. If `stderr` is `None`, both go through the `stdout` pipe.
 pub(crate) struct Output {
-    pub stdout: Tap,
-    pub stderr: Option<Tap>,
+    pub stdout: OutputPipe,
+    pub stderr: Option<OutputPipe>,
 }
 
 impl Output {
-    /// Reads both streams for as long as `work` takes.
-    pub(crate) async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
+    /// Reads both streams until `work` finishes.
+    pub(crate) async fn collect_while<T>(&mut self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
         let mut stderr_first = false;
         poll_fn(|cx| {
             let result = work.as_mut().poll(cx);
-            // They take turns, or a flood on one would use up each turn of this task.
-            let mut taps = [Some(&mut self.stdout), self.stderr.as_mut()];
+            // Alternate which pipe is read first, or heavy output on one would starve the other.
+            let mut pipes = [Some(&mut self.stdout), self.stderr.as_mut()];
             stderr_first = !stderr_first;
-            taps.rotate_left(stderr_first.into());
-            for tap in taps.into_iter().flatten() {
-                let _ = tap.poll_end(cx);
+            pipes.rotate_left(stderr_first.into());
+            for pipe in pipes.into_iter().flatten() {
+                let _ = pipe.poll_end(cx);
             }
             result
         })
@@ -114,7 +120,7 @@ impl Output {
 
     pub(crate) fn into_outcome(self, ending: Ending, duration: Duration) -> Outcome {
         let stdout = self.stdout.finish();
-        let stderr = self.stderr.map_or(Capped::new(0), Tap::finish);
+        let stderr = self.stderr.map_or(TruncatingBuffer::new(0), OutputPipe::finish);
         Outcome {
             ending,
             truncated: stdout.dropped > 0 || stderr.dropped > 0,
@@ -126,20 +132,29 @@ impl Output {
     }
 }
 
-/// The first and last bytes of a stream: `cap` in all, or fewer if the sandbox has no memory to spare.
-struct Capped {
+/// Keeps the first and last bytes of a stream: `cap` bytes in total, or fewer if the memory budget
+/// is used up.
+struct TruncatingBuffer {
     head_cap: usize,
     tail_cap: usize,
-    lease: Lease,
+    reservation: Reservation,
     head: Vec<u8>,
     tail: VecDeque<u8>,
     dropped: u64,
 }
 
-impl Capped {
+impl TruncatingBuffer {
     fn new(cap: usize) -> Self {
-        let (head_cap, tail_cap, lease) = (cap / 2, cap.div_ceil(2), buffers::COMMANDS.take(0));
-        Self { head_cap, tail_cap, lease, head: Vec::new(), tail: VecDeque::new(), dropped: 0 }
+        let (head_cap, tail_cap, reservation) =
+            (cap / 2, cap.div_ceil(2), buffers::COMMANDS.take(0));
+        Self {
+            head_cap,
+            tail_cap,
+            reservation,
+            head: Vec::new(),
+            tail: VecDeque::new(),
+            dropped: 0,
+        }
     }
 
     fn read_from(&mut self, pipe: &Receiver) -> io::Result<usize> {
@@ -152,9 +167,9 @@ impl Capped {
     fn push(&mut self, bytes: &[u8]) {
         let held =
             (self.head.len() + self.tail.len() + bytes.len()).min(self.head_cap + self.tail_cap);
-        if !self.lease.grow_to(held) {
-            self.head_cap = self.head_cap.min(self.head.len().max(ALWAYS_KEPT));
-            self.tail_cap = self.tail_cap.min(self.tail.len().max(ALWAYS_KEPT));
+        if !self.reservation.grow_to(held) {
+            self.head_cap = self.head_cap.min(self.head.len().max(MIN_BUFFER_BYTES));
+            self.tail_cap = self.tail_cap.min(self.tail.len().max(MIN_BUFFER_BYTES));
         }
         let (head_cap, tail_cap) = (self.head_cap, self.tail_cap);
         let (for_head, rest) = bytes.split_at(bytes.len().min(head_cap - self.head.len()));
@@ -201,13 +216,13 @@ mod tests {
 
         #[test]
         fn every_byte_is_kept_or_counted(text in "[aé€😀]{0,60}", cap in 0..150usize, size in 1..99usize) {
-            let mut capped = Capped::new(cap);
-            text.as_bytes().chunks(size).for_each(|chunk| capped.push(chunk));
-            let kept = String::from_utf8(capped.into_bytes().into()).unwrap();
+            let mut buffer = TruncatingBuffer::new(cap);
+            text.as_bytes().chunks(size).for_each(|chunk| buffer.push(chunk));
+            let buffer = String::from_utf8(buffer.into_bytes().into()).unwrap();
             if text.len() <= cap {
-                prop_assert_eq!(kept, text);
+                prop_assert_eq!(buffer, text);
             } else {
-                let (head, rest) = kept.split_once("\n[... ").unwrap();
+                let (head, rest) = buffer.split_once("\n[... ").unwrap();
                 let (cut, tail) = rest.split_once(" bytes cut ...]\n").unwrap();
                 prop_assert!(text.starts_with(head) && text.ends_with(tail));
                 prop_assert!((cap.saturating_sub(6)..=cap).contains(&(head.len() + tail.len())));

@@ -1,4 +1,4 @@
-//! Tells when the machine, and not the sandbox's own limit, has refused a process.
+//! Detects when a fork fails because of the machine's process limit rather than the sandbox's.
 
 use std::{fs::File, os::unix::fs::FileExt};
 
@@ -6,14 +6,15 @@ use sandgate_jail::{Resource, Supply};
 
 use crate::options::Options;
 
-/// Each is a file of a cgroup. `all` is the cgroup that holds all sandboxes on the machine.
+/// The open files of two cgroups. `all` is the parent cgroup of all sandboxes, and `own` is this
+/// sandbox's.
 #[derive(Default)]
 pub(crate) struct Pids {
     all_current: Option<File>,
     all_max: Option<File>,
-    /// From Linux 6.11, version 2 counts a refusal only in the cgroup whose limit it was.
+    /// From Linux 6.11, cgroup v2 counts a refused fork only in the cgroup whose limit was reached.
     all_refusals: Option<File>,
-    /// Otherwise it is counted in the cgroup that forked.
+    /// Older kernels and cgroup v1 count a refused fork in the cgroup of the process that forked.
     own_refusals: Option<File>,
     own_folder: &'static str,
 }
@@ -43,7 +44,7 @@ impl Pids {
         })
     }
 
-    /// Rises whenever the machine refuses one of the sandbox's forks.
+    /// Returns a count that rises whenever the machine refuses one of the sandbox's forks.
     pub(crate) fn refusals(&self) -> u64 {
         self.refusals_below_own_limit().unwrap_or(0) + number(&self.all_refusals).unwrap_or(0)
     }
@@ -63,7 +64,7 @@ impl Pids {
     }
 }
 
-/// The last word of the file.
+/// Parses the last word of the file as a number.
 fn number(file: &Option<File>) -> Option<u64> {
     let mut buffer = [0; 32];
     let length = file.as_ref()?.read_at(&mut buffer, 0).ok()?;

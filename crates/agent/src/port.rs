@@ -1,4 +1,4 @@
-//! Connections to servers inside the sandbox.
+//! Forwards connections to servers inside the sandbox.
 
 use std::{
     io::{self, ErrorKind},
@@ -14,8 +14,8 @@ use tokio::{
 };
 use tokio_util::{io::ReaderStream, task::AbortOnDropHandle};
 
-/// On loopback only a server whose queue is full keeps a caller waiting.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// On loopback, connecting blocks only if the server's accept queue is full.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const CHUNK: usize = 64 << 10;
 
 pub(crate) async fn connect(
@@ -30,20 +30,21 @@ pub(crate) async fn connect(
     })?;
     let (reader, writer) = connection.into_split();
     let sending = AbortOnDropHandle::new(tokio::spawn(send(upload, writer)));
-    // A server that has finished talking may still listen, but a caller who hangs up ends both directions.
+    // If the server closes its sending side, the upload continues. If the caller hangs up, both
+    // directions end.
     let half_closed = stream::once(async { drop(sending.detach()) }).filter_map(async |()| None);
     Ok(((), Some(ReaderStream::with_capacity(reader, CHUNK).chain(half_closed).boxed())))
 }
 
 async fn dial(port: u16) -> io::Result<TcpStream> {
     let either = async {
-        // Servers that are told `localhost` often listen on `::1` alone.
+        // Servers that are configured with `localhost` often listen only on `::1`.
         match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
             Err(first) => TcpStream::connect((Ipv6Addr::LOCALHOST, port)).await.or(Err(first)),
             connected => connected,
         }
     };
-    let connection = tokio::time::timeout(PATIENCE, either).await??;
+    let connection = tokio::time::timeout(CONNECT_TIMEOUT, either).await??;
     connection.set_nodelay(true)?;
     Ok(connection)
 }

@@ -1,4 +1,4 @@
-//! Waiting on descriptors for which tokio has no type.
+//! Registers descriptors with tokio for which it has no dedicated type.
 
 use std::{io, os::fd::OwnedFd};
 

@@ -1,4 +1,4 @@
-//! Which function answers which call.
+//! Routes each call to its handler, and passes the handler the parts of the agent that it needs.
 
 use futures::{
     FutureExt, StreamExt,
@@ -13,8 +13,8 @@ use sandgate_link::{
 };
 
 use crate::{
-    agent::Agent, background, buffers, clock::Clock, enrol, execute, files, folders, port, sandbox,
-    session, statistics, step,
+    agent::Agent, background, buffers, clock::Clock, execute, files, folders, port, sandbox,
+    session, statistics, step, users,
 };
 
 const MESSAGE_LIMIT: usize = 256 << 20;
@@ -23,12 +23,12 @@ const MESSAGE_LIMIT: usize = 256 << 20;
 const PASSIVE_CALLS: [&str; 5] =
     [Hello::PATH, Status::PATH, CollectBusyTime::PATH, Measure::PATH, SaveVariables::PATH];
 
-type Answer = BoxFuture<'static, Result<Outgoing, Refusal>>;
+type ReplyFuture = BoxFuture<'static, Result<Outgoing, Refusal>>;
 
-fn route(agent: &'static Agent, path: &str, body: Incoming) -> Answer {
-    let Agent { files, launcher, ledger, processes, sessions, watchers, .. } = agent;
+fn route(agent: &'static Agent, path: &str, body: Incoming) -> ReplyFuture {
+    let Agent { files, launcher, dedup, processes, sessions, watchers, .. } = agent;
     let Agent { clock, environment, limits, workspace, .. } = *agent;
-    let (request, disk) = (Arrival { clock, body }, &limits.disk);
+    let (request, disk) = (IncomingCall { clock, body }, &limits.disk);
     match path {
         Hello::PATH => request.plain(|_: Hello| {
             ok(Greeting { version: wire::VERSION, boot_id: agent.boot_id.clone() })
@@ -37,31 +37,31 @@ fn route(agent: &'static Agent, path: &str, body: Incoming) -> Answer {
         SaveVariables::PATH => request.plain(|_: SaveVariables| ok(environment.save_again())),
         Status::PATH => request.plain(|call| sandbox::status(clock, call)),
         CollectBusyTime::PATH => request.plain(|_: CollectBusyTime| ok(clock.collect_busy_time())),
-        FindAccount::PATH => request.plain(|call| enrol::find(workspace, call)),
-        Execute::PATH => request.plain(|call| execute::execute(launcher, ledger, call)),
+        FindAccount::PATH => request.plain(|call| users::find(workspace, call)),
+        Execute::PATH => request.plain(|call| execute::execute(launcher, dedup, call)),
         OpenSession::PATH => request.plain(|call| session::open(sessions, launcher, call)),
-        RunInSession::PATH => request.plain(|call| session::run(sessions, launcher, ledger, call)),
+        RunInSession::PATH => request.plain(|call| session::run(sessions, launcher, dedup, call)),
         CloseSession::PATH => request.plain(|call| session::close(sessions, call)),
         AwaitJob::PATH => request.plain(session::await_job),
         ReadFile::PATH => request.streamed(|call, upload| files::read(files, call, upload)),
         WriteFile::PATH => request.streamed(|call, upload| files::write(files, call, upload)),
         Step::PATH => request
-            .plain(|call| step::step(step::Context { files, launcher, ledger, sessions }, call)),
+            .plain(|call| step::step(step::Context { files, launcher, dedup, sessions }, call)),
         StartProcess::PATH => {
-            request.plain(|call| background::start(processes, launcher, ledger, call))
+            request.plain(|call| background::start(processes, launcher, dedup, call))
         }
         WaitProcess::PATH => request.plain(|call| background::wait(processes, call)),
         ListProcesses::PATH => request.plain(|call| background::list(processes, call)),
         ReadOutput::PATH => {
             request.streamed(|call, upload| background::read_output(processes, call, upload))
         }
-        WriteInput::PATH => request.plain(|call| background::write_input(processes, ledger, call)),
+        WriteInput::PATH => request.plain(|call| background::write_input(processes, dedup, call)),
         ResizeTerminal::PATH => request.plain(|call| background::resize(processes, call)),
-        SignalProcess::PATH => request.plain(|call| background::signal(processes, ledger, call)),
+        SignalProcess::PATH => request.plain(|call| background::signal(processes, dedup, call)),
         Stat::PATH => request.plain(|call| folders::stat(workspace, call)),
         ListFolder::PATH => request.plain(|call| folders::list(workspace, call)),
         MakeFolder::PATH => request.plain(|call| folders::make(workspace, call)),
-        Move::PATH => request.plain(|call| folders::rename(workspace, ledger, call)),
+        Move::PATH => request.plain(|call| folders::rename(workspace, dedup, call)),
         Remove::PATH => request.plain(|call| folders::remove(workspace, call)),
         PackFolder::PATH => request.streamed(|call, upload| folders::pack(workspace, call, upload)),
         UnpackFolder::PATH => {
@@ -83,7 +83,7 @@ fn route(agent: &'static Agent, path: &str, body: Incoming) -> Answer {
 #[derive(Clone, Copy)]
 pub(crate) struct Router(pub &'static Agent);
 
-/// A handler is dropped if its caller hangs up, so work that must go on needs a task of its own.
+/// A handler is dropped if its caller hangs up, so work that must continue needs its own task.
 pub(crate) async fn answer(
     Router(agent): Router,
     request: Request<Incoming>,
@@ -95,54 +95,56 @@ pub(crate) async fn answer(
     let answer = route(agent, path, body).await;
     // A command makes this check itself, before its outcome is stored.
     if answer.is_err() || ![Execute::PATH, RunInSession::PATH].contains(&path) {
-        agent.limits.end_sandbox_if_a_process_was_lost();
+        agent.limits.exit_on_machine_oom();
     }
     answer.map(Response::new).unwrap_or_else(|refusal| {
-        let mut response = Response::new(wire::encode(&shortened(refusal), None));
+        let mut response = Response::new(wire::encode(&truncate_message(refusal), None));
         *response.status_mut() = wire::REFUSED;
         response
     })
 }
 
-/// A message may quote the caller's own text, which can be of any length.
-fn shortened(mut refusal: Refusal) -> Refusal {
-    const KEPT: usize = 2048;
+/// Cuts the middle out of a long message. Messages may quote the caller's text, which can have any
+/// length.
+fn truncate_message(mut refusal: Refusal) -> Refusal {
+    const BYTES_PER_END: usize = 2048;
     let message = &mut refusal.message;
-    if message.len() > 3 * KEPT {
-        let cut =
-            message.floor_char_boundary(KEPT)..message.ceil_char_boundary(message.len() - KEPT);
+    if message.len() > 3 * BYTES_PER_END {
+        let cut = message.floor_char_boundary(BYTES_PER_END)
+            ..message.ceil_char_boundary(message.len() - BYTES_PER_END);
         message.replace_range(cut, "...");
     }
     refusal
 }
 
-struct Arrival {
+struct IncomingCall {
     clock: &'static Clock,
     body: Incoming,
 }
 
-impl Arrival {
-    fn plain<C, F>(self, handler: impl FnOnce(C) -> F + Send + 'static) -> Answer
+impl IncomingCall {
+    fn plain<C, F>(self, handler: impl FnOnce(C) -> F + Send + 'static) -> ReplyFuture
     where
         C: Call + 'static,
         F: Future<Output = Result<C::Reply, Refusal>> + Send,
     {
         Box::pin(async move {
-            let (call, _) = wire::decode(self.body, MESSAGE_LIMIT).await.map_err(unreadable)?;
+            let (call, _) = wire::decode(self.body, MESSAGE_LIMIT).await.map_err(decode_error)?;
             let reply = wire::encode(&handler(call).await?, None);
             Ok(reply.guarded(|length| buffers::COMMANDS.take(length)))
         })
     }
 
-    /// For a call with a payload in either direction or both. The sandbox is busy until the reply's ends.
-    fn streamed<C, F>(self, handler: impl FnOnce(C, Payload) -> F + Send + 'static) -> Answer
+    /// Handles a call with a payload in either or both directions. The sandbox counts as busy until
+    /// the reply's payload ends.
+    fn streamed<C, F>(self, handler: impl FnOnce(C, Payload) -> F + Send + 'static) -> ReplyFuture
     where
         C: Call + 'static,
         F: Future<Output = Result<(C::Reply, Option<Payload>), Refusal>> + Send,
     {
         Box::pin(async move {
             let (call, upload) =
-                wire::decode(self.body, MESSAGE_LIMIT).await.map_err(unreadable)?;
+                wire::decode(self.body, MESSAGE_LIMIT).await.map_err(decode_error)?;
             let (reply, download) = handler(call, upload).await?;
             let busy = self.clock.busy();
             let download = download.map(|payload| payload.inspect(move |_| busy.hold()).boxed());
@@ -151,7 +153,7 @@ impl Arrival {
     }
 }
 
-fn unreadable(error: WireError) -> Refusal {
+fn decode_error(error: WireError) -> Refusal {
     let kind = match error {
         WireError::TooLong { .. } => RefusalKind::LimitReached,
         WireError::Interrupted(_) | WireError::Malformed(_) => RefusalKind::Internal,

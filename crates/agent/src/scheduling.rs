@@ -7,20 +7,22 @@ use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 use crate::clock::TICK;
 
 const SLICE: Duration = Duration::from_micros(100);
-/// Longer than the usual wait for a CPU quota, which is renewed every 100 ms.
-const LATE: Duration = Duration::from_millis(150);
+/// This is longer than the usual wait for the CPU quota, which is renewed every 100 ms.
+const WATCHDOG_MARGIN: Duration = Duration::from_millis(150);
 
-/// If this timer expires before the next tick, the backend gets the agent some CPU time.
-pub(crate) fn wind_up(watchdog: &File) {
-    let it_value = Timespec::try_from(TICK + LATE).unwrap_or_default();
+/// Restarts the watchdog timer. If it expires before the next tick, the backend frees CPU time for
+/// the agent.
+pub(crate) fn arm_watchdog(watchdog: &File) {
+    let it_value = Timespec::try_from(TICK + WATCHDOG_MARGIN).unwrap_or_default();
     let once = Itimerspec { it_interval: Timespec::default(), it_value };
     let _ = timerfd_settime(watchdog, TimerfdTimerFlags::empty(), &once);
 }
 
-/// Since Linux 6.12, a task that asks for short turns gets them sooner, though no more time in all.
-/// Elsewhere that does nothing. Commands inherit neither this nor a priority that the backend has raised.
+/// Since Linux 6.12, a task that asks for short time slices is scheduled sooner, though it gets no
+/// more time in total. Older kernels ignore the request. Commands inherit neither this setting nor
+/// a priority that the backend has raised.
 #[expect(unsafe_code)]
-pub(crate) fn ask_for_short_turns() {
+pub(crate) fn request_short_time_slices() {
     // SAFETY: the attributes are plain numbers, and the kernel is told their size.
     unsafe {
         let mut own: libc::sched_attr = std::mem::zeroed();

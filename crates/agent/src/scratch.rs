@@ -1,6 +1,7 @@
-//! Short-lived files through which text reaches a shell and its output comes back.
+//! Temporary files and named pipes that carry commands to a shell and output back.
 //!
-//! They go in memory, where they are quick and survive a full disk, and else in the state folder.
+//! They are created in `/dev/shm`, which is fast and works on a full disk. The fallback is the
+//! state folder.
 
 use std::{
     fs::{self, File, Permissions},
@@ -31,7 +32,7 @@ pub(crate) struct Scratch {
     state_dir: StateDir,
 }
 
-/// Removed when dropped.
+/// The path of a temporary file. Dropping the value removes the file.
 pub(crate) struct ScratchPath(pub PathBuf);
 
 impl Drop for ScratchPath {
@@ -46,17 +47,17 @@ impl Scratch {
         Self { in_memory: in_memory.into(), state_dir: state_dir.clone() }
     }
 
-    /// A file that only `reader` can read.
+    /// Creates a file that only `reader` can read.
     pub(crate) fn file(&self, text: &str, reader: &Account) -> Result<ScratchPath, Refusal> {
         let made = self.create(|path| {
             let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
-            reader.take(&file)?;
+            reader.take_ownership(&file)?;
             file.write_all(text.as_bytes())
         });
         Ok(made?.0)
     }
 
-    /// A named pipe, and its reading end.
+    /// Creates a named pipe, and opens its read end.
     pub(crate) fn fifo(&self) -> Result<(ScratchPath, OwnedFd), Refusal> {
         self.create(|path| {
             rustix::fs::mkfifoat(CWD, path, Mode::RUSR)?;
@@ -70,42 +71,43 @@ impl Scratch {
         make: impl Fn(&Path) -> io::Result<T>,
     ) -> Result<(ScratchPath, T), Refusal> {
         let create_in = |folder: &Path| {
-            secure(folder)?;
+            ensure_own_folder(folder)?;
             let path = ScratchPath(folder.join(format!("{:016x}", random())));
             let made = make(&path.0)?;
             io::Result::Ok((path, made))
         };
         let created = create_in(&self.in_memory).or_else(|_| {
             let on_disk = self.state_dir.repair()?.join("run");
-            secure(&on_disk).or_else(|_| remove_entry(&on_disk))?;
+            ensure_own_folder(&on_disk).or_else(|_| remove_entry(&on_disk))?;
             create_in(&on_disk)
         });
         created.map_err(|error| Refusal::cannot("hand the command to the shell", error))
     }
 }
 
-/// The workload may remove the folder at any time, or put one of its own there.
-fn secure(folder: &Path) -> io::Result<()> {
+/// Creates the folder if it is missing, and fails if it is not the agent's own. The workload may
+/// remove or replace it at any time.
+fn ensure_own_folder(folder: &Path) -> io::Result<()> {
     match fs::symlink_metadata(folder) {
         Ok(found) if found.is_dir() && found.uid() == geteuid().as_raw() => Ok(()),
         Ok(_) => Err(io::ErrorKind::AlreadyExists.into()),
         Err(_) => {
             folder.parent().map(fs::create_dir_all).transpose()?;
             fs::create_dir(folder)?;
-            // Every user must reach the files, and none may learn another's names.
+            // Every user can open files in the folder, but no other user can list it.
             fs::set_permissions(folder, Permissions::from_mode(0o711))
         }
     }
 }
 
-/// As one word for a shell.
+/// Formats the path as one quoted shell word.
 impl std::fmt::Display for ScratchPath {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&shlex::try_quote(&self.0.to_string_lossy()).map_err(|_| std::fmt::Error)?)
     }
 }
 
-/// A name under which a file is prepared beside its target.
+/// Returns a name for a draft: a temporary file or folder that is later renamed to its target.
 pub(crate) fn draft_name() -> String {
     format!("{DRAFT_PREFIX}{:016x}", random())
 }

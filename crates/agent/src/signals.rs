@@ -1,4 +1,4 @@
-//! The signals that the agent heeds. As PID 1, it gets only those that it has a handler for.
+//! The agent's signal handlers. As PID 1, it receives only the signals that it has a handler for.
 
 use std::{
     ffi::c_void,
@@ -10,19 +10,20 @@ use sandgate_link::calls::shortage_signal;
 
 static RECEIVED: [AtomicU32; 32] = [const { AtomicU32::new(0) }; 32];
 
-/// How often this signal has come from outside the sandbox.
+/// Returns how often this signal has been sent from outside the sandbox.
 pub(crate) fn received(signal: i32) -> u32 {
     RECEIVED[signal as usize].load(Relaxed)
 }
 
-/// `SIGTERM` lets a container runtime end the sandbox without waiting out its grace period. No sender
-/// inside the sandbox is heeded, so a workload's `kill 1` stays harmless.
+/// Installs the handlers. `SIGTERM` lets a container runtime end the sandbox without waiting for
+/// its grace period. Signals from inside the sandbox are ignored, so a workload's `kill 1` is
+/// harmless.
 #[expect(unsafe_code)]
 pub(crate) fn listen() {
     extern "C" fn on_signal(signal: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
         // SAFETY: the kernel passes a valid `info`, and `_exit` may be called in a handler.
         unsafe {
-            // A sender outside our PID namespace has no PID in it.
+            // The sender's PID is 0 if the sender is outside the agent's PID namespace.
             match ((*info).si_pid(), signal) {
                 (0, libc::SIGTERM) => libc::_exit(128 + signal),
                 (0, _) => _ = RECEIVED[signal as usize].fetch_add(1, Relaxed),

@@ -1,4 +1,5 @@
-//! What the sandbox uses, added up from `/proc`, which unlike a cgroup looks the same on every backend.
+//! Measures the sandbox's resource usage. It reads `/proc`, which unlike cgroups looks the same on
+//! every backend.
 
 use std::{
     fs,
@@ -46,13 +47,14 @@ pub(crate) async fn measure(disk: &Disk, _: Measure) -> Result<Statistics, Refus
     Ok(statistics)
 }
 
-/// Empty for a process that has just ended.
+/// Returns an empty string if the process has just ended.
 fn read(pid: Pid, file: &str) -> String {
     let bytes = fs::read(format!("/proc/{}/{file}", pid.as_raw_pid())).unwrap_or_default();
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-/// A process that has ended counts in its parent's figures, and the agent is every orphan's parent.
+/// This includes ended processes: their time is added to their parent's, and the agent is every
+/// orphan's parent.
 fn cpu_time() -> Duration {
     let ticks: u64 = all_processes().map(|pid| cpu_ticks(&read(pid, "stat"))).sum();
     Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
@@ -64,7 +66,8 @@ fn cpu_ticks(stat: &str) -> u64 {
     own_and_childrens.filter_map(|ticks| ticks.parse::<u64>().ok()).sum()
 }
 
-/// Used and cached bytes. Shared pages are split among their users, but another user's process hides that.
+/// Returns the used and the cached bytes. Shared pages are divided among the processes that share
+/// them, except for another user's process, whose `smaps_rollup` cannot be read.
 fn memory(pid: Pid) -> (u64, u64) {
     let shares = read(pid, "smaps_rollup");
     let (text, prefix) =

@@ -1,4 +1,4 @@
-//! Several actions in one round trip.
+//! Runs a step, which is several actions in one round trip.
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -8,10 +8,10 @@ use sandgate_link::{
 };
 
 use crate::{
+    dedup::{self, Deduplicator, Storable},
     execute,
     files::{self, Files},
     launcher::Launcher,
-    ledger::{self, Kept, Ledger},
     random::random,
     session::{self, Sessions},
 };
@@ -25,7 +25,7 @@ type Results = Vec<Result<Done, Refusal>>;
 pub(crate) struct Context {
     pub files: &'static Files,
     pub launcher: &'static Launcher,
-    pub ledger: &'static Ledger,
+    pub dedup: &'static Deduplicator,
     pub sessions: &'static Sessions,
 }
 
@@ -34,20 +34,20 @@ pub(crate) async fn step(context: Context, call: Step) -> Result<Results, Refusa
         let message = format!("a step can have {ACTION_LIMIT} actions at most");
         return Err(Refusal::invalid(message));
     }
-    let fingerprint = ledger::fingerprint((&call.actions, &call.user));
+    let fingerprint = dedup::fingerprint((&call.actions, &call.user));
     context
-        .ledger
-        .once(call.once, fingerprint, || Ok(async move { Ok(run(context, call).await) }))
+        .dedup
+        .run_once(call.once, fingerprint, || Ok(async move { Ok(run(context, call).await) }))
         .await
 }
 
 async fn run(context: Context, call: Step) -> Results {
-    let (mut room, mut results) = (call.budget(), Vec::new());
+    let (mut budget_left, mut results) = (call.budget(), Vec::new());
     for action in call.actions {
-        let output_cap = call.output_cap.min(room / 2);
-        let result = act(context, action, call.user.clone(), output_cap, room).await;
+        let output_cap = call.output_cap.min(budget_left / 2);
+        let result = run_action(context, action, call.user.clone(), output_cap, budget_left).await;
         let succeeded = result.as_ref().is_ok_and(Done::succeeded);
-        room = room.saturating_sub(result.size());
+        budget_left = budget_left.saturating_sub(result.size());
         results.push(result);
         if !succeeded {
             break;
@@ -56,14 +56,14 @@ async fn run(context: Context, call: Step) -> Results {
     results
 }
 
-async fn act(
-    Context { files, launcher, ledger, sessions }: Context,
+async fn run_action(
+    Context { files, launcher, dedup, sessions }: Context,
     action: Action,
     user: Option<String>,
     output_cap: usize,
-    room: usize,
+    budget_left: usize,
 ) -> Result<Done, Refusal> {
-    // The step's own id is what guards against repeats.
+    // The step's own id already prevents repeats, so each action gets a random id.
     let id = (u128::from(random()) << 64 | u128::from(random())).to_ne_bytes();
     let once = Once { id, chosen_by_caller: false, first_sent: None };
     match action {
@@ -73,32 +73,34 @@ async fn act(
         }
         Action::Execute { program, cwd, env, timeout } => {
             let call = Execute { once, program, cwd, env, user, stdin: None, timeout, output_cap };
-            execute::execute(launcher, ledger, call).await.map(Done::Ran)
+            execute::execute(launcher, dedup, call).await.map(Done::Ran)
         }
         Action::RunInSession { name, command, timeout } => {
             let open_with = Some(SessionOptions { user, ..Default::default() });
             let merge_output = false;
             let call =
                 RunInSession { once, name, open_with, command, merge_output, timeout, output_cap };
-            session::run(sessions, launcher, ledger, call).await.map(Done::Ran)
+            session::run(sessions, launcher, dedup, call).await.map(Done::Ran)
         }
-        Action::Read { path } => read(files, path, room).await.map(Done::Read),
+        Action::Read { path } => read(files, path, budget_left).await.map(Done::Read),
     }
 }
 
-async fn read(files: &Files, path: String, room: usize) -> Result<Bytes, Refusal> {
+async fn read(files: &Files, path: String, budget_left: usize) -> Result<Bytes, Refusal> {
     let call = ReadFile { path: path.clone(), range: None };
     let (reading, content) = files::read(files, call, stream::empty().boxed()).await?;
-    if reading.length > room as u64 {
-        let message =
-            format!("{path} has {} bytes, and this step has room for {room}", reading.length);
+    if reading.length > budget_left as u64 {
+        let message = format!(
+            "{path} has {} bytes, and this step has room for {budget_left}",
+            reading.length
+        );
         return Err(Refusal::new(RefusalKind::LimitReached, message));
     }
     let chunks = stream::iter(content).flatten().try_collect::<Vec<_>>().await;
     Ok(chunks.map_err(|error| Refusal::cannot(format!("read {path}"), error))?.concat().into())
 }
 
-impl Kept for Done {
+impl Storable for Done {
     fn size(&self) -> usize {
         match self {
             Self::Wrote(_) => 0,

@@ -20,17 +20,18 @@ impl Workspace {
         Self { user: Arc::new(user), working_dir }
     }
 
-    /// The named user, or else the sandbox's.
+    /// Returns the named user, or the sandbox's default user for `None`.
     pub(crate) fn account(&self, user: Option<&str>) -> Result<Arc<Account>, Refusal> {
         user.map_or_else(|| Ok(self.user.clone()), |user| Account::look_up(user).map(Arc::new))
     }
 
-    /// Anchors a caller's path at the working directory.
+    /// Resolves a relative path against the working directory.
     pub(crate) fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         self.working_dir.join(path)
     }
 
-    /// Where a command starts. A sandbox stays usable after its working directory is removed.
+    /// Returns the directory in which a command starts. The default becomes `/` if the working
+    /// directory has been removed.
     pub(crate) fn start_dir(&self, cwd: Option<&str>) -> PathBuf {
         match cwd {
             Some(cwd) => self.path(cwd),

@@ -1,4 +1,4 @@
-//! Where a cgroup's files are, and what they say, on both versions of cgroups.
+//! Locates and reads a cgroup's files, for both cgroup v1 and v2.
 
 use std::{
     fs,
@@ -13,12 +13,12 @@ pub enum Cgroup {
     V2(PathBuf),
 }
 
-/// In bytes.
+/// Memory usage, in bytes.
 #[derive(Clone, Copy, Default)]
 pub struct MemoryUse {
-    /// What the kernel cannot drop.
+    /// Memory that the kernel cannot reclaim.
     pub used: u64,
-    /// Cached files, which it can.
+    /// Cached files, which the kernel can reclaim.
     pub cached: u64,
 }
 
@@ -40,7 +40,7 @@ impl Cgroup {
         folder
     }
 
-    /// Whether its processes have been told to freeze.
+    /// Whether the cgroup has been told to freeze.
     pub fn is_freezing(&self) -> bool {
         let order = match self {
             Self::V1 { freezer, .. } => freezer.join("freezer.self_freezing"),
@@ -49,7 +49,7 @@ impl Cgroup {
         read_number(&order) == Some(1)
     }
 
-    /// How many of its processes the kernel has killed for memory.
+    /// Returns how many of the cgroup's processes the kernel has killed for lack of memory.
     pub fn oom_kills(&self) -> u64 {
         number_after(&fs::read_to_string(self.oom_counter()).unwrap_or_default(), "oom_kill")
             .unwrap_or(0)
@@ -65,7 +65,7 @@ impl Cgroup {
 }
 
 impl MemoryUse {
-    /// Of the cgroup in `folder` and all below it.
+    /// Reads the usage of the cgroup in `folder`, including its descendants.
     pub fn of_cgroup(folder: &Path) -> Option<Self> {
         let stat = fs::read_to_string(folder.join("memory.stat")).ok()?;
         let sum = |names: &[&str]| names.iter().filter_map(|name| number_after(&stat, name)).sum();
@@ -74,7 +74,7 @@ impl MemoryUse {
                 let cached = sum(&["active_file", "inactive_file", "slab_reclaimable"]);
                 Self { used: total.saturating_sub(cached), cached }
             }
-            // Version 1's own total includes the kernel's caches, and does not say how large they are.
+            // In cgroup v1, the total includes the kernel's caches, whose size is not reported.
             None => Self {
                 used: sum(&["total_rss", "total_shmem"]),
                 cached: sum(&["total_active_file", "total_inactive_file"]),
@@ -83,7 +83,7 @@ impl MemoryUse {
     }
 }
 
-/// `None` if the file is missing or says `max`.
+/// Returns `None` if the file is missing or contains `max`.
 pub fn read_number(file: &Path) -> Option<u64> {
     fs::read_to_string(file).ok()?.trim().parse().ok()
 }

@@ -1,5 +1,5 @@
 //! Copies an overlay's upper layer exactly: owners, modes, times, links, holes, and the devices and
-//! attributes that mark deleted files. Nothing may write to it meanwhile.
+//! attributes that mark deleted files. Nothing may write to the layer during the copy.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -32,18 +32,21 @@ const ATTRIBUTE_BYTES: usize = 1 << 16;
 pub(crate) fn tree(from: &Path, to: &Path) -> Result<()> {
     let copier = Copier { from, to };
     let Listing { folders, files, links } = copier.make_folders()?;
-    in_parallel(&files, |(path, metadata)| copier.file(path, metadata).with_context(|| at(path)))?;
+    in_parallel(&files, |(path, metadata)| {
+        copier.file(path, metadata).with_context(|| error_context(path))
+    })?;
     for (original, link) in links {
-        fs::hard_link(to.join(original), to.join(&link)).with_context(|| at(&link))?;
+        fs::hard_link(to.join(original), to.join(&link)).with_context(|| error_context(&link))?;
     }
-    // Last, because filling a folder changes its time.
+    // Do this last, because filling a folder changes its modification time.
     in_parallel(&folders, |(path, metadata)| {
-        copier.describe(path, metadata).with_context(|| at(path))
+        copier.copy_metadata(path, metadata).with_context(|| error_context(path))
     })
 }
 
-/// Names a file as the sandbox knows it, without the index of its mount.
-fn at(path: &Path) -> String {
+/// Returns an error message that names a file by its path in the sandbox, without the index of its
+/// mount.
+fn error_context(path: &Path) -> String {
     let inner: PathBuf = path.components().skip(1).collect();
     format!("cannot copy {:.200}", inner.to_string_lossy())
 }
@@ -65,7 +68,7 @@ fn in_parallel<T: Sync>(items: &[T], work: impl Fn(&T) -> Result<()> + Sync) -> 
 struct Listing {
     folders: Vec<(PathBuf, Metadata)>,
     files: Vec<(PathBuf, Metadata)>,
-    /// Further names of files, each after the first one.
+    /// Hard links, each as the file's first path and an additional path.
     links: Vec<(PathBuf, PathBuf)>,
 }
 
@@ -80,11 +83,13 @@ impl Copier<'_> {
         let mut first_names = HashMap::<u64, PathBuf>::new();
         let mut unread = vec![PathBuf::new()];
         while let Some(folder) = unread.pop() {
-            for entry in fs::read_dir(self.from.join(&folder)).with_context(|| at(&folder))? {
+            for entry in
+                fs::read_dir(self.from.join(&folder)).with_context(|| error_context(&folder))?
+            {
                 let entry = entry?;
                 let (path, metadata) = (folder.join(entry.file_name()), entry.metadata()?);
                 if metadata.is_dir() {
-                    fs::create_dir(self.to.join(&path)).with_context(|| at(&path))?;
+                    fs::create_dir(self.to.join(&path)).with_context(|| error_context(&path))?;
                     unread.push(path.clone());
                     listing.folders.push((path, metadata));
                     continue;
@@ -107,20 +112,22 @@ impl Copier<'_> {
     fn file(&self, path: &Path, metadata: &Metadata) -> io::Result<()> {
         let (from, to) = (self.from.join(path), self.to.join(path));
         match FileType::from_raw_mode(metadata.mode()) {
-            FileType::RegularFile => content(&File::open(from)?, &File::create_new(to)?, metadata)?,
+            FileType::RegularFile => {
+                copy_content(&File::open(from)?, &File::create_new(to)?, metadata)?
+            }
             FileType::Symlink => symlink(fs::read_link(from)?, to)?,
             special => mknodat(CWD, to, special, Mode::empty(), metadata.rdev())?,
         }
-        self.describe(path, metadata)
+        self.copy_metadata(path, metadata)
     }
 
-    /// In this order, because a change of owner clears set-id bits and file capabilities.
-    fn describe(&self, path: &Path, metadata: &Metadata) -> io::Result<()> {
+    /// The order matters, because a change of owner clears set-id bits and file capabilities.
+    fn copy_metadata(&self, path: &Path, metadata: &Metadata) -> io::Result<()> {
         let to = self.to.join(path);
         lchown(&to, Some(metadata.uid()), Some(metadata.gid()))?;
         if !metadata.is_symlink() {
             fs::set_permissions(&to, metadata.permissions())?;
-            attributes(&self.from.join(path), &to)?;
+            copy_xattrs(&self.from.join(path), &to)?;
         }
         let times = Timestamps {
             last_access: Timespec { tv_sec: metadata.atime(), tv_nsec: metadata.atime_nsec() },
@@ -133,7 +140,7 @@ impl Copier<'_> {
     }
 }
 
-fn content(from: &File, to: &File, metadata: &Metadata) -> io::Result<()> {
+fn copy_content(from: &File, to: &File, metadata: &Metadata) -> io::Result<()> {
     let length = metadata.len();
     // XFS and Btrfs share the blocks and copy nothing.
     if length == 0 || ioctl_ficlone(to, from).is_ok() {
@@ -149,7 +156,8 @@ fn content(from: &File, to: &File, metadata: &Metadata) -> io::Result<()> {
         };
         let hole = seek(from, SeekFrom::Hole(offset))?;
         if hole - offset > CHUNK_BYTES {
-            // Only for speed: with large writes, it saves a third of what `copy_file_range` takes.
+            // This is only for speed: with large writes, it saves a third of the time that
+            // `copy_file_range` takes.
             fallocate(to, FallocateFlags::empty(), offset, hole - offset).ok();
         }
         while offset < hole {
@@ -162,14 +170,14 @@ fn content(from: &File, to: &File, metadata: &Metadata) -> io::Result<()> {
     Ok(())
 }
 
-fn attributes(from: &Path, to: &Path) -> io::Result<()> {
+fn copy_xattrs(from: &Path, to: &Path) -> io::Result<()> {
     let mut names = vec![0; llistxattr_query(from)?];
     if names.is_empty() {
         return Ok(());
     }
     let length = llistxattr(from, &mut names[..])?;
     let mut value = vec![0; ATTRIBUTE_BYTES];
-    // The machine's policy labels the copy itself.
+    // Skip SELinux labels, because the machine's policy labels the copy.
     let wanted = |name: &&[u8]| !name.is_empty() && *name != b"security.selinux";
     for name in names[..length].split(|byte| *byte == 0).filter(wanted) {
         let length = lgetxattr(from, name, &mut value[..])?;

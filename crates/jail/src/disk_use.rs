@@ -1,4 +1,5 @@
-//! What a sandbox takes on the disk. Most machines have no file system quotas, so its files are counted.
+//! Measures a sandbox's disk usage. Most machines have no file system quotas, so it adds up the
+//! sandbox's files.
 
 use std::{
     collections::HashSet,
@@ -13,11 +14,12 @@ use rustix::{
 };
 use sandgate_jail::Processes;
 
-/// What a file counts as at least, so that a flood of empty ones meets the limit too.
-const LEAST_BYTES: u64 = 512;
-/// Each level of a walk holds a descriptor. A deeper tree could hide any amount, so it counts as huge.
+/// Every file counts as at least this size, so that a flood of empty files also reaches the limit.
+const MIN_FILE_BYTES: u64 = 512;
+/// Each level of the walk holds a descriptor. A deeper tree could hide any amount of data, so it
+/// counts as `TOO_DEEP_BYTES`.
 const MAX_DEPTH: usize = 16_000;
-const HUGE: u64 = 1 << 50;
+const TOO_DEEP_BYTES: u64 = 1 << 50;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct DiskUse {
@@ -27,7 +29,7 @@ pub(crate) struct DiskUse {
 
 impl DiskUse {
     fn add(&mut self, blocks: u64) {
-        self.bytes += (blocks * 512).max(LEAST_BYTES);
+        self.bytes += (blocks * 512).max(MIN_FILE_BYTES);
         self.files += 1;
     }
 }
@@ -36,18 +38,18 @@ impl DiskUse {
 pub(crate) fn measure(changes: &File, processes: Processes) -> DiskUse {
     let mut used = DiskUse::default();
     if add_tree(changes, &mut used).is_err() {
-        used.bytes += HUGE;
+        used.bytes += TOO_DEEP_BYTES;
     }
     add_deleted_files(processes, &mut used);
     used
 }
 
-/// Tells a sandbox's own files from those in memory, such as in `/dev/shm`.
+/// Distinguishes a sandbox's files on disk from files in memory, such as those in `/dev/shm`.
 pub(crate) fn is_on_overlay(file: &Path) -> bool {
     statfs(file).is_ok_and(|system| system.f_type == libc::OVERLAYFS_SUPER_MAGIC)
 }
 
-/// The workload changes the tree meanwhile, so whatever is gone is passed over.
+/// The workload may change the tree during the walk, so entries that have disappeared are skipped.
 fn add_tree(top: &File, used: &mut DiskUse) -> Result<(), Errno> {
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut open = vec![Dir::new(openat(top.as_fd(), ".", flags, Mode::empty())?)?];
@@ -81,7 +83,7 @@ fn add_deleted_files(processes: Processes, used: &mut DiskUse) {
     let descriptors = |pid| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     let mut seen = HashSet::new();
     for path in processes.iter().flat_map(descriptors).map(|entry| entry.path()) {
-        // The link's text comes first, since reading it touches no file system.
+        // Check the link's text first, since reading it touches no file system.
         let deleted = fs::read_link(&path)
             .is_ok_and(|target| target.as_os_str().as_encoded_bytes().ends_with(b" (deleted)"));
         if deleted

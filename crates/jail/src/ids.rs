@@ -1,21 +1,24 @@
-//! Which of the machine's user and group ids stand behind those in a sandbox.
+//! How the user and group ids in a sandbox map to ids on the machine.
 //!
-//! All sandboxes share one mapping, which lets them share the files of an image.
+//! All sandboxes use the same mapping, which lets them share the files of an image.
 
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ids {
-    /// The gateway is root. Ids from 0 up are these ranges, which no account on the machine uses.
+    /// The gateway is root. Sandbox ids from 0 up map to these ranges, which no account on the
+    /// machine uses.
     Shifted {
         users: Range,
         groups: Range,
-        /// The gateway also has the ids of [`Range::UPPER`], as it does outside a user namespace.
+        /// Whether the gateway also has the ids of [`Range::UPPER`], as it does outside a user
+        /// namespace.
         upper: bool,
     },
-    /// Root is the gateway's user, and ids from 1 up are that user's subordinate ids.
+    /// The sandbox's root maps to the gateway's user, and ids from 1 up map to that user's
+    /// subordinate ids.
     Subordinate { users: Range, groups: Range },
-    /// Root is the gateway's user, and there is no other id.
+    /// The sandbox's root maps to the gateway's user, and there are no other ids.
     Single,
 }
 
@@ -26,12 +29,13 @@ pub struct Range {
 }
 
 /// Sandboxes have the ids from 0 to 2^31, if the machine can spare that many.
-const MOST_IDS: u32 = (1 << 31) + 1;
+const MAX_IDS: u32 = (1 << 31) + 1;
 /// The kernel's limit on process ids.
-const MOST_PIDS: u32 = 1 << 22;
+const MAX_PIDS: u32 = 1 << 22;
 
 impl Range {
-    /// Continues the shifted ranges up to id 2^31. Its end is for [`Ids::namespace_owner`].
+    /// Extends the shifted ranges up to sandbox id 2^31. The last ids of this range are reserved
+    /// for [`Ids::namespace_owner`].
     pub const UPPER: Self = Self { first: 1 << 31, count: 0x7200_0000 };
 
     pub fn end(self) -> u32 {
@@ -43,7 +47,7 @@ impl Ids {
     /// How many users and how many groups a sandbox has.
     pub fn counts(self) -> [u32; 2] {
         match self {
-            Self::Shifted { upper: true, .. } => [MOST_IDS; 2],
+            Self::Shifted { upper: true, .. } => [MAX_IDS; 2],
             Self::Shifted { users, groups, .. } => [users.count, groups.count],
             Self::Subordinate { users, groups } => {
                 [users, groups].map(|range| range.count.saturating_add(1))
@@ -52,12 +56,13 @@ impl Ids {
         }
     }
 
-    /// A user that nobody else has, for the process `pid` to make a user namespace as.
+    /// Returns an otherwise unused user id, as which the process `pid` should create its user
+    /// namespace.
     ///
-    /// The kernel counts all that happens in a namespace, such as inotify watches and queued signals,
-    /// against its owner's limits. With an owner each, sandboxes do not share those limits.
+    /// The kernel counts what a namespace uses, such as inotify watches and queued signals, against
+    /// its owner's limits. Sandboxes with different owners do not share those limits.
     pub fn namespace_owner(self, pid: u32) -> Option<u32> {
         matches!(self, Self::Shifted { upper: true, .. })
-            .then(|| Range::UPPER.end() - MOST_PIDS + pid)
+            .then(|| Range::UPPER.end() - MAX_PIDS + pid)
     }
 }

@@ -1,7 +1,8 @@
-//! What the gateway may ask of `sandgate-jail`.
+//! The requests that the gateway can make of the `sandgate-jail` helper, and code that both share.
 //!
-//! The kernel lets only a process with one thread enter a user namespace, so the gateway hands such work
-//! to that executable. It takes one [`Request`] as JSON, and explains a failure on standard error.
+//! The kernel lets only a single-threaded process enter a user namespace, so the gateway hands such
+//! work to the helper. The helper takes one [`Request`] as JSON, and explains a failure on standard
+//! error.
 
 mod cgroup;
 mod ids;
@@ -28,21 +29,22 @@ pub struct Request {
     pub task: Task,
 }
 
-/// Paths are relative to the helper's working folder, because the sandboxes' root may have no right
-/// to walk there from `/`.
+/// Paths are relative to the helper's working folder, because the sandboxes' root may not have
+/// permission to reach that folder from `/`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Task {
     /// Succeeds if the ids can be mapped.
     Probe,
-    /// Waits for a [`Plan`] on standard input, starts that sandbox, and stays until it ends.
+    /// Waits for a [`Plan`] on standard input, starts that sandbox, and runs until the sandbox
+    /// ends.
     Boot,
-    /// Stops or continues every process in the sandbox whose first one is `init`.
+    /// Stops or continues every process in the sandbox whose first process is `init`.
     Suspend { init: i32, stop: bool },
     /// Prints how many bytes and how many files a sandbox takes on the disk.
     MeasureDisk { folder: PathBuf, init: i32 },
     /// Copies a sandbox's changes into an empty folder that belongs to the sandboxes' root.
     Copy { from: PathBuf, to: PathBuf },
-    /// Does [`remove_tree`] with rights over all of the sandboxes' ids.
+    /// Runs [`remove_tree`] with privileges over all of the sandboxes' ids.
     Remove { tree: PathBuf },
     /// Unpacks the tar stream on standard input into a new overlay folder, and prints its size. Stops
     /// at a size above `limit`.
@@ -51,6 +53,6 @@ pub enum Task {
     PackLayer { left_out: Vec<PathBuf> },
     /// Succeeds if sandboxes can be given a network.
     ProbeNetwork { plan: NetworkPlan },
-    /// Gives the sandbox whose first process is `init` a network, for as long as that lives.
+    /// Gives the sandbox whose first process is `init` a network, until that process ends.
     AttachNetwork { plan: NetworkPlan, init: i32 },
 }

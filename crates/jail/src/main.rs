@@ -1,9 +1,9 @@
-//! Does one task for the local backend; see the library for the list.
+//! The helper executable, which performs one [`Task`] for the local backend.
 
 mod boot;
 mod copy;
 mod disk_use;
-mod handover;
+mod fd_passing;
 mod keeper;
 mod layer;
 mod namespaces;
@@ -35,12 +35,12 @@ fn run() -> Result<()> {
         Task::Probe => namespaces::become_root(ids),
         Task::Boot => boot::boot(ids),
         Task::Suspend { init, stop } => {
-            signal::everybody(init, if stop { Signal::STOP } else { Signal::CONT })
+            signal::signal_all(init, if stop { Signal::STOP } else { Signal::CONT })
         }
         Task::MeasureDisk { folder, init } => {
             let changes = File::open(folder.join(entry::CHANGES))?;
             let processes = Processes::of(init);
-            namespaces::join_users_of(init)?;
+            namespaces::join_user_namespace(init)?;
             let used = disk_use::measure(&changes, processes);
             Ok(serde_json::to_writer(io::stdout(), &[used.bytes, used.files])?)
         }

@@ -1,4 +1,4 @@
-//! What a sandbox may reach.
+//! The rules for which network addresses a sandbox may reach.
 
 use std::{
     net::{Ipv4Addr, SocketAddrV4},
@@ -9,18 +9,19 @@ use std::{
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-/// Stands in for the machine's first name server where that is on loopback, for UDP.
+/// The address at which sandboxes reach the machine's first name server over UDP, if that server is
+/// on loopback.
 pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 0, 3), 53);
 
 const fn range(address: [u8; 4], prefix: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::from_octets(address), prefix)
 }
 
-/// To the network stack these mean the machine itself or all its neighbours, so no rule opens them.
-const NEVER: [Ipv4Net; 3] =
+/// These addresses mean the machine itself or all its neighbours, so no rule can allow them.
+const UNROUTABLE: [Ipv4Net; 3] =
     [range([0, 0, 0, 0], 8), range([127, 0, 0, 0], 8), range([224, 0, 0, 0], 3)];
 
-const NOT_THE_INTERNET: [Ipv4Net; 8] = [
+const PRIVATE: [Ipv4Net; 8] = [
     range([10, 0, 0, 0], 8),
     range([100, 64, 0, 0], 10),
     // Azure's host services, which lie outside the link-local range that other clouds use.
@@ -32,14 +33,14 @@ const NOT_THE_INTERNET: [Ipv4Net; 8] = [
     range([198, 18, 0, 0], 15),
 ];
 
-/// Whether `address` can mean one other machine.
+/// Whether `address` can refer to a single other machine.
 pub fn is_routable(address: Ipv4Addr) -> bool {
-    !NEVER.iter().any(|range| range.contains(&address))
+    !UNROUTABLE.iter().any(|range| range.contains(&address))
 }
 
 /// Whether `address` belongs to the internet.
 pub fn is_public(address: Ipv4Addr) -> bool {
-    is_routable(address) && !NOT_THE_INTERNET.iter().any(|range| range.contains(&address))
+    is_routable(address) && !PRIVATE.iter().any(|range| range.contains(&address))
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! One run of a sandbox, as the gateway describes it to the helper.
+//! The description of one run of a sandbox, which the gateway sends to the helper.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -6,42 +6,43 @@ use serde::{Deserialize, Serialize};
 
 use crate::Cgroup;
 
-/// The entries of a sandbox's folder that both sides use.
+/// The names in a sandbox's folder that both the gateway and the helper use.
 pub mod entry {
     /// Holds the upper layer of each mount, named by its index. It belongs to the sandboxes' root.
     pub const CHANGES: &str = "changes";
     /// Overlayfs's scratch space. It belongs to the sandboxes' root, and is empty at each boot.
     pub const WORK: &str = "work";
-    /// Locked while the sandbox runs. Its first line is the agent's process id. Once the agent has
-    /// ended, its exit status follows, and then the beginning of what it printed.
+    /// This file is locked while the sandbox runs. Its first line is the agent's process id. Once
+    /// the agent has ended, its exit status follows, and then the beginning of its output.
     pub const INIT: &str = "init";
     pub const SOCKET: &str = "agent.sock";
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
-    /// The sandbox's own. See [`entry`].
+    /// The sandbox's own folder. [`entry`] lists what it holds.
     pub folder: PathBuf,
     pub root: Root,
     pub resolv_conf: String,
-    /// Without one, the limits on memory and processes are set on each process.
+    /// Without a cgroup, the limits on memory and processes are set on each process.
     pub cgroup: Option<Cgroup>,
     pub memory_bytes: u64,
     pub max_processes: u32,
     /// How many CPUs programs see.
     pub cpus: u32,
-    /// The agent ends itself if nobody configures it in this time.
+    /// The agent exits if no gateway configures it within this time.
     pub deadline: Duration,
 }
 
-/// A sandbox's files before it changes any, and how programs start among them.
+/// A sandbox's initial file system, and the variables, directory and user with which programs
+/// start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Root {
-    /// The first is `/`.
+    /// The first mount is `/`.
     pub mounts: Vec<Overlay>,
-    /// No sandbox has run on these files, so they lack `/etc/hosts` and the like.
+    /// True if no sandbox has run on these files, so that they lack `/etc/hosts` and the like.
     pub pristine: bool,
-    /// Each is `NAME=value`.
+    /// Each variable has the form `NAME=value`.
     pub env: Vec<String>,
     pub workdir: Option<String>,
     pub user: Option<String>,
@@ -50,8 +51,8 @@ pub struct Root {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Overlay {
     pub target: PathBuf,
-    /// The topmost first.
+    /// The topmost layer comes first.
     pub layers: Vec<PathBuf>,
-    /// The machine's own folder at `target` lies beneath the layers.
+    /// Whether the machine's own folder at `target` lies beneath the layers.
     pub over_machine: bool,
 }

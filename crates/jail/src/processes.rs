@@ -1,4 +1,4 @@
-//! A sandbox's processes, as seen from outside it. This needs no cgroup.
+//! Lists and acts on a sandbox's processes from outside the sandbox. This needs no cgroup.
 
 use std::{collections::HashSet, fs, io, iter, os::unix::fs::MetadataExt};
 
@@ -16,8 +16,9 @@ impl Processes {
         Self { init }
     }
 
-    /// The init first. A process's children are read only when the next one is asked for, so what the
-    /// caller does to it is either inherited by a new child or done to that child too.
+    /// Yields the init first. A process's children are listed only when the next item is requested.
+    /// So whatever the caller does to a process is either inherited by a new child or done to that
+    /// child too.
     pub fn iter(self) -> impl Iterator<Item = i32> {
         let (mut pending, mut last) = (vec![self.init], None);
         iter::from_fn(move || {
@@ -27,13 +28,14 @@ impl Processes {
         })
     }
 
-    /// As [`Self::iter`], for acting on them. Each is checked last thing, since a process that has ended
-    /// passes its id on.
+    /// Like [`Self::iter`], for callers that act on the processes. Each is checked to be in the
+    /// sandbox just before it is yielded, because the id of an ended process can be reused.
     pub fn checked(self) -> impl Iterator<Item = Pid> {
         self.iter().filter(move |pid| self.contains(*pid)).filter_map(Pid::from_raw)
     }
 
-    /// Spares the init. It looks again until it finds nothing new, since orphans move meanwhile.
+    /// Kills every process but the init. Scans again until it finds no new process, because orphans
+    /// change parents during a scan.
     pub fn kill_workload(self) {
         const PASSES: usize = 50;
         let mut killed = HashSet::new();
@@ -51,7 +53,7 @@ impl Processes {
         matches!((namespace(pid), namespace(self.init)), (Ok(its), Ok(ours)) if its == ours)
     }
 
-    /// In bytes, without mapped files.
+    /// Returns the processes' memory usage in bytes, without mapped files.
     pub fn memory(self) -> u64 {
         self.sum_of_status(&["RssAnon:", "RssShmem:"]) << 10
     }
@@ -66,7 +68,8 @@ impl Processes {
         tasks.filter_map(|task| task.file_name().to_str()?.parse().ok())
     }
 
-    /// One of a process's files in `/proc`. It is empty if the process has just ended.
+    /// Reads one of a process's files in `/proc`. Returns an empty string if the process has just
+    /// ended.
     pub fn read(pid: i32, file: &str) -> String {
         String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into()
     }

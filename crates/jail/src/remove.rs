@@ -1,4 +1,4 @@
-//! Removing a tree that a workload has shaped, and which may be nested without limit.
+//! Removes a folder tree that a workload created, which may be nested to any depth.
 
 use std::{
     ffi::CStr,
@@ -13,12 +13,13 @@ use rustix::{
     path::Arg,
 };
 
-/// Folders deeper than this are moved to the top for a later pass, which bounds stack and descriptors.
+/// Folders deeper than this are moved to the top for a later pass. That bounds the stack depth and
+/// the number of open descriptors.
 const MAX_DEPTH: usize = 64;
 
-/// One that is missing is no error.
+/// A missing tree is not an error.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
-    let removed = open_up(CWD, path).and_then(|top| {
+    let removed = chmod_and_open(CWD, path).and_then(|top| {
         let mut remover = Remover { top: top.as_fd(), moved: 0 };
         loop {
             let moved_before = remover.moved;
@@ -34,8 +35,8 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Opens a folder, first undoing any mode that would keep its owner out.
-fn open_up(parent: BorrowedFd, name: impl Arg + Copy) -> Result<OwnedFd, Errno> {
+/// Opens a folder, after resetting its mode in case that denies its owner access.
+fn chmod_and_open(parent: BorrowedFd, name: impl Arg + Copy) -> Result<OwnedFd, Errno> {
     chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
     openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
 }
@@ -66,7 +67,7 @@ impl Remover<'_> {
         name: &CStr,
         depth: usize,
     ) -> Result<(), Errno> {
-        let folder = open_up(parent, name)?;
+        let folder = chmod_and_open(parent, name)?;
         if depth == MAX_DEPTH {
             self.moved += 1;
             let inode = rustix::fs::fstat(&folder)?.st_ino;

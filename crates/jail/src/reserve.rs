@@ -1,6 +1,7 @@
 //! How much of each of the machine's resources is kept free.
 //!
-//! Below one *reserve* a sandbox is evicted, and below two nothing new starts.
+//! That amount is the resource's *reserve*. With less than one reserve free, a sandbox is evicted.
+//! With less than two, no new sandbox starts.
 
 use std::{fmt, io, num::NonZero, os::fd::AsFd, sync::LazyLock, thread};
 
@@ -9,8 +10,9 @@ use rustix::{
     io::Errno,
 };
 
-/// Overlayfs, on a disk that is full, mounts read-only instead of failing. So a start always has this much.
-const LEAST_BYTES: u64 = 8 << 20;
+/// On a full disk, overlayfs mounts read-only instead of failing. So a start must always have this
+/// many bytes free.
+const MIN_DISK_RESERVE: u64 = 8 << 20;
 
 static CORES: LazyLock<u64> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get) as u64);
@@ -23,7 +25,7 @@ pub enum Resource {
     Pids,
 }
 
-/// One limit on a resource, and what is left under it.
+/// One limit on a resource, and how much is free under that limit.
 #[derive(Clone, Copy, Debug)]
 pub struct Supply {
     pub resource: Resource,
@@ -49,7 +51,7 @@ impl Resource {
         matches!(self, Self::Disk | Self::Inodes)
     }
 
-    /// About the most that all cores together can use up in a second.
+    /// Returns roughly the most that all cores together can use up in a second.
     pub fn top_rate(self) -> u64 {
         *CORES
             * match self {
@@ -61,7 +63,7 @@ impl Resource {
 }
 
 impl Supply {
-    /// The bytes and, unless the file system sets no limit on them, the inodes.
+    /// Returns the supply of bytes and, if the file system limits them, the supply of inodes.
     pub fn of_disk(file: impl AsFd) -> io::Result<impl Iterator<Item = Self>> {
         Ok(Self::of_file_system(&fstatvfs(file)?))
     }
@@ -74,8 +76,8 @@ impl Supply {
         [bytes, inodes].into_iter().filter(|supply| supply.total > 0)
     }
 
-    /// Refuses to store `bytes` where no start would fit afterwards. So a pull or a snapshot never
-    /// causes an eviction.
+    /// Fails if storing `bytes` would leave too little space for a sandbox to start. So a pull or a
+    /// snapshot never causes an eviction.
     pub fn require_disk_room(file: impl AsFd, bytes: u64) -> io::Result<()> {
         let fits = Self::of_disk(file)?.all(|supply| {
             let needed = if supply.resource == Resource::Disk { bytes } else { 1 };
@@ -86,12 +88,12 @@ impl Supply {
         if fits { Ok(()) } else { Err(io::Error::new(io::ErrorKind::StorageFull, cause())) }
     }
 
-    /// What lasts a tenth of a second at the top rate, which is time enough to evict a sandbox. On a
-    /// small machine it is a share of the total.
+    /// Returns the amount that lasts a tenth of a second at the top rate, which is enough time to
+    /// evict a sandbox. On a small machine, it is a share of the total instead.
     pub fn reserve(self) -> u64 {
         let share = match self.resource {
             Resource::Memory => self.total / 20,
-            Resource::Disk => (self.total / 10).max(LEAST_BYTES),
+            Resource::Disk => (self.total / 10).max(MIN_DISK_RESERVE),
             Resource::Inodes | Resource::Pids => self.total / 10,
         };
         share.min(self.resource.top_rate() / 10)

@@ -15,7 +15,7 @@ use tokio::{
 use crate::{
     Payload, Refusal,
     calls::{Call, Hello},
-    connection::{Connection, PATIENCE},
+    connection::{Connection, RESPONSE_TIMEOUT},
     wire::{self, MessageMemory, WireError},
 };
 
@@ -52,7 +52,8 @@ impl From<WireError> for LinkError {
     }
 }
 
-/// Carries any number of calls at once. It closes when its last clone and its last call are gone.
+/// A connection to an agent, which carries any number of calls at once. It closes when its last
+/// clone is dropped and its last call has ended.
 #[derive(Clone)]
 pub struct Link {
     connection: Connection,
@@ -64,11 +65,11 @@ impl Link {
     pub async fn open(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<Self, LinkError> {
-        let opening = tokio::time::timeout(PATIENCE, Self::greet(stream)).await;
+        let opening = tokio::time::timeout(RESPONSE_TIMEOUT, Self::handshake(stream)).await;
         opening.map_err(|_| LinkError::Dropped("the agent did not answer".into()))?
     }
 
-    async fn greet(
+    async fn handshake(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<Self, LinkError> {
         let connection = Connection::open(stream).await?;
@@ -81,12 +82,13 @@ impl Link {
         Ok(Self { boot_id: greeting.boot_id.into(), ..link })
     }
 
-    /// Differs from an earlier link's if the agent is a new one, which knows nothing of earlier commands.
+    /// Identifies the agent process. If it differs from an earlier link's, the agent has restarted
+    /// and does not have the results of earlier commands.
     pub fn boot_id(&self) -> &str {
         &self.boot_id
     }
 
-    /// Replies to this clone's calls wait for room in `memory` before they are read.
+    /// Makes this clone's calls reserve space in `memory` before they read a reply.
     pub fn with_reply_memory(self, memory: Option<Arc<dyn MessageMemory>>) -> Self {
         Self { reply_memory: memory, ..self }
     }
@@ -99,18 +101,18 @@ impl Link {
         Ok(self.send(call, None).await?.0)
     }
 
-    /// A call with payloads, which can flow both ways at once. Dropping the reply's payload before its
-    /// end, or this future, breaks off the upload too.
+    /// Makes a call with payloads, which can flow in both directions at once. Dropping this future,
+    /// or dropping the reply's payload before its end, also aborts the upload.
     pub async fn exchange<C: Call>(
         &self,
         call: &C,
         upload: Option<Payload>,
     ) -> Result<(C::Reply, Payload), LinkError> {
         let Some(upload) = upload else { return self.send(call, None).await };
-        let (upload, mut watch) = UploadWatch::over(upload);
+        let (upload, mut guard) = UploadGuard::wrap(upload);
         match self.send(call, Some(upload)).await {
-            Ok((reply, download)) => Ok((reply, watch.until_end_of(download))),
-            Err(error) => Err(watch.failure.try_recv().map_or(error, LinkError::Payload)),
+            Ok((reply, download)) => Ok((reply, guard.attach_to(download))),
+            Err(error) => Err(guard.failure.try_recv().map_or(error, LinkError::Payload)),
         }
     }
 
@@ -133,14 +135,15 @@ impl Link {
     }
 }
 
-/// Keeps hold of an upload after the connection has taken it: to learn why it failed, and to end it when dropped.
-struct UploadWatch {
+/// A handle on an upload that the connection has taken over. It receives the upload's error, and
+/// aborts the upload when dropped.
+struct UploadGuard {
     failure: oneshot::Receiver<io::Error>,
     abort: Option<AbortHandle>,
 }
 
-impl UploadWatch {
-    fn over(upload: Payload) -> (Payload, Self) {
+impl UploadGuard {
+    fn wrap(upload: Payload) -> (Payload, Self) {
         let (report, failure) = oneshot::channel();
         let mut report = Some(report);
         let (abort, registration) = AbortHandle::new_pair();
@@ -159,23 +162,23 @@ impl UploadWatch {
         (watched.boxed(), Self { failure, abort: Some(abort) })
     }
 
-    fn until_end_of(mut self, mut download: Payload) -> Payload {
+    fn attach_to(mut self, mut download: Payload) -> Payload {
         stream::poll_fn(move |cx| {
             let next = download.poll_next_unpin(cx);
             if matches!(next, Poll::Ready(None)) {
-                self.let_finish();
+                self.disarm();
             }
             next
         })
         .boxed()
     }
 
-    fn let_finish(&mut self) {
+    fn disarm(&mut self) {
         self.abort = None;
     }
 }
 
-impl Drop for UploadWatch {
+impl Drop for UploadGuard {
     fn drop(&mut self) {
         if let Some(abort) = &self.abort {
             abort.abort();

@@ -1,7 +1,8 @@
 //! The gateway's HTTP/2 connection to an agent.
 //!
-//! It uses `h2` without hyper, whose client passes each call through three more tasks and sends its
-//! head and body apart. Here a small call is one write, and wakes the agent once.
+//! It uses `h2` directly, because hyper's client passes each call through three more tasks and
+//! sends the headers and the body separately. Here a small call is one write, and wakes the agent
+//! once.
 
 use std::{
     future::poll_fn,
@@ -29,13 +30,14 @@ use tokio_util::io::InspectReader;
 use crate::wire::{self, Outgoing};
 
 const PING_INTERVAL: Duration = Duration::from_secs(15);
-/// Generous, because the agent shares its sandbox's CPU limit with the workload.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+/// This is generous, because the agent shares its sandbox's CPU limit with the workload.
+pub(crate) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 const HEADER_LIMIT: u32 = 16 << 10;
-/// This much of a body is queued without waiting for room, which a stream has none of until its head has left.
-const HEAD_START: usize = 64 << 10;
+/// This much of a body is queued without waiting for capacity. A stream has no capacity until its
+/// headers have been sent.
+const INITIAL_SEND_BYTES: usize = 64 << 10;
 
-/// It closes when its last clone and its last call are gone.
+/// The connection closes when its last clone is dropped and its last call has ended.
 #[derive(Clone, Debug)]
 pub(crate) struct Connection {
     sender: SendRequest<Bytes>,
@@ -46,8 +48,8 @@ impl Connection {
     pub(crate) async fn open(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<Self, h2::Error> {
-        let heard = Arc::new(AtomicBool::new(false));
-        let hearing = heard.clone();
+        let received_data = Arc::new(AtomicBool::new(false));
+        let reader_flag = received_data.clone();
         let (sender, mut connection) = h2::client::Builder::new()
             .initial_window_size(wire::STREAM_WINDOW)
             .initial_connection_window_size(wire::CONNECTION_WINDOW)
@@ -55,13 +57,13 @@ impl Connection {
             .max_header_list_size(HEADER_LIMIT)
             .max_send_buffer_size(wire::FRAME_SIZE as usize)
             .enable_push(false)
-            .handshake(InspectReader::new(stream, move |_| hearing.store(true, Relaxed)))
+            .handshake(InspectReader::new(stream, move |_| reader_flag.store(true, Relaxed)))
             .await?;
         let pings = connection.ping_pong().expect("it is taken only here");
         let driver = tokio::spawn(async move {
             tokio::select! {
                 _ = connection => {}
-                _ = until_silent(pings, &heard) => {}
+                _ = keep_alive(pings, &received_data) => {}
             }
         });
         Ok(Self { sender, driver: driver.abort_handle() })
@@ -71,7 +73,7 @@ impl Connection {
         self.driver.is_finished()
     }
 
-    /// The request's body goes on flowing after the response has come.
+    /// The request's body continues to be sent after the response has arrived.
     pub(crate) async fn post(
         &self,
         path: &str,
@@ -83,7 +85,7 @@ impl Connection {
         let request = Request::post(["http://agent", path].concat()).body(());
         let request = request.expect("every call's path is valid");
         let (response, stream) = self.sender.clone().ready().await?.send_request(request, false)?;
-        // If it fails, so does the response.
+        // If sending fails, the response fails too, so this result can be ignored.
         let mut sending = Box::pin(send(body, stream));
         if sending.as_mut().now_or_never().is_none() {
             tokio::spawn(sending);
@@ -92,20 +94,24 @@ impl Connection {
     }
 }
 
-/// Any byte counts as an answer, since on a slow link the pong waits behind a download.
-async fn until_silent(mut pings: PingPong, heard: &AtomicBool) -> Result<(), h2::Error> {
+/// Pings the agent, and returns when it stops answering. Any received byte counts as an answer,
+/// since on a slow link the pong queues behind a download.
+async fn keep_alive(mut pings: PingPong, received_data: &AtomicBool) -> Result<(), h2::Error> {
     loop {
         sleep(PING_INTERVAL).await;
-        if heard.swap(false, Relaxed) {
+        if received_data.swap(false, Relaxed) {
             continue;
         }
         pings.send_ping(Ping::opaque())?;
-        while tokio::time::timeout(PATIENCE, poll_fn(|cx| pings.poll_pong(cx))).await.is_err() {
-            if !heard.swap(false, Relaxed) {
+        while tokio::time::timeout(RESPONSE_TIMEOUT, poll_fn(|cx| pings.poll_pong(cx)))
+            .await
+            .is_err()
+        {
+            if !received_data.swap(false, Relaxed) {
                 return Ok(());
             }
         }
-        heard.store(false, Relaxed);
+        received_data.store(false, Relaxed);
     }
 }
 
@@ -119,8 +125,8 @@ async fn send(mut body: Outgoing, mut stream: SendStream<Bytes>) -> Result<(), h
         };
         match frame.into_data() {
             Ok(chunk) => {
-                if sent >= HEAD_START {
-                    wait_for_room(&mut stream).await?;
+                if sent >= INITIAL_SEND_BYTES {
+                    wait_for_capacity(&mut stream).await?;
                 }
                 sent += chunk.len();
                 stream.send_data(chunk, body.is_end_stream())?;
@@ -131,7 +137,7 @@ async fn send(mut body: Outgoing, mut stream: SendStream<Bytes>) -> Result<(), h
     Ok(())
 }
 
-async fn wait_for_room(stream: &mut SendStream<Bytes>) -> Result<(), h2::Error> {
+async fn wait_for_capacity(stream: &mut SendStream<Bytes>) -> Result<(), h2::Error> {
     stream.reserve_capacity(1);
     while stream.capacity() == 0 {
         poll_fn(|cx| stream.poll_capacity(cx)).await.ok_or(Reason::CANCEL)??;
@@ -139,7 +145,7 @@ async fn wait_for_room(stream: &mut SendStream<Bytes>) -> Result<(), h2::Error> 
     Ok(())
 }
 
-/// Taking a chunk makes room for the next.
+/// Reading a chunk releases flow-control capacity for the next chunk.
 fn frames(mut body: RecvStream) -> impl Stream<Item = Result<Frame<Bytes>, h2::Error>> {
     stream::poll_fn(move |cx| {
         let frame = match ready!(body.poll_data(cx)?) {
@@ -164,12 +170,15 @@ mod tests {
         let (near, far) = duplex(1 << 16);
         let connection = Connection::open(near).await.unwrap();
         let mut peer = h2::server::handshake(far).await.unwrap();
-        assert!(tokio::time::timeout(100 * PATIENCE, peer.accept()).await.is_err());
+        assert!(tokio::time::timeout(100 * RESPONSE_TIMEOUT, peer.accept()).await.is_err());
         assert!(!connection.is_closed());
 
         let fell_silent = Instant::now();
         assert!(connection.post("/unanswered", wire::encode(&(), None)).await.is_err());
-        assert!((PATIENCE..=PATIENCE + 2 * PING_INTERVAL).contains(&fell_silent.elapsed()));
+        assert!(
+            (RESPONSE_TIMEOUT..=RESPONSE_TIMEOUT + 2 * PING_INTERVAL)
+                .contains(&fell_silent.elapsed())
+        );
         assert!(connection.is_closed());
     }
 }

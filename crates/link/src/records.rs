@@ -1,4 +1,4 @@
-//! A payload that is a series of messages, each behind its length.
+//! Encodes and decodes a payload that is a series of length-prefixed messages.
 
 use std::io;
 

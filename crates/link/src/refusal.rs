@@ -1,10 +1,11 @@
-//! How the agent says no.
+//! The error that the agent replies with when it does not perform a call.
 
 use std::{fmt::Display, io};
 
 use serde::{Deserialize, Serialize};
 
-/// The agent understood the call and did not carry it out. The message is fit for the caller.
+/// The agent understood the call and did not perform it. The message is suitable for showing to the
+/// API caller.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
@@ -21,7 +22,7 @@ impl Refusal {
         Self::new(RefusalKind::Invalid, message)
     }
 
-    /// Reads "cannot `action`: the reason".
+    /// Builds a refusal from an I/O error, with the message "cannot `action`: the reason".
     pub fn cannot(action: impl Display, error: impl Into<io::Error>) -> Self {
         use io::ErrorKind::*;
         /// `ELOOP`, which has no stable kind.
@@ -44,14 +45,15 @@ impl Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RefusalKind {
-    /// No such file, session, process or listening port.
+    /// The file, session, process or listening port does not exist.
     NotFound,
     AlreadyExists,
-    /// The call cannot work as given: a folder where a file is wanted, an unknown user, an image with no shell.
+    /// The call cannot work as given. Examples are a folder in place of a file, an unknown user,
+    /// and an image with no shell.
     Invalid,
     PermissionDenied,
     DiskFull,
-    /// Past a stated limit, such as the number of sessions.
+    /// The call would exceed a documented limit, such as the number of sessions.
     LimitReached,
     /// The workload has used up the sandbox's processes or memory, so a retry will not help.
     Exhausted,

@@ -1,7 +1,7 @@
-//! A Unix socket that wakes its task only when there is something to do.
+//! A Unix socket that avoids needless wake-ups.
 //!
-//! Tokio's own always asks to hear of room to write, and Linux reports that whenever the peer has read.
-//! Those idle wake-ups, one at each end, would be a tenth of a small call's time.
+//! Tokio's `UnixStream` always registers for write readiness, which Linux reports whenever the peer
+//! has read. Those wake-ups, one at each end, would take a tenth of a small call's time.
 
 use std::{
     io::{self, IoSlice},
@@ -16,17 +16,18 @@ use tokio::{
     net::{UnixStream, unix::pipe},
 };
 
-/// To Tokio it is the ends of a pipe, each of which is watched in one direction.
+/// The socket is registered with Tokio as the ends of a pipe, because each pipe end is watched in
+/// only one direction.
 pub struct Socket {
     socket: pipe::Receiver,
-    /// Only for as long as there is no room.
-    room: Option<pipe::Sender>,
+    /// This is registered only while the socket's send buffer is full.
+    write_waiter: Option<pipe::Sender>,
 }
 
 impl Socket {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         let socket = pipe::Receiver::from_owned_fd_unchecked(stream.into_std()?.into())?;
-        Ok(Self { socket, room: None })
+        Ok(Self { socket, write_waiter: None })
     }
 }
 
@@ -47,14 +48,14 @@ impl AsyncWrite for Socket {
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         loop {
-            if let Some(room) = &self.room {
-                ready!(room.poll_write_ready(cx))?;
-                self.room = None;
+            if let Some(write_waiter) = &self.write_waiter {
+                ready!(write_waiter.poll_write_ready(cx))?;
+                self.write_waiter = None;
             }
             match rustix::io::writev(&self.socket, pieces) {
                 Err(Errno::AGAIN) => {
                     let copy = self.socket.as_fd().try_clone_to_owned()?;
-                    self.room = Some(pipe::Sender::from_owned_fd_unchecked(copy)?);
+                    self.write_waiter = Some(pipe::Sender::from_owned_fd_unchecked(copy)?);
                 }
                 written => return Poll::Ready(Ok(written?)),
             }

@@ -1,4 +1,4 @@
-//! A link inside a WebSocket, for sandboxes that only HTTP can reach.
+//! Carries a link over a WebSocket, for sandboxes that can be reached only by HTTP.
 
 use std::io;
 
@@ -11,7 +11,7 @@ use tokio_tungstenite::{
 };
 use tokio_util::io::{CopyToBytes, SinkWriter, StreamReader};
 
-/// Holds the sandbox's own secret, without which its agent opens no link.
+/// The header that holds the sandbox's secret. The agent accepts no link without it.
 pub const SECRET_HEADER: &str = "x-sandgate-secret";
 /// The file in the agent's state folder that holds that secret.
 pub const SECRET_FILE: &str = "secret";
@@ -24,7 +24,8 @@ pub fn config() -> WebSocketConfig {
         .max_frame_size(limit)
 }
 
-/// The socket's binary messages as one stream of bytes. `companion` is dropped with it.
+/// Turns the socket's binary messages into one byte stream. `companion` is kept alive until the
+/// stream is dropped.
 pub fn bytes<S, C>(
     socket: WebSocketStream<S>,
     companion: C,
@@ -40,7 +41,7 @@ where
     join(incoming, outgoing)
 }
 
-/// The socket's binary messages, in both directions.
+/// Splits the socket into a sink and a stream of binary messages.
 pub fn messages<S: AsyncRead + AsyncWrite + Send + Unpin>(
     socket: WebSocketStream<S>,
 ) -> (
@@ -56,7 +57,7 @@ pub fn messages<S: AsyncRead + AsyncWrite + Send + Unpin>(
     (outgoing, incoming)
 }
 
-/// Pieces in both directions as one stream of bytes.
+/// Joins a stream and a sink of chunks into one byte stream.
 pub fn join(
     incoming: impl Stream<Item = io::Result<Bytes>> + Send + Unpin,
     outgoing: impl Sink<Bytes, Error = io::Error> + Send + Unpin,

@@ -1,8 +1,10 @@
-//! How a call and its reply travel: each is the body of an HTTP/2 request or response.
+//! The encoding of a call and its reply, each of which is the body of an HTTP/2 request or
+//! response.
 //!
-//! A body is the message's length (4 bytes, big-endian), a byte that says whether a payload follows, the
-//! message in MessagePack with named fields, and then the payload. A whole payload ends in a trailer that
-//! says so, because HTTP libraries pass off some resets as the end of a body.
+//! A body consists of the message's length (4 bytes, big-endian), a byte that says whether a
+//! payload follows, the message in MessagePack with named fields, and then the payload. A complete
+//! payload ends in a trailer that says so, because HTTP libraries report some resets as the normal
+//! end of a body.
 
 use std::{
     convert::Infallible,
@@ -18,18 +20,20 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Frame};
 use serde::{Serialize, de::DeserializeOwned};
 
-/// Raw bytes beside a message. It ends without an error only if the sender's own stream did.
+/// The raw bytes that follow a message. The stream ends without an error only if the sender's
+/// stream did.
 pub type Payload = BoxStream<'static, io::Result<Bytes>>;
 
-/// Raised for a change that an older peer would misread. New calls and optional fields are not such changes.
+/// Increase this for a change that an older peer would misread. New calls and optional fields do
+/// not need it.
 pub const VERSION: u32 = 1;
 
 /// The status of a response whose message is a [`crate::Refusal`].
 pub const REFUSED: StatusCode = StatusCode::UNPROCESSABLE_ENTITY;
 
-/// The most that one transfer holds in memory while its reader is slow.
+/// The most bytes that one transfer holds in memory while its reader is slow.
 pub const STREAM_WINDOW: u32 = 2 << 20;
-/// So much wider than a stream's that stalled transfers do not hold up other calls.
+/// This is much larger than a stream's window, so that stalled transfers do not block other calls.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 pub const FRAME_SIZE: u32 = 256 << 10;
 
@@ -48,7 +52,7 @@ pub enum WireError {
     Malformed(#[from] rmp_serde::decode::Error),
 }
 
-/// A body on its way out.
+/// A body that is being sent.
 pub struct Outgoing {
     message: Option<Bytes>,
     payload: Option<Payload>,
@@ -64,7 +68,8 @@ pub fn encode(message: &impl Serialize, payload: Option<Payload>) -> Outgoing {
 }
 
 impl Outgoing {
-    /// Keeps what `guard` makes of the message's length until the last of the message has been sent.
+    /// Calls `guard` with the message's length, and keeps the result alive until the whole message
+    /// has been sent.
     pub fn guarded<G: Send + 'static>(mut self, guard: impl FnOnce(usize) -> G) -> Self {
         struct Guarded<G>(Bytes, G);
         impl<G> AsRef<[u8]> for Guarded<G> {
@@ -185,7 +190,7 @@ where
     }
 }
 
-/// `None` only at the trailer of a whole payload.
+/// Returns `None` only at the trailer of a complete payload.
 async fn next_chunk<B>(body: &mut B) -> Result<Option<Bytes>, WireError>
 where
     B: Body<Data = Bytes, Error: std::error::Error> + Unpin,

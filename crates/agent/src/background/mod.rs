@@ -1,8 +1,8 @@
-//! Processes that run on after the call that started them.
+//! Background processes, which keep running after the call that started them has returned.
 
+mod output_buffer;
 mod pipes;
 mod table;
-mod transcript;
 
 use std::{
     io,
@@ -21,37 +21,38 @@ use sandgate_link::{
     },
     records,
 };
-pub(crate) use table::Table;
+pub(crate) use table::ProcessTable;
 use tokio::{sync::Mutex, time::timeout};
 
 use self::{
-    pipes::{End, Pipes},
-    transcript::Transcript,
+    output_buffer::OutputBuffer,
+    pipes::{PipeEnd, Pipes},
 };
 use crate::{
+    dedup::{self, Deduplicator},
     launcher::Launcher,
-    ledger::{self, Ledger},
     process::{Child, SpawnError},
     random::random,
 };
 
 const TAG_LIMIT: usize = 256;
 const DESCRIPTION_LIMIT: usize = 16 << 10;
-/// How long a write waits for a process that takes none of its input.
-const INPUT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a write waits for a process that is not reading its input.
+const INPUT_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Job {
     id: String,
     spec: ProcessSpec,
     started_at: SystemTime,
-    /// Missing if the program could not be started.
+    /// `None` if the program could not be started.
     child: Option<Child>,
-    /// Writers queue here, in the order in which they arrived.
-    input: Mutex<Option<Arc<End>>>,
-    /// Apart from `input`, so that a blocked write does not hold up a resize.
-    terminal: Weak<End>,
-    transcript: Transcript,
-    /// Set before its exit is, if that must not be reported.
+    /// The lock is fair, so writes reach the process in the order in which they arrived.
+    input: Mutex<Option<Arc<PipeEnd>>>,
+    /// This is separate from `input`, so that a blocked write does not delay a resize.
+    terminal: Weak<PipeEnd>,
+    output_buffer: OutputBuffer,
+    /// The refusal to send in place of the exit status, if the machine ran short of a resource. It
+    /// is set before the exit is recorded.
     withheld: OnceLock<Refusal>,
 }
 
@@ -69,12 +70,12 @@ impl Job {
             pid: self.pid(),
             spec: self.spec.clone(),
             started_at: self.started_at,
-            exit: self.transcript.exit(),
-            written: self.transcript.written(),
+            exit: self.output_buffer.exit(),
+            written: self.output_buffer.written(),
         })
     }
 
-    fn ended(&self) -> Refusal {
+    fn ended_error(&self) -> Refusal {
         Refusal::new(RefusalKind::NotFound, format!("process {} has ended", self.id))
     }
 
@@ -82,7 +83,7 @@ impl Job {
         let (mut input, length) = (self.input.lock().await, data.len());
         while !data.is_empty() {
             let end = input.as_ref().ok_or_else(|| Refusal::invalid("its input is closed"))?;
-            let written = timeout(INPUT_PATIENCE, end.write(data)).await;
+            let written = timeout(INPUT_TIMEOUT, end.write(data)).await;
             let Ok(Ok(written)) = written else {
                 let taken = length - data.len();
                 let message =
@@ -97,14 +98,14 @@ impl Job {
 }
 
 pub(crate) async fn start(
-    table: &'static Table,
+    table: &'static ProcessTable,
     launcher: &'static Launcher,
-    ledger: &'static Ledger,
+    dedup: &'static Deduplicator,
     call: StartProcess,
 ) -> Result<Process, Refusal> {
-    let fingerprint = ledger::fingerprint(&call.spec);
+    let fingerprint = dedup::fingerprint(&call.spec);
     let begin = || launch(table, launcher, call.spec, call.await_reader).map(|id| async { Ok(id) });
-    let id = ledger.once(call.once, fingerprint, begin).await?;
+    let id = dedup.run_once(call.once, fingerprint, begin).await?;
     let job = table.find(&Selector::Id(id)).map_err(|_| {
         Refusal::new(RefusalKind::OutcomeUnknown, "the process ran, and is no longer remembered")
     })?;
@@ -112,7 +113,7 @@ pub(crate) async fn start(
 }
 
 fn launch(
-    table: &'static Table,
+    table: &'static ProcessTable,
     launcher: &'static Launcher,
     spec: ProcessSpec,
     await_reader: bool,
@@ -120,37 +121,37 @@ fn launch(
     if spec.tag.as_ref().is_some_and(|tag| tag.len() > TAG_LIMIT) {
         return Err(Refusal::invalid(format!("a tag can have {TAG_LIMIT} bytes at most")));
     }
-    table.check_room()?;
+    table.check_capacity()?;
     let (started, baseline) = (Instant::now(), launcher.limits.baseline());
     let (cwd, user) = (spec.cwd.as_deref(), spec.user.as_deref());
-    let Pipes { input, outputs, childs_ends } =
+    let Pipes { input, outputs, child_ends } =
         Pipes::open(spec.input, &*launcher.workspace.account(user)?)
             .map_err(|error| Refusal::cannot("make the process's pipes or terminal", error))?;
-    let stdio = childs_ends.each_ref().map(|end| end.as_ref().map(AsFd::as_fd));
+    let stdio = child_ends.each_ref().map(|end| end.as_ref().map(AsFd::as_fd));
 
-    let transcript = Transcript::new(await_reader);
+    let output_buffer = OutputBuffer::new(await_reader);
     let (child, script) = match launcher.start(&spec.program, cwd, &spec.env, user, stdio) {
         Ok((child, script)) => (Ok(child), script),
         Err(SpawnError::Refused(refusal)) => return Err(refusal),
         Err(SpawnError::Command { status, message }) => {
             let channel = outputs.last().map_or(Channel::Stderr, |(channel, _)| *channel);
-            transcript.append(channel, (message + "\n").as_bytes());
+            output_buffer.append(channel, (message + "\n").as_bytes());
             (Err(status), None)
         }
     };
     let job = Arc::new(Job {
         id: format!("{:016x}", random()),
-        spec: abridged(spec),
+        spec: truncate_spec(spec),
         started_at: SystemTime::now(),
         child: child.clone().ok(),
         terminal: input.as_ref().map(Arc::downgrade).unwrap_or_default(),
         input: Mutex::new(input),
-        transcript,
+        output_buffer,
         withheld: OnceLock::new(),
     });
     table.add(job.clone());
     for (channel, end) in &outputs {
-        tokio::spawn(end.clone().pump(*channel, job.transcript.clone()));
+        tokio::spawn(end.clone().pump(*channel, job.output_buffer.clone()));
     }
 
     let id = job.id.clone();
@@ -160,19 +161,19 @@ fn launch(
             Err(status) => Ending::Exited(status),
         };
         for (channel, end) in outputs {
-            end.drain(channel, &job.transcript);
+            end.drain(channel, &job.output_buffer);
         }
-        let judged = launcher.limits.judge(ending, baseline);
-        let ending = judged.map_err(|refusal| job.withheld.set(refusal)).unwrap_or(ending);
-        job.transcript.finish(Exit { ending, duration: started.elapsed() });
-        table.retire(&job);
+        let classified = launcher.limits.classify_ending(ending, baseline);
+        let ending = classified.map_err(|refusal| job.withheld.set(refusal)).unwrap_or(ending);
+        job.output_buffer.finish(Exit { ending, duration: started.elapsed() });
+        table.mark_ended(&job);
         drop((script, job.input.lock().await.take()));
     });
     Ok(id)
 }
 
-/// A script can be of any length, but a list of processes must stay small.
-fn abridged(mut spec: ProcessSpec) -> ProcessSpec {
+/// Shortens a large spec. A script can have any length, but the list of processes must stay small.
+fn truncate_spec(mut spec: ProcessSpec) -> ProcessSpec {
     if rmp_serde::to_vec(&spec).is_ok_and(|bytes| bytes.len() <= DESCRIPTION_LIMIT) {
         return spec;
     }
@@ -187,20 +188,20 @@ fn abridged(mut spec: ProcessSpec) -> ProcessSpec {
     spec
 }
 
-pub(crate) async fn wait(table: &Table, call: WaitProcess) -> Result<Process, Refusal> {
+pub(crate) async fn wait(table: &ProcessTable, call: WaitProcess) -> Result<Process, Refusal> {
     let job = table.find(&call.process)?;
     if !call.wait.is_zero() {
-        let _ = timeout(call.wait, job.transcript.finished()).await;
+        let _ = timeout(call.wait, job.output_buffer.finished()).await;
     }
     job.describe()
 }
 
-pub(crate) async fn list(table: &Table, _: ListProcesses) -> Result<Vec<Process>, Refusal> {
+pub(crate) async fn list(table: &ProcessTable, _: ListProcesses) -> Result<Vec<Process>, Refusal> {
     Ok(table.all().iter().filter_map(|job| job.describe().ok()).collect())
 }
 
 pub(crate) async fn read_output(
-    table: &Table,
+    table: &ProcessTable,
     call: ReadOutput,
     _: Payload,
 ) -> Result<(Process, Option<Payload>), Refusal> {
@@ -214,8 +215,8 @@ pub(crate) async fn read_output(
         )));
     }
     let until = (!call.follow && process.exit.is_none()).then_some(written);
-    // When its stream breaks the gateway asks again, and so gets the refusal.
-    let events = job.transcript.read(from, until).map(move |event| match job.withheld.get() {
+    // When the stream fails, the gateway repeats the call and receives the refusal.
+    let events = job.output_buffer.read(from, until).map(move |event| match job.withheld.get() {
         Some(refusal) => Err(io::Error::other(refusal.clone())),
         None => Ok(event),
     });
@@ -223,11 +224,11 @@ pub(crate) async fn read_output(
 }
 
 pub(crate) async fn write_input(
-    table: &Table,
-    ledger: &'static Ledger,
+    table: &ProcessTable,
+    dedup: &'static Deduplicator,
     call: WriteInput,
 ) -> Result<(), Refusal> {
-    let fingerprint = ledger::fingerprint((call.process.to_string(), &call.data, call.close));
+    let fingerprint = dedup::fingerprint((call.process.to_string(), &call.data, call.close));
     let begin = || {
         let job = table.find(&call.process)?;
         match job.spec.input {
@@ -239,33 +240,33 @@ pub(crate) async fn write_input(
             }
             _ => {}
         }
-        // A write that fails may have delivered a part, so the ledger must keep that result too.
+        // A failed write may have delivered some of the data, so that result must be stored too.
         Ok(async move {
             tokio::select! {
                 biased;
                 written = job.write(&call.data, call.close) => {
-                    let has_ended = job.transcript.exit().is_some();
-                    Ok(written.map_err(|refusal| if has_ended { job.ended() } else { refusal }))
+                    let has_ended = job.output_buffer.exit().is_some();
+                    Ok(written.map_err(|refusal| if has_ended { job.ended_error() } else { refusal }))
                 }
-                () = job.transcript.finished() => Ok(Err(job.ended())),
+                () = job.output_buffer.finished() => Ok(Err(job.ended_error())),
             }
         })
     };
-    ledger.once(call.once, fingerprint, begin).await?
+    dedup.run_once(call.once, fingerprint, begin).await?
 }
 
-pub(crate) async fn resize(table: &Table, call: ResizeTerminal) -> Result<(), Refusal> {
+pub(crate) async fn resize(table: &ProcessTable, call: ResizeTerminal) -> Result<(), Refusal> {
     let job = table.find(&call.process)?;
     if !matches!(job.spec.input, Input::Terminal(_)) {
         return Err(Refusal::invalid("the process has no terminal"));
     }
-    let terminal = job.terminal.upgrade().ok_or_else(|| job.ended())?;
+    let terminal = job.terminal.upgrade().ok_or_else(|| job.ended_error())?;
     terminal.resize(call.size).map_err(|error| Refusal::cannot("resize the terminal", error))
 }
 
 pub(crate) async fn signal(
-    table: &Table,
-    ledger: &'static Ledger,
+    table: &ProcessTable,
+    dedup: &'static Deduplicator,
     call: SignalProcess,
 ) -> Result<bool, Refusal> {
     let signal = Signal::from_named_raw(call.signal)
@@ -283,6 +284,6 @@ pub(crate) async fn signal(
             Ok(was_running)
         })
     };
-    let fingerprint = ledger::fingerprint((call.process.to_string(), call.signal));
-    ledger.once(call.once, fingerprint, begin).await
+    let fingerprint = dedup::fingerprint((call.process.to_string(), call.signal));
+    dedup.run_once(call.once, fingerprint, begin).await
 }

@@ -11,15 +11,15 @@ use rustix::{
 use sandgate_link::calls::{Channel, Input, TerminalSize};
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::transcript::{CHUNK, Transcript};
+use super::output_buffer::{CHUNK, OutputBuffer};
 use crate::{account::Account, readiness};
 
 const LARGEST_PIPE: usize = 1 << 20;
 
 pub(super) struct Pipes {
-    pub input: Option<Arc<End>>,
-    pub outputs: Vec<(Channel, Arc<End>)>,
-    pub childs_ends: [Option<OwnedFd>; 3],
+    pub input: Option<Arc<PipeEnd>>,
+    pub outputs: Vec<(Channel, Arc<PipeEnd>)>,
+    pub child_ends: [Option<OwnedFd>; 3],
 }
 
 impl Pipes {
@@ -31,37 +31,38 @@ impl Pipes {
         };
         let ((stdout, stdout_writer), (stderr, stderr_writer)) = (pipe(0o622)?, pipe(0o622)?);
         Ok(Self {
-            input: input.map(End::new).transpose()?,
+            input: input.map(PipeEnd::new).transpose()?,
             outputs: vec![
-                (Channel::Stdout, End::new(stdout)?),
-                (Channel::Stderr, End::new(stderr)?),
+                (Channel::Stdout, PipeEnd::new(stdout)?),
+                (Channel::Stderr, PipeEnd::new(stderr)?),
             ],
-            childs_ends: [stdin, Some(stdout_writer), Some(stderr_writer)],
+            child_ends: [stdin, Some(stdout_writer), Some(stderr_writer)],
         })
     }
 
     fn terminal(size: TerminalSize, user: &Account) -> io::Result<Self> {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let ours = pty::openpt(flags)?;
-        pty::unlockpt(&ours)?;
-        let name = pty::ptsname(&ours, Vec::new())?;
-        let theirs = rustix::fs::open(name, flags.into(), Mode::empty())?;
-        user.take(&theirs)?;
-        let mut modes = termios::tcgetattr(&theirs)?;
+        let master = pty::openpt(flags)?;
+        pty::unlockpt(&master)?;
+        let name = pty::ptsname(&master, Vec::new())?;
+        let slave = rustix::fs::open(name, flags.into(), Mode::empty())?;
+        user.take_ownership(&slave)?;
+        let mut modes = termios::tcgetattr(&slave)?;
         modes.input_modes |= InputModes::IUTF8;
-        termios::tcsetattr(&theirs, OptionalActions::Now, &modes)?;
+        termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
 
-        let ours = End::new(ours)?;
-        ours.resize(size)?;
+        let master = PipeEnd::new(master)?;
+        master.resize(size)?;
         Ok(Self {
-            input: Some(ours.clone()),
-            outputs: vec![(Channel::Stdout, ours)],
-            childs_ends: [Some(theirs.try_clone()?), Some(theirs.try_clone()?), Some(theirs)],
+            input: Some(master.clone()),
+            outputs: vec![(Channel::Stdout, master)],
+            child_ends: [Some(slave.try_clone()?), Some(slave.try_clone()?), Some(slave)],
         })
     }
 }
 
-/// Opening `/dev/stderr` checks the pipe's own mode, whoever the process runs as.
+/// Sets the pipe's mode, because the kernel checks it when a process opens `/dev/stderr` or the
+/// like.
 fn pipe(mode: u32) -> io::Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
     rustix::fs::fchmod(&reader, Mode::from_raw_mode(mode))?;
@@ -69,9 +70,9 @@ fn pipe(mode: u32) -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 /// The agent's end of a pipe or terminal.
-pub(super) struct End(AsyncFd<OwnedFd>);
+pub(super) struct PipeEnd(AsyncFd<OwnedFd>);
 
-impl End {
+impl PipeEnd {
     fn new(fd: OwnedFd) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self(readiness::register(fd)?)))
     }
@@ -79,7 +80,8 @@ impl End {
     pub(super) async fn write(&self, data: &[u8]) -> io::Result<usize> {
         loop {
             let mut ready = self.0.writable().await?;
-            // A terminal that has hung up stays ready for ever, though it takes no more.
+            // After a hang-up, a terminal always reports that it is writable, but accepts no more
+            // data.
             if ready.ready().is_write_closed() {
                 return Err(io::ErrorKind::BrokenPipe.into());
             }
@@ -94,31 +96,33 @@ impl End {
         Ok(termios::tcsetwinsize(&self.0, size)?)
     }
 
-    /// Reads until the last writer is gone, so that a child that outlives the process never blocks.
-    pub(super) async fn pump(self: Arc<Self>, channel: Channel, transcript: Transcript) {
+    /// Reads until the last writer closes the pipe, so that a child that outlives the process never
+    /// blocks.
+    pub(super) async fn pump(self: Arc<Self>, channel: Channel, output_buffer: OutputBuffer) {
         loop {
-            transcript.room(channel).await;
-            let read = self.0.async_io(Interest::READABLE, |_| self.read(channel, &transcript));
+            output_buffer.wait_for_space(channel).await;
+            let read = self.0.async_io(Interest::READABLE, |_| self.read(channel, &output_buffer));
             if !matches!(read.await, Ok(1..)) {
                 return;
             }
         }
     }
 
-    /// Takes what the process wrote before it ended. A child that never stops writing can't keep us here.
-    pub(super) fn drain(&self, channel: Channel, transcript: &Transcript) {
+    /// Reads what the process wrote before it ended. The amount is bounded, because a leftover
+    /// child may never stop writing.
+    pub(super) fn drain(&self, channel: Channel, output_buffer: &OutputBuffer) {
         let mut taken = 0;
         while taken < LARGEST_PIPE
-            && let Ok(read @ 1..) = self.read(channel, transcript)
+            && let Ok(read @ 1..) = self.read(channel, output_buffer)
         {
             taken += read;
         }
     }
 
-    fn read(&self, channel: Channel, transcript: &Transcript) -> io::Result<usize> {
+    fn read(&self, channel: Channel, output_buffer: &OutputBuffer) -> io::Result<usize> {
         let mut buffer = [MaybeUninit::uninit(); CHUNK];
         let (bytes, _) = rustix::io::read(&self.0, &mut buffer)?;
-        transcript.append(channel, bytes);
+        output_buffer.append(channel, bytes);
         Ok(bytes.len())
     }
 }

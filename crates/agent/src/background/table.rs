@@ -1,4 +1,4 @@
-//! The processes that the agent remembers.
+//! The table of running and recently ended background processes.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -9,22 +9,23 @@ use super::Job;
 use crate::buffers;
 
 const RUNNING_LIMIT: usize = 256;
-const ENDED_KEPT: usize = 1024;
-/// The sandbox's memory pays for this. Past it, the earliest to end keep only their exit status.
-const ENDED_OUTPUT_KEPT: usize = 32 << 20;
+const MAX_ENDED: usize = 1024;
+/// This counts against the sandbox's memory. Above it, the processes that ended first lose their
+/// output and keep only their exit status.
+const MAX_ENDED_OUTPUT_BYTES: usize = 32 << 20;
 
 #[derive(Default)]
-pub(crate) struct Table(Mutex<Jobs>);
+pub(crate) struct ProcessTable(Mutex<Jobs>);
 
 #[derive(Default)]
 struct Jobs {
     running: Vec<Arc<Job>>,
-    /// In the order in which they ended.
+    /// These are in the order in which they ended.
     ended: VecDeque<Arc<Job>>,
 }
 
-impl Table {
-    pub(super) fn check_room(&self) -> Result<(), Refusal> {
+impl ProcessTable {
+    pub(super) fn check_capacity(&self) -> Result<(), Refusal> {
         if self.0.lock().running.len() < RUNNING_LIMIT {
             return Ok(());
         }
@@ -36,23 +37,24 @@ impl Table {
         self.0.lock().running.push(job);
     }
 
-    pub(super) fn retire(&self, job: &Arc<Job>) {
+    pub(super) fn mark_ended(&self, job: &Arc<Job>) {
         let mut jobs = self.0.lock();
         jobs.running.retain(|other| !Arc::ptr_eq(other, job));
-        if jobs.ended.len() == ENDED_KEPT {
+        if jobs.ended.len() == MAX_ENDED {
             jobs.ended.pop_front();
         }
         jobs.ended.push_back(job.clone());
         let mut held = 0;
         for job in jobs.ended.iter().rev() {
-            held += job.transcript.held();
-            if held > buffers::PROCESSES.for_ended(ENDED_OUTPUT_KEPT) {
-                job.transcript.release();
+            held += job.output_buffer.held();
+            if held > buffers::PROCESSES.limit_for_finished(MAX_ENDED_OUTPUT_BYTES) {
+                job.output_buffer.release();
             }
         }
     }
 
-    /// Of several that match, the latest that runs, or else the last to end.
+    /// If several processes match, returns the newest running process, or else the last to have
+    /// ended.
     pub(super) fn find(&self, selector: &Selector) -> Result<Arc<Job>, Refusal> {
         let jobs = self.0.lock();
         let found = jobs.ended.iter().chain(&jobs.running).rfind(|job| match selector {

@@ -1,27 +1,27 @@
 //! Reads and writes whole files, as streams.
 //!
-//! The agent acts with its own rights, as `docker cp` does. Each chunk moves on the agent's one thread: it
-//! comes from or goes to the page cache, in less time than a hand-over to another thread takes.
+//! The agent uses its own permissions, as `docker cp` does. Chunks are read and written on the
+//! agent's main thread, because the page cache takes less time than a switch to another thread.
 
+mod deferred_close;
 mod read;
-mod replaced;
 mod write;
 
 pub(crate) use read::read;
 pub(crate) use write::{create_folders, write};
 
-use self::replaced::Replaced;
+use self::deferred_close::DeferredClose;
 use crate::{disk::Disk, workspace::Workspace};
 
 pub(crate) struct Files {
     workspace: &'static Workspace,
     disk: &'static Disk,
-    replaced: Replaced,
+    deferred_close: DeferredClose,
 }
 
 impl Files {
     pub(crate) fn new(workspace: &'static Workspace, disk: &'static Disk) -> Self {
-        Self { workspace, disk, replaced: Replaced::new() }
+        Self { workspace, disk, deferred_close: DeferredClose::new() }
     }
 }
 

@@ -15,8 +15,9 @@ use sandgate_link::{
 
 use super::{Files, not_a_file};
 
-/// Up to this stated size a file is read at once, which also finds the true size of one in `/proc` or `/sys`.
-const SMALL: u64 = 64 << 10;
+/// A file that reports at most this size is read in one go. That also finds the true size of a file
+/// in `/proc` or `/sys`.
+const SMALL_FILE_BYTES: u64 = 64 << 10;
 const UNSIZED_LIMIT: u64 = 16 << 20;
 
 pub(crate) async fn read(
@@ -30,14 +31,14 @@ pub(crate) async fn read(
 }
 
 fn open(path: &Path, range: Option<Range>) -> io::Result<(Reading, Payload)> {
-    // Checked first, because merely opening a pipe or a device has effects.
+    // Check the type first, because merely opening a pipe or a device has side effects.
     let metadata = fs::metadata(path)?;
     if !metadata.is_file() {
         return Err(not_a_file(&metadata));
     }
     let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let size = file.metadata()?.len();
-    if size > SMALL {
+    if size > SMALL_FILE_BYTES {
         let reading = select(size, range);
         file.seek(SeekFrom::Start(reading.start))?;
         return Ok((reading, chunks(file, reading.length)));

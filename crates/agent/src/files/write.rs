@@ -18,8 +18,8 @@ use crate::{
     scratch::{ScratchPath, draft_name},
 };
 
-/// Replacing a larger file can wait for the disk, so another thread does it.
-const QUICK_TO_REPLACE: u64 = 1 << 20;
+/// Replacing a larger file can block on the disk, so it is done on another thread.
+const INLINE_REPLACE_LIMIT: u64 = 1 << 20;
 
 pub(crate) async fn write(
     files: &Files,
@@ -28,7 +28,7 @@ pub(crate) async fn write(
 ) -> Result<(Written, Option<Payload>), Refusal> {
     let owner = files.workspace.account(call.user.as_deref())?;
     let written = async {
-        files.disk.require_room()?;
+        files.disk.require_space()?;
         let mut draft = Draft::begin(&files.workspace.path(&call.path), &owner)?;
         let mut bytes = 0;
         while let Some(chunk) = content.try_next().await? {
@@ -37,9 +37,9 @@ pub(crate) async fn write(
             tokio::task::consume_budget().await;
         }
         let old_bytes = draft.existing.as_ref().map(Metadata::len);
-        if bytes.max(old_bytes.unwrap_or(0)) <= QUICK_TO_REPLACE {
+        if bytes.max(old_bytes.unwrap_or(0)) <= INLINE_REPLACE_LIMIT {
             if old_bytes.is_some() {
-                files.replaced.hold(&draft.target);
+                files.deferred_close.hold(&draft.target);
             }
             draft.commit(&owner)?;
         } else {
@@ -50,10 +50,10 @@ pub(crate) async fn write(
     written.await.map_err(|error| Refusal::cannot(format!("write {}", call.path), error))
 }
 
-/// The next content of a file. Nothing changes until it is committed.
+/// The new content of a file. The target does not change until the draft is committed.
 pub(crate) struct Draft {
     pub file: File,
-    /// `None` where the target's folder takes no new file, and the draft is in memory.
+    /// `None` if no file can be created in the target's folder. The draft is then kept in memory.
     path: Option<ScratchPath>,
     target: PathBuf,
     existing: Option<Metadata>,
@@ -75,7 +75,7 @@ impl Draft {
         let (file, path) = match File::create_new(&path) {
             Ok(file) => (file, Some(ScratchPath(path))),
             Err(error) if existing.is_some() && takes_no_new_file(&error) => {
-                // Refuse now what would be refused after the whole upload.
+                // Check now that the target is writable, rather than after the whole upload.
                 File::options().write(true).open(&target)?;
                 (rustix::fs::memfd_create("draft", MemfdFlags::CLOEXEC)?.into(), None)
             }
@@ -89,7 +89,7 @@ impl Draft {
                     file.set_permissions(old.permissions())?;
                 }
             }
-            None => owner.take(&file)?,
+            None => owner.take_ownership(&file)?,
         }
         Ok(Self { file, path, target, existing })
     }
@@ -113,19 +113,20 @@ impl Draft {
     }
 }
 
-/// As in `/proc`, on a read-only root with a file mounted in, or in another user's folder.
+/// This happens in `/proc`, in another user's folder, and for a file mounted into a read-only root.
 fn takes_no_new_file(error: &io::Error) -> bool {
     use ErrorKind::*;
     matches!(error.kind(), NotFound | PermissionDenied | ReadOnlyFilesystem)
 }
 
-/// As with a mount point, such as a pod's `/etc/hosts`.
+/// This happens if the target is a mount point, such as a pod's `/etc/hosts`.
 fn cannot_be_replaced(error: &io::Error) -> bool {
     use ErrorKind::*;
     matches!(error.kind(), ResourceBusy | CrossesDevices | PermissionDenied)
 }
 
-/// Where a write to `path` lands, and what is there now. Unlike `canonicalize`, it follows a dangling link.
+/// Returns the path that a write to `path` would change, and the metadata of what is there now.
+/// Unlike `canonicalize`, this follows a dangling link.
 fn follow_links(path: &Path) -> io::Result<(PathBuf, Option<Metadata>)> {
     const LINK_LIMIT: usize = 40;
     let mut path = path.to_owned();
@@ -140,12 +141,12 @@ fn follow_links(path: &Path) -> io::Result<(PathBuf, Option<Metadata>)> {
     Err(io::Error::new(ErrorKind::InvalidInput, "too many levels of symbolic links"))
 }
 
-/// Creates a folder and any that are missing above it, all for `owner`.
+/// Creates a folder and its missing parents. `owner` owns all that are created.
 pub(crate) fn create_folders(folder: &Path, owner: &Account) -> io::Result<()> {
     let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.is_dir()).collect();
     for folder in missing.into_iter().rev() {
         match fs::create_dir(folder) {
-            Ok(()) => owner.take(File::open(folder)?)?,
+            Ok(()) => owner.take_ownership(File::open(folder)?)?,
             Err(_) if folder.is_dir() => {}
             Err(error) => return Err(error),
         }

@@ -1,6 +1,7 @@
-//! Whole folders in and out, as streamed tar archives.
+//! Packs and unpacks whole folders, as streamed tar archives.
 //!
-//! An archive is unpacked into a fresh folder, and moved into place only when all of it has proved sound.
+//! An archive is unpacked into a staging folder, and moved into place only after all of it has
+//! proved valid.
 
 use std::{
     cell::Cell,
@@ -24,13 +25,13 @@ use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{
-    Staging, invalid, locate,
+    StagingDir, invalid, locate,
     relocate::relocate,
-    walk::{Walk, at},
+    walk::{Walk, with_path},
 };
 use crate::{account::Account, blocking, disk::Disk, files::create_folders, workspace::Workspace};
 
-/// Of one entry's names and attributes, which the parser holds in memory.
+/// The size limit for one entry's names and attributes, which the parser holds in memory.
 const HEADER_LIMIT: u64 = 1 << 20;
 const OWNER_CAN_ENTER_AND_WRITE: u32 = 0o700;
 
@@ -44,8 +45,8 @@ pub(crate) async fn pack(
         .map_err(|error| Refusal::cannot(format!("pack {}", call.path), error))?;
     let (sender, mut chunks) = mpsc::channel(2);
     let packing = blocking::run(move || {
-        let mut output = BufWriter::with_capacity(wire::FRAME_SIZE as usize, Outlet(sender));
-        // Dropping the builder would write the end mark, and make a broken archive look whole.
+        let mut output = BufWriter::with_capacity(wire::FRAME_SIZE as usize, ChannelWriter(sender));
+        // Dropping the builder would write the end marker, and make a broken archive look complete.
         let mut archive = ManuallyDrop::new(Builder::new(&mut output));
         write_entries(&mut archive, &folder, walk)?;
         archive.finish()?;
@@ -69,7 +70,7 @@ fn write_entries(archive: &mut Builder<impl Write>, folder: &Path, walk: Walk) -
         } else if metadata.is_file() {
             let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
             file.and_then(|file| {
-                // The header has promised this length, whatever the workload does meanwhile.
+                // The header states this length, even if the workload changes the file meanwhile.
                 let mut content = file.take(metadata.len());
                 archive.append_data(&mut header, name, &mut content)?;
                 let whole = content.limit() == 0;
@@ -79,16 +80,18 @@ fn write_entries(archive: &mut Builder<impl Write>, folder: &Path, walk: Walk) -
             continue;
         };
         match appended {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(at(&path, error)),
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                return Err(with_path(&path, error));
+            }
             _ => {}
         }
     }
     Ok(())
 }
 
-struct Outlet(mpsc::Sender<Bytes>);
+struct ChannelWriter(mpsc::Sender<Bytes>);
 
-impl Write for Outlet {
+impl Write for ChannelWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.blocking_send(Bytes::copy_from_slice(bytes)).map_err(|_| ErrorKind::BrokenPipe)?;
         Ok(bytes.len())
@@ -108,27 +111,27 @@ pub(crate) async fn unpack(
     let (target, owner) = (locate(workspace, &call.path), workspace.account(call.user.as_deref())?);
     let archive = SyncIoBridge::new(StreamReader::new(archive));
     let failed = |error| Refusal::cannot(format!("unpack into {}", call.path), error);
-    disk.require_room().map_err(failed)?;
+    disk.require_space().map_err(failed)?;
     let unpacked = blocking::run(move || unpack_into(archive, &target, &owner)).await;
     Ok((unpacked.map_err(failed)?, None))
 }
 
 fn unpack_into(archive: impl Read, target: &Path, owner: &Account) -> io::Result<Unpacked> {
     let nearest = target.ancestors().find(|folder| folder.exists());
-    let staging = Staging::inside(nearest.ok_or(ErrorKind::NotFound)?)?;
+    let staging = StagingDir::inside(nearest.ok_or(ErrorKind::NotFound)?)?;
     let (unpacked, read_only) = stage(archive, &staging.0)?;
-    if !owner.is_the_agents() {
-        hand_over(&staging.0, owner)?;
+    if !owner.is_agent_user() {
+        chown_tree(&staging.0, owner)?;
     }
     create_folders(target, owner)?;
     let target = target.canonicalize()?;
     let mut moves = Vec::new();
     plan_moves(&staging.0, &target, &target, &mut moves)?;
     for (from, to) in moves {
-        relocate(&from, &to).map_err(|error| at(&to, error))?;
+        relocate(&from, &to).map_err(|error| with_path(&to, error))?;
     }
     for (folder, mode) in read_only.into_iter().rev() {
-        // The archive may have redirected a link on the way to it.
+        // The archive may have changed a link in the folder's path, so check where the path leads.
         if let Ok(folder) = target.join(folder).canonicalize()
             && folder.starts_with(&target)
         {
@@ -138,10 +141,11 @@ fn unpack_into(archive: impl Read, target: &Path, owner: &Account) -> io::Result
     Ok(unpacked)
 }
 
-/// Also returns the folders whose modes must wait until they have been filled and moved.
+/// Unpacks into `staging`. Also returns the folders whose modes can be set only after they have
+/// been filled and moved.
 fn stage(input: impl Read, staging: &Path) -> io::Result<(Unpacked, Vec<(PathBuf, u32)>)> {
-    let allowance = Cell::new(HEADER_LIMIT);
-    let mut archive = Archive::new(Rationed { input, allowance: &allowance });
+    let remaining = Cell::new(HEADER_LIMIT);
+    let mut archive = Archive::new(LimitedReader { input, remaining: &remaining });
     let (mut unpacked, mut read_only) = (Unpacked::default(), Vec::new());
     for entry in archive.entries()? {
         let mut entry = entry.map_err(|_| {
@@ -151,13 +155,13 @@ fn stage(input: impl Read, staging: &Path) -> io::Result<(Unpacked, Vec<(PathBuf
         let name = entry.path()?.into_owned();
         let kind = entry.header().entry_type();
         if matches!(kind, EntryType::Fifo | EntryType::Char | EntryType::Block) {
-            return Err(at(&name, invalid("pipes and devices can't be unpacked")));
+            return Err(with_path(&name, invalid("pipes and devices can't be unpacked")));
         }
-        allowance.set(entry.size().saturating_add(HEADER_LIMIT));
-        if !entry.unpack_in(staging).map_err(|error| at(&name, innermost(&error)))? {
-            return Err(at(&name, outside()));
+        remaining.set(entry.size().saturating_add(HEADER_LIMIT));
+        if !entry.unpack_in(staging).map_err(|error| with_path(&name, root_cause(&error)))? {
+            return Err(with_path(&name, escape_error()));
         }
-        allowance.set(HEADER_LIMIT);
+        remaining.set(HEADER_LIMIT);
         unpacked.entries += 1;
         unpacked.bytes += entry.size();
 
@@ -169,7 +173,8 @@ fn stage(input: impl Read, staging: &Path) -> io::Result<(Unpacked, Vec<(PathBuf
             read_only.extend(inside.file_name().map(|_| (inside.to_owned(), mode)));
         }
     }
-    // The parser also stops quietly where an archive is cut between two entries.
+    // The parser reports no error if an archive is cut between two entries, so check for the
+    // padding at its end.
     let padding = io::copy(&mut archive.into_inner().input, &mut io::sink())?;
     if padding == 0 {
         return Err(invalid("the archive is cut short"));
@@ -177,16 +182,17 @@ fn stage(input: impl Read, staging: &Path) -> io::Result<(Unpacked, Vec<(PathBuf
     Ok((unpacked, read_only))
 }
 
-fn outside() -> io::Error {
+fn escape_error() -> io::Error {
     invalid("it would reach outside the target")
 }
 
-/// The tar library wraps each cause in messages that name the staging folder.
-fn innermost(error: &io::Error) -> io::Error {
+/// Strips the messages that the tar library wraps around an error, since they name the staging
+/// folder.
+fn root_cause(error: &io::Error) -> io::Error {
     let causes = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
     let mut causes: Vec<_> = causes.map(ToString::to_string).collect();
     if causes.iter().any(|cause| cause.contains("outside of destination")) {
-        return outside();
+        return escape_error();
     }
     let cause = causes.pop().unwrap_or_default();
     match error.kind() {
@@ -195,15 +201,15 @@ fn innermost(error: &io::Error) -> io::Error {
     }
 }
 
-fn hand_over(folder: &Path, owner: &Account) -> io::Result<()> {
+fn chown_tree(folder: &Path, owner: &Account) -> io::Result<()> {
     for found in Walk::whole(folder)? {
-        // Only root can give a file away.
+        // This fails unless the agent is root.
         let _ = lchown(found?.0, Some(owner.uid.as_raw()), Some(owner.gid.as_raw()));
     }
     Ok(())
 }
 
-/// Finds the renames that merge `staged` into `existing`, or the clash that forbids it.
+/// Lists the renames that merge `staged` into `existing`. Fails if a file and a folder conflict.
 fn plan_moves(
     staged: &Path,
     existing: &Path,
@@ -213,7 +219,8 @@ fn plan_moves(
     for found in Walk::new(staged, 1)? {
         let (from, metadata) = found?;
         let to = existing.join(from.file_name().unwrap_or_default());
-        let clash = |what: &str| Err(at(&to, io::Error::new(ErrorKind::AlreadyExists, what)));
+        let clash =
+            |what: &str| Err(with_path(&to, io::Error::new(ErrorKind::AlreadyExists, what)));
         match (fs::symlink_metadata(&to), metadata.is_dir()) {
             (Ok(old), false) if old.is_dir() => return clash("a folder is in the way"),
             (Err(_), _) | (Ok(_), false) => moves.push((from, to)),
@@ -221,7 +228,7 @@ fn plan_moves(
             (Ok(_), true) => {
                 let real = to.canonicalize()?;
                 if !real.starts_with(target) {
-                    return Err(at(&to, invalid("this link leads outside the target")));
+                    return Err(with_path(&to, invalid("this link leads outside the target")));
                 }
                 plan_moves(&from, &real, target, moves)?;
             }
@@ -230,17 +237,17 @@ fn plan_moves(
     Ok(())
 }
 
-/// Reads no more than it has been allowed.
-struct Rationed<'a, R> {
+/// A reader that fails after more than `remaining` bytes.
+struct LimitedReader<'a, R> {
     input: R,
-    allowance: &'a Cell<u64>,
+    remaining: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.input.read(buffer)?;
-        let left = self.allowance.get().checked_sub(read as u64);
-        self.allowance.set(left.ok_or_else(|| invalid("a header is too long"))?);
+        let left = self.remaining.get().checked_sub(read as u64);
+        self.remaining.set(left.ok_or_else(|| invalid("a header is too long"))?);
         Ok(read)
     }
 }

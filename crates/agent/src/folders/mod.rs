@@ -1,4 +1,5 @@
-//! Folders and their entries. As with single files, the agent acts with its own rights.
+//! The calls on folders and their entries. As with single files, the agent uses its own
+//! permissions.
 
 mod archive;
 mod relocate;
@@ -22,10 +23,10 @@ pub(crate) use watch::{Watchers, read_changes, unwatch, watch};
 
 use self::walk::Walk;
 use crate::{
-    account::Names,
+    account::AccountNames,
     blocking,
+    dedup::{self, Deduplicator},
     files::create_folders,
-    ledger::{self, Ledger},
     scratch,
     workspace::Workspace,
 };
@@ -34,14 +35,14 @@ const LISTING_LIMIT: usize = 100_000;
 const LISTED_PATHS_LIMIT: usize = 32 << 20;
 
 pub(crate) async fn stat(workspace: &Workspace, call: Stat) -> Result<Entry, Refusal> {
-    let entry = describe(&locate(workspace, &call.path), &Names::load());
+    let entry = describe(&locate(workspace, &call.path), &AccountNames::load());
     entry.map_err(|error| Refusal::cannot(format!("find {}", call.path), error))
 }
 
 pub(crate) async fn list(workspace: &Workspace, call: ListFolder) -> Result<Vec<Entry>, Refusal> {
     let folder = locate(workspace, &call.path);
     let listing = blocking::run(move || {
-        let (names, mut entries, mut text) = (Names::load(), Vec::new(), 0);
+        let (names, mut entries, mut text) = (AccountNames::load(), Vec::new(), 0);
         for found in Walk::new(&folder, call.depth)? {
             let (path, metadata) = found?;
             let entry = entry(&path, metadata, &names);
@@ -60,18 +61,19 @@ pub(crate) async fn list(workspace: &Workspace, call: ListFolder) -> Result<Vec<
 pub(crate) async fn make(workspace: &Workspace, call: MakeFolder) -> Result<MadeFolder, Refusal> {
     let (folder, owner) = (locate(workspace, &call.path), workspace.account(call.user.as_deref())?);
     let existed = folder.is_dir();
-    let made = create_folders(&folder, &owner).and_then(|()| describe(&folder, &Names::load()));
+    let made =
+        create_folders(&folder, &owner).and_then(|()| describe(&folder, &AccountNames::load()));
     let entry = made.map_err(|error| Refusal::cannot(format!("make {}", call.path), error))?;
     Ok(MadeFolder { entry, existed })
 }
 
 pub(crate) async fn rename(
     workspace: &Workspace,
-    ledger: &'static Ledger,
+    dedup: &'static Deduplicator,
     call: Move,
 ) -> Result<Entry, Refusal> {
-    let fingerprint = ledger::fingerprint((&call.from, &call.to));
-    let (from, to) = (named(workspace, &call.from)?, named(workspace, &call.to)?);
+    let fingerprint = dedup::fingerprint((&call.from, &call.to));
+    let (from, to) = (locate_named(workspace, &call.from)?, locate_named(workspace, &call.to)?);
     let owner = workspace.account(call.user.as_deref())?;
     let work = move || {
         if !fs::symlink_metadata(&from)?.is_dir() && to.is_dir() && !to.is_symlink() {
@@ -82,15 +84,15 @@ pub(crate) async fn rename(
         }
         to.parent().map(|folder| create_folders(folder, &owner)).transpose()?;
         relocate::relocate(&from, &to)?;
-        describe(&to, &Names::load())
+        describe(&to, &AccountNames::load())
     };
     let failed = move |error| Refusal::cannot(format!("move {} to {}", call.from, call.to), error);
     let begin = || Ok(async move { blocking::run(work).await.map_err(failed) });
-    ledger.once(call.once, fingerprint, begin).await
+    dedup.run_once(call.once, fingerprint, begin).await
 }
 
 pub(crate) async fn remove(workspace: &Workspace, call: Remove) -> Result<(), Refusal> {
-    let path = named(workspace, &call.path)?;
+    let path = locate_named(workspace, &call.path)?;
     let removed = match fs::remove_file(&path) {
         Err(_) if path.is_dir() && !path.is_symlink() && call.recursive => {
             blocking::run(|| fs::remove_dir_all(path)).await
@@ -106,22 +108,24 @@ pub(crate) async fn remove(workspace: &Workspace, call: Remove) -> Result<(), Re
     }
 }
 
-/// Drops a trailing slash, with which the kernel would follow a link where it should not.
+/// Resolves a path and drops any trailing slash, which would make the kernel follow a final
+/// symbolic link.
 fn locate(workspace: &Workspace, path: &str) -> PathBuf {
     workspace.path(path).components().collect()
 }
 
-/// For calls that destroy. An empty variable in a caller's script must not come to mean everything.
-fn named(workspace: &Workspace, path: &str) -> Result<PathBuf, Refusal> {
+/// Resolves a path for a destructive call. The path must end in a name, so that an empty variable
+/// in a caller's script cannot select the whole working directory or root.
+fn locate_named(workspace: &Workspace, path: &str) -> Result<PathBuf, Refusal> {
     let unnamed = || Refusal::invalid(format!("the path {path:?} must end in a name"));
     Path::new(path).file_name().map(|_| locate(workspace, path)).ok_or_else(unnamed)
 }
 
-fn describe(path: &Path, names: &Names) -> io::Result<Entry> {
+fn describe(path: &Path, names: &AccountNames) -> io::Result<Entry> {
     Ok(entry(path, fs::symlink_metadata(path)?, names))
 }
 
-fn entry(path: &Path, own: Metadata, names: &Names) -> Entry {
+fn entry(path: &Path, own: Metadata, names: &AccountNames) -> Entry {
     let link_target = own.is_symlink().then(|| path.read_link().unwrap_or_default());
     let metadata = link_target.as_ref().and_then(|_| path.metadata().ok()).unwrap_or(own);
     Entry {
@@ -135,7 +139,7 @@ fn entry(path: &Path, own: Metadata, names: &Names) -> Entry {
         mode: metadata.mode() & 0o7777,
         owner: names.user(metadata.uid()),
         group: names.group(metadata.gid()),
-        // Earlier times can't be sent.
+        // Times before 1970 cannot be serialized.
         modified_at: metadata
             .modified()
             .map_or(SystemTime::UNIX_EPOCH, |time| time.max(SystemTime::UNIX_EPOCH)),
@@ -147,10 +151,10 @@ fn invalid(message: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::InvalidInput, message.into())
 }
 
-/// A hidden folder for work in progress, removed with its content when dropped.
-struct Staging(PathBuf);
+/// A hidden folder for work in progress. Dropping the value removes the folder and its content.
+struct StagingDir(PathBuf);
 
-impl Staging {
+impl StagingDir {
     fn inside(folder: &Path) -> io::Result<Self> {
         let path = folder.canonicalize()?.join(scratch::draft_name());
         fs::create_dir(&path)?;
@@ -158,7 +162,7 @@ impl Staging {
     }
 }
 
-impl Drop for Staging {
+impl Drop for StagingDir {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.0);
     }

@@ -1,4 +1,5 @@
-//! Renames, also where the kernel will not: between file systems, and for a folder of an overlay's image.
+//! Renames a file or folder, by copying if the kernel refuses. It refuses between file systems, and
+//! for a folder in an overlay's lower layers.
 
 use std::{
     fs::{self, File, Metadata},
@@ -8,8 +9,8 @@ use std::{
 };
 
 use super::{
-    Staging, invalid,
-    walk::{Walk, at},
+    StagingDir, invalid,
+    walk::{Walk, with_path},
 };
 
 pub(super) fn relocate(from: &Path, to: &Path) -> io::Result<()> {
@@ -22,8 +23,8 @@ pub(super) fn relocate(from: &Path, to: &Path) -> io::Result<()> {
     if metadata.is_dir() && folder.canonicalize()?.starts_with(from.canonicalize()?) {
         return Err(invalid("that is inside it"));
     }
-    // The source goes only once the whole copy is in place.
-    let staging = Staging::inside(folder)?;
+    // The source is removed only after the whole copy is in place.
+    let staging = StagingDir::inside(folder)?;
     let draft = staging.0.join("copy");
     copy(from, &metadata, &draft)?;
     fs::rename(draft, to)?;
@@ -42,9 +43,9 @@ fn copy(from: &Path, metadata: &Metadata, to: &Path) -> io::Result<()> {
             copy(&path, &metadata, &to.join(path.file_name().unwrap_or_default()))?;
         }
     } else {
-        return Err(at(from, invalid("a pipe, socket or device can't be copied there")));
+        return Err(with_path(from, invalid("a pipe, socket or device can't be copied there")));
     }
-    // Only root can give a file away.
+    // This fails unless the agent is root.
     let _ = lchown(to, Some(metadata.uid()), Some(metadata.gid()));
     if !metadata.is_symlink() {
         File::open(to)?.set_modified(metadata.modified()?)?;

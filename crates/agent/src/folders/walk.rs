@@ -1,4 +1,4 @@
-//! Visits all that is inside a folder, while the workload may be changing it.
+//! Walks a folder tree that the workload may be changing at the same time.
 
 use std::{
     fs::{self, Metadata},
@@ -6,9 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// Goes by name, each folder before its content. It follows no link, and skips what vanishes on the way.
+/// Yields entries in order of name, each folder before its content. It does not follow links, and
+/// skips entries that disappear during the walk.
 pub(super) struct Walk {
-    /// With how many levels below each are wanted. The next to visit is last.
+    /// A stack of paths to visit, each with the number of levels to visit below it.
     pending: Vec<(PathBuf, u32)>,
 }
 
@@ -50,13 +51,13 @@ impl Iterator for Walk {
             match self.visit(&path, depth) {
                 Ok(metadata) => return Some(Ok((path, metadata))),
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => return Some(Err(at(&path, error))),
+                Err(error) => return Some(Err(with_path(&path, error))),
             }
         }
     }
 }
 
-/// Says which of a folder's many entries an error is about.
-pub(super) fn at(path: &Path, error: io::Error) -> io::Error {
+/// Adds the path of the failing entry to an error's message.
+pub(super) fn with_path(path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }

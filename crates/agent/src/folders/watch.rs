@@ -1,4 +1,4 @@
-//! Records the changes in a folder, for a caller who collects them now and then.
+//! Records the changes in a folder, for a caller that polls for them.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -26,10 +26,10 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{describe, invalid, locate, walk::Walk};
-use crate::{account::Names, readiness, scratch::is_draft, workspace::Workspace};
+use crate::{account::AccountNames, readiness, scratch::is_draft, workspace::Workspace};
 
 const WATCHER_LIMIT: usize = 32;
-/// At the limit, a watcher that nobody has read for this long makes way.
+/// At the limit on watchers, those that have not been read for this long are removed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(120);
 const BACKLOG_LIMIT: usize = 50_000;
 const CHANGES_PER_REPLY: usize = 1000;
@@ -54,10 +54,10 @@ struct Watcher {
 #[derive(Default)]
 struct Backlog {
     changes: VecDeque<Change>,
-    /// How many came before `changes`.
+    /// The number of changes before `changes`, all of which the caller has received.
     confirmed: u64,
     sent: u64,
-    /// Why no more will come.
+    /// The reason why recording has stopped.
     failure: Option<Refusal>,
 }
 
@@ -130,11 +130,12 @@ struct Recorder {
     inotify: AsyncFd<OwnedFd>,
     root: PathBuf,
     recursive: bool,
-    /// Present if changes are to be described.
-    names: Option<Names>,
-    /// The last event was a finished draft leaving its name, so the next is the file that it became.
+    /// This is set if each change should include a description of its entry.
+    names: Option<AccountNames>,
+    /// Whether the last event was the rename of a finished draft. If so, the next event names the
+    /// file that the draft became.
     draft_moved: bool,
-    /// By watch descriptor.
+    /// The watched folders, by watch descriptor.
     folders: HashMap<i32, PathBuf>,
     backlog: watch::Sender<Backlog>,
 }
@@ -147,7 +148,7 @@ impl Recorder {
         backlog: watch::Sender<Backlog>,
     ) -> io::Result<Self> {
         let inotify = readiness::register(inotify::init(CreateFlags::CLOEXEC)?)?;
-        let (names, folders) = (describe.then(Names::load), HashMap::new());
+        let (names, folders) = (describe.then(AccountNames::load), HashMap::new());
         let mut recorder = Self {
             inotify,
             root: root.clone(),
@@ -157,12 +158,13 @@ impl Recorder {
             folders,
             backlog,
         };
-        recorder.cover(root, false).await?;
+        recorder.add_watches(root, false).await?;
         Ok(recorder)
     }
 
-    /// Watches a folder, and if need be those below it. A new one may have been filled before we got to it.
-    async fn cover(&mut self, folder: PathBuf, is_new: bool) -> io::Result<()> {
+    /// Watches a folder and, in recursive mode, its subfolders. If `is_new`, existing entries are
+    /// reported as created, because they may have appeared before the watch began.
+    async fn add_watches(&mut self, folder: PathBuf, is_new: bool) -> io::Result<()> {
         let events = KINDS.iter().fold(0, |all, (flags, _)| all | flags.bits());
         let flags = WatchFlags::from_bits_retain(events) | WatchFlags::ONLYDIR;
         let mut pending = vec![folder];
@@ -176,7 +178,7 @@ impl Recorder {
             self.folders.insert(descriptor, folder);
             for (path, metadata) in content.into_iter().flatten().flatten() {
                 if is_new {
-                    self.note(&path, ChangeKind::Created)?;
+                    self.push_change(&path, ChangeKind::Created)?;
                 }
                 pending.extend(metadata.is_dir().then_some(path));
                 tokio::task::consume_budget().await;
@@ -196,27 +198,28 @@ impl Recorder {
 
     async fn handle(&mut self, descriptor: i32, flags: ReadFlags, name: &Path) -> io::Result<()> {
         if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
-            return Err(too_fast());
+            return Err(overflow_error());
         }
         if flags.contains(ReadFlags::IGNORED)
             && self.folders.remove(&descriptor).is_some_and(|folder| folder == self.root)
         {
             return Err(io::Error::new(ErrorKind::NotFound, "it was removed"));
         }
-        // An event without a name is about the folder itself, which its parent reports too.
+        // Skip an event without a name. It is about the folder itself, and the parent's watch
+        // reports it too.
         let folder = self.folders.get(&descriptor).filter(|_| !name.as_os_str().is_empty());
         let kind = KINDS.into_iter().find(|(wanted, _)| flags.intersects(*wanted));
         let (Some(folder), Some((_, kind))) = (folder, kind) else { return Ok(()) };
         let path = folder.join(name);
         let draft_moved = is_draft(&path) && kind == ChangeKind::MovedAway;
         let was_draft = std::mem::replace(&mut self.draft_moved, draft_moved);
-        self.note(&path, kind)?;
+        self.push_change(&path, kind)?;
         match kind {
             ChangeKind::Created if was_draft && !flags.contains(ReadFlags::ISDIR) => {
-                self.note(&path, ChangeKind::Written)?;
+                self.push_change(&path, ChangeKind::Written)?;
             }
             _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
-            ChangeKind::Created => self.cover(path, true).await?,
+            ChangeKind::Created => self.add_watches(path, true).await?,
             ChangeKind::MovedAway => {
                 for (descriptor, _) in self.folders.extract_if(|_, inner| inner.starts_with(&path))
                 {
@@ -228,12 +231,12 @@ impl Recorder {
         Ok(())
     }
 
-    fn note(&self, path: &Path, kind: ChangeKind) -> io::Result<()> {
+    fn push_change(&self, path: &Path, kind: ChangeKind) -> io::Result<()> {
         if is_draft(path) {
             return Ok(());
         }
         if self.backlog.borrow().changes.len() == BACKLOG_LIMIT {
-            return Err(too_fast());
+            return Err(overflow_error());
         }
         let is_there = !matches!(kind, ChangeKind::Removed | ChangeKind::MovedAway);
         let names = self.names.as_ref().filter(|_| is_there);
@@ -255,6 +258,6 @@ fn read_events(inotify: &OwnedFd) -> io::Result<Vec<(i32, ReadFlags, PathBuf)>> 
     Ok(events)
 }
 
-fn too_fast() -> io::Error {
+fn overflow_error() -> io::Error {
     invalid("it changed faster than the changes were read")
 }

@@ -1,7 +1,8 @@
-//! The steps between `clone` and `exec`.
+//! Creates a child process, with `clone` and `exec`.
 //!
-//! The child borrows the agent's memory, as with `vfork`, so a start costs the same however much output
-//! the agent holds. The standard library would copy it all as soon as a user or a limit is set.
+//! The child shares the agent's memory, as with `vfork`, so a start costs the same however much
+//! output the agent holds. The standard library would use a full `fork` as soon as a user or a
+//! limit is set.
 
 #![expect(unsafe_code)]
 
@@ -28,9 +29,9 @@ use sandgate_link::Refusal;
 use super::{Spawn, SpawnError, Tag};
 use crate::{account::Account, limits::Limits};
 
-/// Undoes what the agent's parent left and commands must not see: open descriptors, ignored and blocked
-/// signals, its umask. Also raises the agent's limit on open files, and returns the old one.
-pub(super) fn shed_inheritance() -> Rlimit {
+/// Resets what the agent inherited and commands must not: open descriptors, ignored and blocked
+/// signals, and the umask. Also raises the agent's limit on open files, and returns the old limit.
+pub(super) fn reset_inherited_state() -> Rlimit {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<c_int>().ok());
     // SAFETY: these calls take plain numbers, and zeroes are the default action and the empty set.
@@ -39,7 +40,8 @@ pub(super) fn shed_inheritance() -> Rlimit {
             libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
         }
         for signal in (1..=libc::SIGRTMAX()).filter(|&signal| signal != libc::SIGPIPE) {
-            // Not `signal`, which refuses the two that glibc's own `posix_spawn` leaves ignored.
+            // `libc::signal` would refuse the two internal signals that glibc's `posix_spawn`
+            // leaves ignored.
             libc::syscall(libc::SYS_rt_sigaction, signal, &[0u64; 4], 0usize, size_of::<u64>());
         }
         libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut());
@@ -58,7 +60,7 @@ enum Step {
     Exec,
 }
 
-/// All that the child needs, made ready beforehand because it must not allocate.
+/// Everything that the child needs. It is prepared in advance, because the child must not allocate.
 struct Plan<'a> {
     program: CString,
     argv: Vec<*const c_char>,
@@ -88,7 +90,7 @@ pub(super) fn launch(
         argv: pointers(&argv),
         env: pointers(&env),
         cwd: c_string(spawn.cwd.as_os_str().as_bytes())?,
-        user: Some(spawn.user).filter(|user| !user.is_the_agents()),
+        user: Some(spawn.user).filter(|user| !user.is_agent_user()),
         stdio: spawn.stdio.map(|fd| fd.unwrap_or(null.as_fd())),
         tag,
         open_files,
@@ -107,7 +109,8 @@ pub(super) fn launch(
         return Err(limits.explain_failed_fork(io::Error::last_os_error()).into());
     };
     if plan.user.is_some() {
-        // The change of user marked the shared memory, which would close `/proc/1/exe` to the gateway.
+        // Changing the user made the shared memory non-dumpable, which would stop the gateway from
+        // opening `/proc/1/exe`.
         let _ = process::set_dumpable_behavior(DumpableBehavior::Dumpable);
     }
     plan.failure.map_or(Ok(pid), |errno| Err(explain(spawn, plan.step, errno, limits)))
@@ -116,20 +119,20 @@ pub(super) fn launch(
 extern "C" fn child(plan: *mut c_void) -> c_int {
     // SAFETY: `launch` passes its plan, and does not touch it until this process is gone or replaced.
     let plan = unsafe { &mut *plan.cast::<Plan>() };
-    let Err(errno) = plan.carry_out();
+    let Err(errno) = plan.exec();
     plan.failure = Some(errno);
     127
 }
 
 impl Plan<'_> {
-    fn carry_out(&mut self) -> Result<std::convert::Infallible, Errno> {
+    fn exec(&mut self) -> Result<std::convert::Infallible, Errno> {
         process::setsid()?;
         stdio::dup2_stdin(self.stdio[0])?;
-        // Has an effect only if that is a terminal.
+        // This has an effect only if standard input is a terminal.
         let _ = process::ioctl_tiocsctty(self.stdio[0]);
         stdio::dup2_stdout(self.stdio[1])?;
         stdio::dup2_stderr(self.stdio[2])?;
-        // When memory runs out, the kernel should pick any command before the agent.
+        // When memory runs out, the kernel should kill a command rather than the agent.
         let flags = OFlags::WRONLY | OFlags::CLOEXEC;
         if let Ok(score) = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty()) {
             let _ = rustix::io::write(score, b"1000");
@@ -141,7 +144,7 @@ impl Plan<'_> {
         process::chdir(self.cwd.as_c_str())?;
         if let Some(user) = self.user {
             self.step = Step::BecomeUser;
-            // A user namespace may forbid this one call.
+            // A user namespace may forbid `setgroups`, so its failure is ignored.
             let _ = thread::set_thread_groups(&user.groups);
             thread::set_thread_res_gid(user.gid, user.gid, user.gid)?;
             thread::set_thread_res_uid(user.uid, user.uid, user.uid)?;

@@ -1,6 +1,6 @@
-//! Starts processes, and reaps every one that ends in the sandbox.
+//! Starts child processes, and reaps every child or orphan that ends in the sandbox.
 //!
-//! Nothing else in the agent may start or wait for a child: the reaper would take its status.
+//! No other module may start or wait for a child, because the reaper would take its exit status.
 
 mod launch;
 mod tag;
@@ -36,17 +36,18 @@ use crate::{
 /// A process to start, as the leader of a new session.
 pub(crate) struct Spawn<'a> {
     pub program: &'a Path,
-    /// With the program's name first.
+    /// The first argument is the program's name.
     pub argv: &'a [&'a str],
     pub env: &'a Variables,
     pub cwd: &'a Path,
     pub user: &'a Account,
-    /// `None` is `/dev/null`.
+    /// `None` stands for `/dev/null`.
     pub stdio: [Option<BorrowedFd<'a>>; 3],
 }
 
 pub(crate) enum SpawnError {
-    /// The command's own fault, which a shell would report with this status and message.
+    /// The command itself is at fault. A shell would report the failure with this status and
+    /// message.
     Command {
         status: i32,
         message: String,
@@ -72,7 +73,7 @@ impl From<SpawnError> for Refusal {
 #[derive(Clone)]
 pub(crate) struct Child {
     pub pid: Pid,
-    /// Carried by all that the child starts.
+    /// Every process that the child starts inherits this tag.
     pub tag: Tag,
     exit: Shared<oneshot::Receiver<Ending>>,
 }
@@ -86,7 +87,7 @@ impl Child {
         tokio::task::unconstrained(self.exit.clone()).now_or_never().is_some()
     }
 
-    /// Does nothing once the child has ended, when its number may be another's.
+    /// Does nothing once the child has ended, because its process id may have been reused.
     pub(crate) fn signal(&self, signal: Signal) {
         if !self.has_ended() {
             let _ = rustix::process::kill_process(self.pid, signal);
@@ -99,7 +100,7 @@ impl Child {
         }
     }
 
-    /// Kills the child and all that it started, wherever that has moved.
+    /// Kills the child and all its descendants, even those that have left its process group.
     pub(crate) async fn kill_all(&self) {
         self.signal_group(Signal::KILL);
         self.tag.kill_all(None).await;
@@ -109,7 +110,8 @@ impl Child {
 pub(crate) struct Children {
     waiting: Mutex<HashMap<Pid, oneshot::Sender<Ending>>>,
     null: std::fs::File,
-    /// What the agent began with, and commands get, before it raised its own.
+    /// The agent's original limit on open files. Commands get this limit, not the agent's raised
+    /// limit.
     open_files: Rlimit,
 }
 
@@ -117,7 +119,7 @@ impl Children {
     pub(crate) fn new() -> io::Result<Self> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         Ok(Self {
-            open_files: launch::shed_inheritance(),
+            open_files: launch::reset_inherited_state(),
             null: std::fs::File::options().read(true).write(true).open("/dev/null")?,
             waiting: Mutex::default(),
         })
@@ -141,7 +143,8 @@ impl Children {
                         None => Ending::Exited(status.exit_status().unwrap_or_default()),
                     };
                     self.waiting.lock().remove(&pid).map(|waiter| waiter.send(ending));
-                    // A fork bomb's orphans never run out, and timers must still fire.
+                    // Yield now and then. Under a fork bomb this loop never ends, and timers must
+                    // still fire.
                     tokio::task::consume_budget().await;
                 }
                 exits.recv().await;
@@ -162,7 +165,7 @@ pub(crate) fn find_program(name: &str, env: &Variables, cwd: &Path) -> Result<Pa
     })
 }
 
-/// Finds `sh` or `bash`, whatever `PATH` the caller has set.
+/// Finds `sh` or `bash`, regardless of the `PATH` that the caller has set.
 pub(crate) fn find_shell(name: &str) -> Result<PathBuf, SpawnError> {
     let mut folders = OsString::from("/bin:");
     folders.extend(std::env::var_os("PATH").into_iter().flat_map(|path| [path, ":".into()]));
@@ -172,7 +175,7 @@ pub(crate) fn find_shell(name: &str) -> Result<PathBuf, SpawnError> {
     })
 }
 
-/// Fails if there is such a file, but none that may be run.
+/// Fails if files of this name exist but none is executable.
 fn search(name: &str, folders: &OsStr, cwd: &Path) -> Result<Option<PathBuf>, SpawnError> {
     let mut forbidden = None;
     for path in std::env::split_paths(folders).map(|folder| cwd.join(folder).join(name)) {

@@ -1,7 +1,7 @@
-//! Marks all the processes of one command, with no need for cgroups or capabilities.
+//! Tags all the processes of one command, without cgroups or capabilities.
 //!
-//! The mark is the soft limit on file locks. Linux no longer enforces it, and it is inherited through
-//! `setsid`, double forks, `env -i` and `su`.
+//! The tag is stored as the soft limit on file locks. Linux no longer enforces that limit, and it
+//! is inherited through `setsid`, double forks, `env -i` and `su`.
 
 use std::{
     collections::HashSet,
@@ -13,15 +13,15 @@ use rustix::process::{Pid, Rlimit, Signal};
 
 use crate::random::random;
 
-/// A command with this many processes may be making new ones faster than they can be killed.
-const CROWD: usize = 32;
+/// A command with this many processes may be forking faster than they can be killed.
+const FORK_BOMB_THRESHOLD: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tag(pub u64);
 
 impl Tag {
     pub(crate) fn new() -> Self {
-        // Far above any limit set in earnest, and within what shells can count.
+        // The value is far above any real limit, and small enough for shells to parse.
         Self((random() >> 2) | (1 << 61))
     }
 
@@ -29,11 +29,12 @@ impl Tag {
         Rlimit { current: Some(self.0), maximum: None }
     }
 
-    /// Looks again until a pass finds nothing new, since a process may fork while we look.
-    pub(crate) async fn kill_all(self, spared: Option<Pid>) {
+    /// Kills every process with this tag. Scans again until it finds no new process, since
+    /// processes may fork during a scan.
+    pub(crate) async fn kill_all(self, except: Option<Pid>) {
         const PASSES: usize = 50;
         let mark = format!(" {} ", self.0);
-        let mut handled: HashSet<Pid> = spared.into_iter().collect();
+        let mut handled: HashSet<Pid> = except.into_iter().collect();
         let mut stopped = None;
         for _ in 0..PASSES {
             let handled_before = handled.len();
@@ -42,8 +43,8 @@ impl Tag {
                     handled.insert(pid);
                     let _ = rustix::process::kill_process(pid, Signal::KILL);
                 }
-                if handled.len() >= CROWD {
-                    stopped.get_or_insert_with(AllStopped::new);
+                if handled.len() >= FORK_BOMB_THRESHOLD {
+                    stopped.get_or_insert_with(StopAllGuard::new);
                 } else {
                     tokio::task::consume_budget().await;
                 }
@@ -62,22 +63,23 @@ fn has_limit(pid: Pid, mark: &str) -> bool {
     length.is_ok_and(|length| String::from_utf8_lossy(&limits[..length]).contains(mark))
 }
 
-/// Keeps every other process of the sandbox stopped, until it is dropped. One signal reaches them all at
-/// once, so none can fork meanwhile, and the agent has the CPU to itself.
-struct AllStopped;
+/// Keeps all other processes in the sandbox stopped until it is dropped. One signal stops them all
+/// at once, so none can fork in between, and the agent has the CPU to itself.
+struct StopAllGuard;
 
-impl AllStopped {
-    /// Only PID 1 can, since elsewhere "all" includes processes that are not the sandbox's.
+impl StopAllGuard {
+    /// Returns `None` unless the agent is PID 1. Otherwise the signal would reach processes outside
+    /// the sandbox.
     fn new() -> Option<Self> {
         if std::process::id() != 1 {
             return None;
         }
-        // This is `kill(-1)`: the group of id 1 stands for every process but the sender.
+        // This is `kill(-1)`, which signals every process except the sender.
         rustix::process::kill_process_group(Pid::INIT, Signal::STOP).ok().map(|()| Self)
     }
 }
 
-impl Drop for AllStopped {
+impl Drop for StopAllGuard {
     fn drop(&mut self) {
         for pid in all_processes().filter(|pid| !was_already_stopped(*pid)) {
             let _ = rustix::process::kill_process(pid, Signal::CONT);
@@ -85,7 +87,7 @@ impl Drop for AllStopped {
     }
 }
 
-/// Such a process has left our `SIGSTOP` pending.
+/// A process that was stopped before the agent's `SIGSTOP` still has that signal pending.
 fn was_already_stopped(pid: Pid) -> bool {
     let status = fs::read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
@@ -95,7 +97,8 @@ fn was_already_stopped(pid: Pid) -> bool {
         && pending.is_some_and(|signals| signals & (1 << (libc::SIGSTOP - 1)) != 0)
 }
 
-/// Parents tend to come first, so they die before they can react to the death of a child.
+/// Lists processes by id. Parents usually come first, so they are killed before they can react to a
+/// child's death.
 pub(crate) fn all_processes() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))

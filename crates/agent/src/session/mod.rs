@@ -1,6 +1,7 @@
-//! Named shell sessions. A session outlives its shells: when one is lost, the next command starts another.
+//! Named shell sessions. A session outlives its shell: if the shell exits, the next command starts
+//! a new shell.
 
-mod lines;
+mod protocol;
 mod run;
 mod shell;
 mod syntax;
@@ -28,13 +29,13 @@ use tokio_util::sync::CancellationToken;
 
 use self::shell::Shell;
 use crate::{
+    dedup::{self, Deduplicator},
     launcher::Launcher,
-    ledger::{self, Ledger},
     state_dir::{StateDir, remove_entry},
 };
 
 const SESSION_LIMIT: usize = 512;
-const DISPOSABLE_KEPT: usize = 64;
+const MAX_DISPOSABLE: usize = 64;
 const NAME_LIMIT: usize = 1024;
 
 pub(crate) struct Sessions {
@@ -50,7 +51,7 @@ struct Entry {
 
 struct Session {
     options: SessionOptions,
-    /// This lock is fair, so it is also the queue of commands.
+    /// This lock is fair, so it also serves as the queue of commands.
     shell: tokio::sync::Mutex<Option<Shell>>,
     closed: CancellationToken,
 }
@@ -73,15 +74,15 @@ pub(crate) async fn open(
 pub(crate) async fn run(
     sessions: &Sessions,
     launcher: &'static Launcher,
-    ledger: &'static Ledger,
+    dedup: &'static Deduplicator,
     call: RunInSession,
 ) -> Result<Outcome, Refusal> {
     if call.command.contains('\0') {
         return Err(Refusal::invalid("the command holds a NUL byte"));
     }
-    let fingerprint = ledger::fingerprint((&call.name, &call.command));
-    ledger
-        .once(call.once, fingerprint, move || {
+    let fingerprint = dedup::fingerprint((&call.name, &call.command));
+    dedup
+        .run_once(call.once, fingerprint, move || {
             let (session, was_lost) = match (sessions.touch(&call.name), &call.open_with) {
                 (Some(session), _) => (session, false),
                 (None, Some(options)) => sessions.insert(&call.name, options.clone(), true)?,
@@ -101,7 +102,7 @@ pub(crate) async fn run(
 }
 
 pub(crate) async fn close(sessions: &Sessions, call: CloseSession) -> Result<(), Refusal> {
-    sessions.unmark(&call.name);
+    sessions.remove_marker(&call.name);
     let Some(Entry { session, .. }) = sessions.entries.lock().remove(&call.name) else {
         return Ok(());
     };
@@ -113,7 +114,7 @@ pub(crate) async fn close(sessions: &Sessions, call: CloseSession) -> Result<(),
     Ok(())
 }
 
-/// The job is its shell's child and not the agent's, so its end can only be polled for.
+/// The job is a child of the shell, not of the agent, so the agent has to poll for its end.
 pub(crate) async fn await_job(call: AwaitJob) -> Result<(), Refusal> {
     let Some(pid) = Pid::from_raw(call.pid.max(0)) else { return Ok(()) };
     let began = Instant::now();
@@ -123,9 +124,9 @@ pub(crate) async fn await_job(call: AwaitJob) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// The file name of a session's mark. Later agents must compute the same name, so this must never change:
-/// it is SipHash-1-3 with a zero key, over the name and the byte 0xff.
-fn mark_name(session: &str) -> String {
+/// Returns the file name of a session's marker. Later agents must compute the same name, so this
+/// must never change: it is SipHash-1-3 with a zero key, over the name and the byte 0xff.
+fn marker_name(session: &str) -> String {
     SipHasher13::new().hash(&[session.as_bytes(), &[0xff]].concat()).to_string()
 }
 
@@ -138,19 +139,20 @@ impl Sessions {
         Self { entries: Mutex::default(), state_dir: state_dir.clone() }
     }
 
-    /// A mark is an empty file. It tells the next agent that a session of this name was open.
-    fn mark_of(&self, name: &str) -> io::Result<PathBuf> {
-        Ok(self.state_dir.subfolder("sessions")?.join(mark_name(name)))
+    /// A marker is an empty file. It tells the next agent that a session of this name was open.
+    fn marker_path(&self, name: &str) -> io::Result<PathBuf> {
+        Ok(self.state_dir.subfolder("sessions")?.join(marker_name(name)))
     }
 
-    /// Returns whether the mark already existed. A full or read-only disk must not stop sessions.
-    fn mark(&self, name: &str) -> bool {
-        let made = self.mark_of(name).map(fs::File::create_new);
+    /// Returns whether the marker already existed. Ignores errors, because a full or read-only disk
+    /// must not stop sessions.
+    fn create_marker(&self, name: &str) -> bool {
+        let made = self.marker_path(name).map(fs::File::create_new);
         matches!(made, Ok(Err(error)) if error.kind() == ErrorKind::AlreadyExists)
     }
 
-    fn unmark(&self, name: &str) {
-        let _ = self.mark_of(name).and_then(|mark| remove_entry(&mark));
+    fn remove_marker(&self, name: &str) {
+        let _ = self.marker_path(name).and_then(|create_marker| remove_entry(&create_marker));
     }
 
     fn touch(&self, name: &str) -> Option<Arc<Session>> {
@@ -160,8 +162,8 @@ impl Sessions {
         Some(entry.session.clone())
     }
 
-    /// A session that this displaces finishes its queue and leaves its background jobs alive.
-    /// Also says whether one of this name was open before.
+    /// Adds a session, and also returns whether a session of this name was open before. A session
+    /// that is replaced finishes its queued commands, and its background jobs keep running.
     fn insert(
         &self,
         name: &str,
@@ -175,7 +177,7 @@ impl Sessions {
         }
         let mut entries = self.entries.lock();
         while options.disposable
-            && let Some(leaked) = most_likely_leaked(&entries)
+            && let Some(leaked) = session_to_evict(&entries)
         {
             entries.remove(&leaked);
         }
@@ -184,7 +186,7 @@ impl Sessions {
                 format!("the sandbox already has {SESSION_LIMIT} sessions; close one first");
             return Err(Refusal::new(RefusalKind::LimitReached, message));
         }
-        let was_open = !options.disposable && self.mark(name);
+        let was_open = !options.disposable && self.create_marker(name);
         let session =
             Arc::new(Session { options, shell: None.into(), closed: CancellationToken::new() });
         let entry =
@@ -197,15 +199,16 @@ impl Sessions {
         let mut entries = self.entries.lock();
         if entries.get(name).is_some_and(|entry| Arc::ptr_eq(&entry.session, session)) {
             entries.remove(name);
-            self.unmark(name);
+            self.remove_marker(name);
         }
     }
 }
 
-/// The disposable session to close so that another fits, if one must go and one is idle.
-fn most_likely_leaked(entries: &HashMap<String, Entry>) -> Option<String> {
+/// At the limit on disposable sessions, returns the idle disposable session that was used least
+/// recently.
+fn session_to_evict(entries: &HashMap<String, Entry>) -> Option<String> {
     let disposable = entries.iter().filter(|(_, entry)| entry.session.options.disposable);
-    if disposable.clone().count() < DISPOSABLE_KEPT {
+    if disposable.clone().count() < MAX_DISPOSABLE {
         return None;
     }
     let idle = disposable.filter(|(_, entry)| Arc::strong_count(&entry.session) == 1);
@@ -217,8 +220,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn marks_keep_the_names_that_earlier_agents_gave_them() {
-        assert_eq!(mark_name("default"), "5672283188265106657");
-        assert_eq!(mark_name("a session named é"), "2376103343517471105");
+    fn markers_keep_the_names_that_earlier_agents_gave_them() {
+        assert_eq!(marker_name("default"), "5672283188265106657");
+        assert_eq!(marker_name("a session named é"), "2376103343517471105");
     }
 }

@@ -1,4 +1,4 @@
-//! One command in a session, from the check of its syntax to its outcome.
+//! Runs one command in a session: checks its syntax, runs it and builds its outcome.
 
 use std::time::Instant;
 
@@ -9,19 +9,19 @@ use sandgate_link::{
 
 use super::{
     Session,
-    shell::{Lost, Shell},
-    syntax::{self, Quick},
+    shell::{Shell, ShellExited},
+    syntax::{self, QuickCheck},
 };
 use crate::{
     launcher::Launcher,
-    output::{Output, Tap},
+    output::{Output, OutputPipe},
     process::Tag,
     scratch::ScratchPath,
 };
 
-/// What `$?` is after these, as it would be after `timeout` and after `sh -n`.
+/// The values of `$?` after a timeout and after a syntax error. They match `timeout` and `sh -n`.
 const TIMED_OUT: i32 = 124;
-const UNPARSED: i32 = 2;
+const SYNTAX_ERROR: i32 = 2;
 
 pub(super) async fn run(
     launcher: &Launcher,
@@ -30,20 +30,20 @@ pub(super) async fn run(
     call: &RunInSession,
 ) -> Result<Outcome, Refusal> {
     let (started, baseline, tag) = (Instant::now(), launcher.limits.baseline(), Tag::new());
-    let mut shell = shell_in(slot, launcher, session).await?;
+    let mut shell = get_or_start_shell(slot, launcher, session).await?;
     let check = syntax::check_quickly(launcher, shell, &call.command).await?;
-    let was_broken = matches!(check, Quick::ShellIsBroken);
+    let was_broken = matches!(check, QuickCheck::ShellIsBroken);
     if was_broken {
         *slot = None;
-        shell = shell_in(slot, launcher, session).await?;
+        shell = get_or_start_shell(slot, launcher, session).await?;
     }
-    let complaint = match check {
-        Quick::Parses => None,
-        _ => syntax::complaint(launcher, shell.dialect, call).await?,
+    let syntax_error = match check {
+        QuickCheck::Parses => None,
+        _ => syntax::syntax_error(launcher, shell.dialect, call).await?,
     };
-    let mut outcome = match complaint {
+    let mut outcome = match syntax_error {
         Some(outcome) => {
-            shell.status = UNPARSED;
+            shell.status = SYNTAX_ERROR;
             outcome
         }
         None => run_checked(launcher, session, shell, call, tag).await?,
@@ -51,9 +51,10 @@ pub(super) async fn run(
     if outcome.shell_replaced {
         *slot = None;
     }
-    outcome.ending = launcher.limits.judge(outcome.ending, baseline)?;
+    outcome.ending = launcher.limits.classify_ending(outcome.ending, baseline)?;
     if outcome.shell_replaced && outcome.ending == Ending::OutOfMemory {
-        // The kernel takes the largest process, so what filled the memory is a crowd of smaller ones.
+        // The kernel kills the largest process. If that was the shell, many smaller processes
+        // filled the memory, so kill them too.
         tag.kill_all(None).await;
     }
     outcome.shell_replaced |= was_broken;
@@ -61,7 +62,7 @@ pub(super) async fn run(
     Ok(outcome)
 }
 
-async fn shell_in<'a>(
+async fn get_or_start_shell<'a>(
     slot: &'a mut Option<Shell>,
     launcher: &Launcher,
     session: &Session,
@@ -79,9 +80,9 @@ async fn run_checked(
     call: &RunInSession,
     tag: Tag,
 ) -> Result<Outcome, Refusal> {
-    // Pipes of this command's own, so that no earlier background job can write into its reply.
-    let (stdout_path, stdout) = tap(launcher, call.output_cap)?;
-    let separate = (!call.merge_output).then(|| tap(launcher, call.output_cap));
+    // Each command gets new pipes, so that an earlier background job cannot write into its reply.
+    let (stdout_path, stdout) = output_pipe(launcher, call.output_cap)?;
+    let separate = (!call.merge_output).then(|| output_pipe(launcher, call.output_cap));
     let (stderr_path, stderr) = separate.transpose()?.unzip();
     let redirections = match &stderr_path {
         Some(stderr_path) => format!(">|{stdout_path} 2>|{stderr_path}"),
@@ -91,14 +92,14 @@ async fn run_checked(
 
     let mut output = Output { stdout, stderr };
     let command = session.closed.run_until_cancelled(shell.source(&file, tag));
-    let result = output.during(launcher.clock.within(call.timeout, command)).await;
+    let result = output.collect_while(launcher.clock.timeout(call.timeout, command)).await;
     let ending = match result {
         Some(Some(Ok(status))) => Ending::Exited(status),
-        Some(Some(Err(Lost(ending)))) => ending,
+        Some(Some(Err(ShellExited(ending)))) => ending,
         Some(None) => Ending::Signaled(libc::SIGHUP),
         None => Ending::Timeout,
     };
-    // Taken before any kill, which the shell would remark on.
+    // Take the output before any kill, because the shell would print a message about the kill.
     let mut outcome = output.into_outcome(ending, Default::default());
     match result {
         Some(Some(Ok(status))) => shell.status = status,
@@ -111,8 +112,9 @@ async fn run_checked(
     Ok(outcome)
 }
 
-fn tap(launcher: &Launcher, cap: usize) -> Result<(ScratchPath, Tap), Refusal> {
+fn output_pipe(launcher: &Launcher, cap: usize) -> Result<(ScratchPath, OutputPipe), Refusal> {
     let (path, reader) = launcher.scratch.fifo()?;
-    let tap = Tap::new(reader, cap).map_err(|error| Refusal::cannot("read the output", error))?;
-    Ok((path, tap))
+    let output_pipe =
+        OutputPipe::new(reader, cap).map_err(|error| Refusal::cannot("read the output", error))?;
+    Ok((path, output_pipe))
 }

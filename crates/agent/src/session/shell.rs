@@ -1,4 +1,4 @@
-//! One shell process: starting it, typing into it, and learning that it is done.
+//! One shell process: starts it, sends it lines, and reads the status of each.
 
 use std::{io, os::fd::AsFd, sync::Arc, time::Duration};
 
@@ -16,7 +16,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::lines::{self, Dialect};
+use super::protocol::{self, Dialect};
 use crate::{
     account::Account,
     launcher::Launcher,
@@ -26,40 +26,41 @@ use crate::{
 };
 
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
-/// Twice this is how long a shell has to come back from an interruption.
+/// A shell gets two attempts of this length to respond after an interruption.
 const RECOVERY_STEP: Duration = Duration::from_millis(500);
 
-/// Killed when dropped. Its background jobs live on.
+/// Dropping this value kills the shell, but not its background jobs.
 pub(super) struct Shell {
     pub dialect: Dialect,
     pub user: Arc<Account>,
     pub child: Child,
-    /// What the next command sees as `$?`.
+    /// The value that the next command sees as `$?`.
     pub status: i32,
     input: pipe::Sender,
-    /// The shell's own stderr. Commands have another.
-    complaints: pipe::Receiver,
+    /// The shell's own stderr, on which it reports statuses. Commands write to other pipes.
+    shell_stderr: pipe::Receiver,
 }
 
-/// The shell itself ended, in this way.
-pub(super) struct Lost(pub Ending);
+/// The shell process itself has ended.
+pub(super) struct ShellExited(pub Ending);
 
 impl Shell {
     pub(super) async fn start(
         launcher: &Launcher,
         options: &SessionOptions,
     ) -> Result<Self, Refusal> {
-        // Start-up files that exit or hang must not leave the sandbox with no session to mend them from.
+        // If the start-up files exit or hang, retry without them, so that there is still a session
+        // in which to fix them.
         for with_startup_files in [true, false] {
             let mut shell = Self::spawn(launcher, options)?;
             let mut script = shell.dialect.setup() + "\n";
             if with_startup_files {
                 script += &shell.dialect.startup(&options.startup_source);
             }
-            let file = shell.prepare(launcher, &script, lines::NO_OUTPUT)?;
+            let file = shell.prepare(launcher, &script, protocol::NO_OUTPUT)?;
             let tag = shell.child.tag;
             let startup = shell.source(&file, tag);
-            if let Some(Ok(_)) = launcher.clock.within(Some(STARTUP_LIMIT), startup).await {
+            if let Some(Ok(_)) = launcher.clock.timeout(Some(STARTUP_LIMIT), startup).await {
                 return Ok(shell);
             }
             tag.kill_all(None).await;
@@ -78,16 +79,16 @@ impl Shell {
             Err(_) => (Dialect::Posix, process::find_shell("sh")?),
         };
         let pipes = || {
-            let ((input, stdin), (stderr, complaints)) = (pipe::pipe()?, pipe::pipe()?);
+            let ((input, stdin), (stderr, shell_stderr)) = (pipe::pipe()?, pipe::pipe()?);
             rustix::fs::fchmod(&stdin, Mode::from_raw_mode(0o644))?;
             io::Result::Ok((
                 input,
                 stdin.into_blocking_fd()?,
                 stderr.into_blocking_fd()?,
-                complaints,
+                shell_stderr,
             ))
         };
-        let (input, stdin, stderr, complaints) =
+        let (input, stdin, stderr, shell_stderr) =
             pipes().map_err(|error| Refusal::cannot("make the shell's pipes", error))?;
         let child = launcher.spawn(&Spawn {
             program: &program,
@@ -97,7 +98,7 @@ impl Shell {
             user: &user,
             stdio: [Some(stdin.as_fd()), None, Some(stderr.as_fd())],
         })?;
-        Ok(Self { dialect, user, child, status: 0, input, complaints })
+        Ok(Self { dialect, user, child, status: 0, input, shell_stderr })
     }
 
     pub(super) fn prepare(
@@ -106,46 +107,53 @@ impl Shell {
         command: &str,
         redirections: &str,
     ) -> Result<ScratchPath, Refusal> {
-        launcher.scratch.file(&lines::script(command, redirections, self.status), &self.user)
+        launcher.scratch.file(&protocol::script(command, redirections, self.status), &self.user)
     }
 
-    /// Runs a prepared file's commands, and marks all that they start with `tag`.
-    pub(super) async fn source(&mut self, file: &ScratchPath, tag: Tag) -> Result<i32, Lost> {
+    /// Runs a prepared file's commands, and gives `tag` to every process that they start.
+    pub(super) async fn source(
+        &mut self,
+        file: &ScratchPath,
+        tag: Tag,
+    ) -> Result<i32, ShellExited> {
         let mut line = self.dialect.run(file);
         if rustix::process::prlimit(Some(self.child.pid), Resource::Locks, tag.as_limit()).is_err()
         {
-            line.insert_str(0, &lines::carry(tag));
+            line.insert_str(0, &protocol::set_tag(tag));
         }
-        self.exchange(&line, &self.dialect.rest()).await
+        self.exchange(&line, &self.dialect.suspend_idle_hooks()).await
     }
 
-    /// Types a line, and gives its status.
-    pub(super) async fn ask(&mut self, line: &str) -> Result<i32, Lost> {
+    /// Sends a line to the shell, and returns its exit status.
+    pub(super) async fn run_line(&mut self, line: &str) -> Result<i32, ShellExited> {
         self.exchange(line, "").await
     }
 
-    async fn exchange(&mut self, line: &str, afterwards: &str) -> Result<i32, Lost> {
+    async fn exchange(&mut self, line: &str, afterwards: &str) -> Result<i32, ShellExited> {
         let token = format!("{:x}:", random());
-        let report = format!("{}; {afterwards}\n", lines::report(&token));
+        let report = format!("{}; {afterwards}\n", protocol::report(&token));
         let _ = self.input.write_all(format!("{line}; {report}").as_bytes()).await;
         tokio::select! {
             biased;
-            Some(status) = hear(&mut self.complaints, &token) => Ok(status),
-            ending = self.child.wait() => Err(Lost(ending)),
-            never = keep_asking(&mut self.input, &report) => match never {},
+            Some(status) = read_status(&mut self.shell_stderr, &token) => Ok(status),
+            ending = self.child.wait() => Err(ShellExited(ending)),
+            never = resend_report(&mut self.input, &report) => match never {},
         }
     }
 
-    /// Abandons the running command and kills all that it started. Says whether the shell came back.
+    /// Aborts the running command and kills its processes. Returns whether the shell is still
+    /// usable.
     pub(super) async fn interrupt(&mut self, tag: Tag) -> bool {
         #[expect(unsafe_code)]
         // SAFETY: the C library reserves only the lowest real-time signals.
-        let trapped = unsafe { Signal::from_raw_unchecked(lines::INTERRUPT) };
-        // SIGINT is for a builtin that waits without looking at traps.
+        let trapped = unsafe { Signal::from_raw_unchecked(protocol::INTERRUPT) };
+        // The second attempt adds SIGINT, for builtins that block without checking for traps.
         for signals in [&[trapped][..], &[trapped, Signal::INT]] {
             signals.iter().for_each(|&signal| self.child.signal(signal));
             tag.kill_all(Some(self.child.pid)).await;
-            match timeout(RECOVERY_STEP, self.exchange("_=", &self.dialect.rest())).await {
+            match timeout(RECOVERY_STEP, self.exchange("_=", &self.dialect.suspend_idle_hooks()))
+                .await
+            {
                 Ok(Ok(_)) => {
                     tag.kill_all(Some(self.child.pid)).await;
                     return true;
@@ -159,10 +167,11 @@ impl Shell {
         false
     }
 
-    /// Ends the shell as closing a terminal would, and with it the jobs that are not under `nohup`.
+    /// Ends the shell as closing a terminal would. That also ends the jobs that are not under
+    /// `nohup`.
     pub(super) async fn hang_up(self) {
         match self.dialect {
-            // Bash passes it on, unless all of its jobs are disowned.
+            // Bash forwards the signal to its jobs, unless they are all disowned.
             Dialect::Bash => self.child.signal(Signal::HUP),
             Dialect::Posix => self.child.signal_group(Signal::HUP),
         }
@@ -176,21 +185,21 @@ impl Drop for Shell {
     }
 }
 
-async fn hear(complaints: &mut pipe::Receiver, token: &str) -> Option<i32> {
+async fn read_status(shell_stderr: &mut pipe::Receiver, token: &str) -> Option<i32> {
     const LONGEST_REPORT: usize = 64;
-    let mut said = Vec::with_capacity(4096);
-    while complaints.read_buf(&mut said).await.ok()? > 0 {
-        if let Some(status) = lines::reported_status(&String::from_utf8_lossy(&said), token) {
+    let mut printed = Vec::with_capacity(4096);
+    while shell_stderr.read_buf(&mut printed).await.ok()? > 0 {
+        if let Some(status) = protocol::reported_status(&String::from_utf8_lossy(&printed), token) {
             return Some(status);
         }
-        said.drain(..said.len().saturating_sub(LONGEST_REPORT));
+        printed.drain(..printed.len().saturating_sub(LONGEST_REPORT));
     }
     None
 }
 
-/// After an error such as `${unset?}` a shell drops the rest of its line, and so the report. This keeps
-/// one spare report waiting in its input.
-async fn keep_asking(input: &mut pipe::Sender, report: &str) -> std::convert::Infallible {
+/// After an error such as `${unset?}`, a shell drops the rest of its line, including the status
+/// report. So this keeps one spare report request waiting in the shell's input.
+async fn resend_report(input: &mut pipe::Sender, report: &str) -> std::convert::Infallible {
     let mut pause = Duration::from_millis(4);
     loop {
         sleep(pause).await;

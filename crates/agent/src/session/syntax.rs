@@ -1,4 +1,4 @@
-//! Finds a syntax error before any of a command has run.
+//! Finds syntax errors before any part of a command has run.
 
 use std::{os::fd::AsFd, path::Path, time::Duration};
 
@@ -8,7 +8,7 @@ use sandgate_link::{
 };
 
 use super::{
-    lines::{self, Dialect},
+    protocol::{self, Dialect},
     shell::Shell,
 };
 use crate::{
@@ -21,56 +21,59 @@ use crate::{
 /// A longer text could exhaust the stack of a shell that parses it as one command.
 const LONGEST_QUICK_CHECK: usize = 64 << 10;
 /// Only a shell that is stuck takes this long.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) enum Quick {
+pub(super) enum QuickCheck {
     Parses,
-    /// Usually a syntax error, but scripts get away with some things, such as an unfinished here-document.
-    Doubtful,
+    /// The text probably has a syntax error. But a script may contain things that this check
+    /// rejects, such as an unfinished here-document.
+    Inconclusive,
     ShellIsBroken,
 }
 
-/// Asks the session's own shell, which takes no new process and knows its aliases and options.
+/// Checks the text in the session's own shell, which needs no new process and knows the session's
+/// aliases and options.
 pub(super) async fn check_quickly(
     launcher: &Launcher,
     shell: &mut Shell,
     text: &str,
-) -> Result<Quick, Refusal> {
+) -> Result<QuickCheck, Refusal> {
     if text.len() <= LONGEST_QUICK_CHECK {
         match parses(launcher, shell, text).await? {
-            Some(true) => return Ok(Quick::Parses),
+            Some(true) => return Ok(QuickCheck::Parses),
             Some(false) => {}
-            None => return Ok(Quick::ShellIsBroken),
+            None => return Ok(QuickCheck::ShellIsBroken),
         }
     }
     if parses(launcher, shell, "").await? == Some(true) {
-        return Ok(Quick::Doubtful);
+        return Ok(QuickCheck::Inconclusive);
     }
-    launcher.clock.within(Some(PATIENCE), shell.ask(&shell.dialect.repair())).await;
+    launcher.clock.timeout(Some(CHECK_TIMEOUT), shell.run_line(&shell.dialect.repair())).await;
     let repaired = parses(launcher, shell, "").await? == Some(true);
-    Ok(if repaired { Quick::Doubtful } else { Quick::ShellIsBroken })
+    Ok(if repaired { QuickCheck::Inconclusive } else { QuickCheck::ShellIsBroken })
 }
 
-/// `None` if the shell gives no answer.
+/// Returns `None` if the shell does not answer.
 async fn parses(
     launcher: &Launcher,
     shell: &mut Shell,
     text: &str,
 ) -> Result<Option<bool>, Refusal> {
-    let file = launcher.scratch.file(&lines::unreachable(text), &shell.user)?;
+    let file = launcher.scratch.file(&protocol::parse_only_script(text), &shell.user)?;
     let line = shell.dialect.check(&file, text);
-    let status = launcher.clock.within(Some(PATIENCE), shell.ask(&line)).await;
-    Ok(status.and_then(Result::ok).map(|status| status == lines::PARSED))
+    let status = launcher.clock.timeout(Some(CHECK_TIMEOUT), shell.run_line(&line)).await;
+    Ok(status.and_then(Result::ok).map(|status| status == protocol::PARSED))
 }
 
-/// Asks a shell of its own, and gives the reply to a command that does not parse.
-pub(super) async fn complaint(
+/// Checks the command in a separate shell. Returns the outcome to reply with if it has a syntax
+/// error.
+pub(super) async fn syntax_error(
     launcher: &Launcher,
     dialect: Dialect,
     call: &RunInSession,
 ) -> Result<Option<Outcome>, Refusal> {
     let text = &call.command;
-    // With `-n` the command that turns this option on does not run.
+    // With `-n`, a command that enables `extglob` does not run, so enable the option in advance.
     let may_use_extglob = text.len() > LONGEST_QUICK_CHECK || text.contains("extglob");
     let argv: &[&str] = match dialect {
         Dialect::Bash if may_use_extglob => &["bash", "-n", "-O", "extglob"],
@@ -89,12 +92,12 @@ pub(super) async fn complaint(
         user: &*launcher.workspace.account(None)?,
         stdio: [Some(stdin.as_fd()), None, Some(writers[usize::from(!call.merge_output)].as_fd())],
     })?;
-    let ending = output.during(launcher.wait(&child, Some(PATIENCE))).await;
+    let ending = output.collect_while(launcher.wait(&child, Some(CHECK_TIMEOUT))).await;
     let outcome = output.into_outcome(Ending::SyntaxError, Duration::ZERO);
     // Before 5.2, bash reports a malformed array and still exits with 0.
-    let said =
+    let printed =
         String::from_utf8_lossy(if call.merge_output { &outcome.stdout } else { &outcome.stderr });
-    let is_error =
-        matches!(ending, Ending::Exited(1..)) || said.lines().any(|line| !line.contains("warning"));
+    let is_error = matches!(ending, Ending::Exited(1..))
+        || printed.lines().any(|line| !line.contains("warning"));
     Ok(is_error.then_some(outcome))
 }

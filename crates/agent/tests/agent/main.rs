@@ -1,4 +1,5 @@
-//! A real agent, through a link: what the gateway relies on, and its API can't show.
+//! Tests a real agent through a link, for behaviour that the gateway relies on but its API cannot
+//! show.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod dropped_links;

@@ -61,7 +61,7 @@ async fn damage(link: &Link, place: &str, command: &str) {
     output(link, &format!("p={place}; rm -rf $p pipe; mkdir -p $(dirname $p); {command}")).await;
 }
 
-/// Uses every part of the state folder: the variables, the list of ids and the session marks.
+/// Uses every part of the state folder: the variables, the list of ids and the session markers.
 async fn assert_usable(link: &Link, value: &str) {
     configure(link, &[("B", value)], &[]).await;
     let call = RunInSession {

@@ -1,4 +1,4 @@
-//! What the init sets up and gives up before it becomes the agent.
+//! The last steps of the init before it becomes the agent: it sets limits and drops privileges.
 
 use std::io;
 
@@ -13,8 +13,9 @@ use rustix::{
 };
 use sandgate_jail::Plan;
 
-/// Docker's, and the right to trace. A program that is marked as needing one cannot start without it,
-/// so `MKNOD` and `NET_RAW` are here although the namespace and the filter take most of their effect.
+/// Docker's default capabilities, plus `SYS_PTRACE`. The namespace and the seccomp filter take away
+/// most of the effect of `MKNOD` and `NET_RAW`. They stay because a program that is marked as
+/// needing a capability cannot start without it.
 const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
@@ -31,10 +32,11 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SYS_PTRACE)
     .union(CapabilitySet::AUDIT_WRITE);
 
-/// Programs that close every possible descriptor take minutes under the limits that some services have.
+/// Under the much higher limits that some services have, programs that close every possible
+/// descriptor take minutes.
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
-/// Whatever started the gateway may have left it descriptors that would otherwise reach the agent.
+/// Closes descriptors inherited from the gateway's parent, which would otherwise reach the agent.
 #[expect(unsafe_code, reason = "rustix has no close_range")]
 pub(super) fn close_inherited_files() -> Result<()> {
     // SAFETY: this runs first, when nothing in the program owns a descriptor above the standard three.
@@ -46,7 +48,8 @@ pub(super) fn close_inherited_files() -> Result<()> {
 #[expect(unsafe_code, reason = "only unsharing the descriptor table is unsafe")]
 pub(super) fn finish_namespaces() -> Result<()> {
     // SAFETY: a cgroup namespace changes nothing that Rust relies on.
-    unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP) }.context(crate::namespaces::REMEDY)?;
+    unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP) }
+        .context(crate::namespaces::USER_NAMESPACE_HINT)?;
     setsid()?;
     Ok(())
 }
@@ -55,7 +58,7 @@ pub(super) fn confine(plan: &Plan) -> Result<()> {
     limit(Resource::Nofile, MAX_OPEN_FILES)?;
     // The keeper lowers the soft limit, which is how the agent knows that the sandbox is over its `disk`.
     limit(Resource::Fsize, u64::MAX)?;
-    // A dump would go to whatever handles them on the machine.
+    // A core dump would go to the machine's dump handler, outside the sandbox.
     limit(Resource::Core, 0)?;
     if plan.cgroup.is_none() {
         limit(Resource::Data, plan.memory_bytes)?;

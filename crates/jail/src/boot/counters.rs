@@ -1,4 +1,5 @@
-//! The counters by which the agent tells the sandbox's own limits from the machine's.
+//! Opens the cgroup counters with which the agent distinguishes the sandbox's own limits from the
+//! machine's.
 
 use std::{
     fs::{self, File},
@@ -10,9 +11,9 @@ use std::{
 use rustix::event::{EventfdFlags, eventfd};
 use sandgate_jail::Cgroup;
 
-/// Each comes with the agent's flag for it.
+/// Returns each descriptor with the command-line flag that passes it to the agent.
 pub(super) fn open(own: &Cgroup) -> io::Result<Vec<(&'static str, OwnedFd)>> {
-    // The cgroup above holds all sandboxes.
+    // The parent cgroup contains all sandboxes.
     let of_all = |file| File::open(own.pids_folder().with_file_name(file)).map(OwnedFd::from);
     let mut counters = vec![
         ("--oom-counter-fd", File::open(own.oom_counter())?.into()),
@@ -27,7 +28,8 @@ pub(super) fn open(own: &Cgroup) -> io::Result<Vec<(&'static str, OwnedFd)>> {
     Ok(counters)
 }
 
-/// Counts the times that this cgroup of version 1, or one above it, runs out of memory.
+/// Returns an eventfd that counts how often this v1 cgroup or one of its ancestors runs out of
+/// memory.
 fn oom_events(folder: &Path) -> io::Result<OwnedFd> {
     let events = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
     let subject = File::open(folder.join("memory.oom_control"))?;

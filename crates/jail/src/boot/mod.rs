@@ -1,17 +1,17 @@
 //! Starts a sandbox, as two processes.
 //!
-//! The *init* is born in new namespaces, builds the root, gives up its privileges and becomes the agent.
-//! Its parent, the [keeper](crate::keeper), stays outside. Neither depends on the gateway, which learns
-//! that the start is over when standard error closes.
+//! The *init* is created in new namespaces, mounts the root, drops its privileges and executes the
+//! agent. Its parent, the [keeper](crate::keeper), stays outside. Neither depends on the gateway,
+//! which learns that the start has finished when standard error closes.
 
-mod ahead;
 mod confine;
 mod counters;
-mod furnish;
+mod kernel_mounts;
 mod mounts;
+mod prebuilt;
 mod root;
+mod runtime_files;
 pub(crate) mod seccomp;
-mod special;
 
 use std::{
     convert::Infallible,
@@ -38,32 +38,33 @@ use rustix::{
 use sandgate_jail::{Cgroup, Ids, Plan, entry};
 
 use self::{
-    ahead::Namespaces,
-    root::{MachineFolders, Sources},
-    special::{Opened, Special},
+    kernel_mounts::{KernelMounts, PrivilegedHandles},
+    prebuilt::Namespaces,
+    root::{MachineFolders, RootSources},
 };
 use crate::{
-    handover,
+    fd_passing,
     keeper::{Keeper, Size},
-    namespaces::{self, Side, path_of},
+    namespaces::{self, ForkResult, path_of},
 };
 
-/// Beside those that were made ahead. The cgroup namespace follows, once the init is in its cgroup.
+/// The namespaces that are not prebuilt. The cgroup namespace is created later, once the init is in
+/// its cgroup.
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWNS.union(UnshareFlags::NEWPID);
 const HIGHEST_PRIORITY: i32 = -20;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Standard input brings the [`Plan`] as JSON, and standard output is the agent's executable.
+/// Reads the [`Plan`] as JSON from standard input. Standard output is the agent's executable file.
 pub(crate) fn boot(ids: Ids) -> Result<()> {
     confine::close_inherited_files()?;
     // A Ctrl-C at the gateway's terminal must not reach the sandbox.
     setsid()?;
     umask(Mode::WGRP | Mode::WOTH);
-    let ahead = Namespaces::create(ids)?;
+    let prebuilt = Namespaces::create(ids)?;
     let plan = io::read_to_string(io::stdin())?;
     if plan.is_empty() {
-        // The gateway has gone without needing this keeper.
+        // The gateway exited without using this keeper.
         return Ok(());
     }
     let plan: Plan = serde_json::from_str(&plan)?;
@@ -71,7 +72,7 @@ pub(crate) fn boot(ids: Ids) -> Result<()> {
     let mut record = File::create_new(folder.join(entry::INIT))?;
     record.lock()?;
 
-    let (printed, output) = io::pipe()?;
+    let (agent_output, output) = io::pipe()?;
     let (socket, keeper) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     let watchdog =
@@ -86,30 +87,30 @@ pub(crate) fn boot(ids: Ids) -> Result<()> {
         }
         None => (None, Vec::new()),
     };
-    machine.map_owners(&ahead.user);
-    // The agent shares the sandbox's CPU time with any number of busy processes, and must still keep their
-    // timeouts. Only root may raise a priority, and commands do not inherit it.
+    machine.map_owners(&prebuilt.user);
+    // The agent shares the sandbox's CPU time with any number of busy processes, and must still
+    // enforce their timeouts. Only root may raise a priority, and commands do not inherit it.
     let usual_priority = getpriority_process(None)?;
     if plan.cgroup.is_some() {
         setpriority_process(None, HIGHEST_PRIORITY).ok();
     }
-    ahead.enter()?;
+    prebuilt.enter()?;
     match namespaces::fork(NAMESPACES, unified.as_ref().map(File::as_fd))? {
-        Side::Parent(mut init) => {
+        ForkResult::Parent(mut init) => {
             drop((unified, task_lists, output, keeper, machine));
             record.write_all(format!("{}\n", init.pid).as_bytes())?;
             init.release()?;
             setpriority_process(None, usual_priority)?;
             let changes = File::open(folder.join(entry::CHANGES))?;
-            Keeper { init, record, changes, printed, socket, watchdog }.run(&plan, size)
+            Keeper { init, record, changes, agent_output, socket, watchdog }.run(&plan, size)
         }
-        Side::Child(gate) => {
+        ForkResult::Child(barrier) => {
             drop(socket);
             for mut tasks in task_lists {
                 // Unlike `cgroup.procs`, this takes no machine-wide lock.
                 tasks.write_all(b"0").context("cannot enter the cgroup")?;
             }
-            gate.wait();
+            barrier.wait();
             let mut descriptors = enter_sandbox(&plan, ids, machine, size, keeper)?;
             descriptors.push(("--watchdog-fd", watchdog));
             match become_agent(&plan, descriptors, output)? {}
@@ -125,25 +126,26 @@ fn enter_sandbox(
     mut size: Size,
     keeper: OwnedFd,
 ) -> Result<Vec<(&'static str, OwnedFd)>> {
-    // Only the gateway's user may enter the data folder, so all is opened before that identity goes.
+    // Only the gateway's user may enter the data folder, so open everything before changing user.
     let listener = UnixListener::bind(path_of(&File::open(&plan.folder)?).join(entry::SOCKET))?;
     let counters = plan.cgroup.as_ref().map(counters::open).transpose()?.unwrap_or_default();
-    let (sources, opened) =
-        (Sources::open(&plan.root, &plan.folder, machine)?, Opened::open(plan)?);
+    let (sources, handles) =
+        (RootSources::open(&plan.root, &plan.folder, machine)?, PrivilegedHandles::open(plan)?);
 
     namespaces::assume_root(ids)?;
     confine::finish_namespaces()?;
     let stage = sources.stage()?;
-    let special = Special::prepare(plan, ids, opened, &mut size, &stage.0, &keeper)?;
+    let kernel_mounts = KernelMounts::prepare(plan, ids, handles, &mut size, &stage.0, &keeper)?;
     sources.enter(&plan.root, &stage)?;
-    furnish::furnish(plan, ids)?;
-    // Last, so that no link in the image can lead through `/proc/self/fd` to the machine's files.
-    special.attach()?;
+    runtime_files::create(plan, ids)?;
+    // Do this last, so that no link in the image can lead through `/proc/self/fd` to the machine's
+    // files.
+    kernel_mounts.attach()?;
 
     let cpu_calls = if size.has_every_cpu() { "" } else { "sched_getaffinity sched_setaffinity" };
     let calls = seccomp::install(ids, &format!("sysinfo io_setup fallocate {cpu_calls}"))
         .context("sandboxes need a kernel with seccomp filters")?;
-    handover::send(&keeper, calls.as_ref().map(AsFd::as_fd))?;
+    fd_passing::send(&keeper, calls.as_ref().map(AsFd::as_fd))?;
     confine::confine(plan)?;
     Ok([("--listen-fd", listener.into()), ("--keeper-fd", keeper)]
         .into_iter()
@@ -161,7 +163,7 @@ fn become_agent(
     agent.arg0("sandgate-agent").arg("serve");
     agent.args(["--deadline", &plan.deadline.as_secs().max(1).to_string()]);
     agent.args(plan.root.user.iter().flat_map(|user| ["--user", user]));
-    agent.env_clear().env("PATH", DEFAULT_PATH).env("HOSTNAME", furnish::HOST_NAME);
+    agent.env_clear().env("PATH", DEFAULT_PATH).env("HOSTNAME", runtime_files::HOST_NAME);
     agent.envs(plan.root.env.iter().filter_map(|variable| variable.split_once('=')));
     for (flag, descriptor) in &descriptors {
         fcntl_setfd(descriptor, FdFlags::empty())?;

@@ -1,4 +1,4 @@
-//! Making mounts, and putting them in place.
+//! Helpers that create mounts and attach them.
 
 use std::{
     fs, io,
@@ -28,7 +28,7 @@ pub(super) fn subfolder(parent: &OwnedFd, name: &str) -> Result<OwnedFd> {
     }
 }
 
-/// An option without a value is a flag.
+/// An option with an empty value is set as a flag.
 pub(super) fn new_mount(
     kind: &str,
     options: &[(&str, &str)],

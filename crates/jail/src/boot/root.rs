@@ -1,4 +1,4 @@
-//! Mounts a sandbox's files, and moves the init into them.
+//! Mounts a sandbox's root file system, and makes it the init's root.
 
 use std::{
     collections::HashSet,
@@ -21,12 +21,13 @@ use sandgate_jail::{Ids, Overlay, Root, entry};
 use super::mounts::{attach, attach_folder, clone_mount, new_mount, open_folder, subfolder};
 use crate::namespaces::path_of;
 
-const OVERLAY_REMEDY: &str = "that takes Linux 5.11 or later, and a data folder on ext4, XFS, Btrfs \
+const OVERLAY_HINT: &str = "that takes Linux 5.11 or later, and a data folder on ext4, XFS, Btrfs \
     or, from Linux 6.6, tmpfs";
-const MACHINE_REMEDY: &str = "the image `host` cannot share this folder of the machine's; use \
+const MACHINE_HINT: &str = "the image `host` cannot share this folder of the machine's; use \
     another image";
 
-/// For each overlay, a private mount of the machine's folder beneath it. Only root gets these.
+/// For each overlay, a private mount of the machine's folder that lies beneath it. Only a gateway
+/// that runs as root can create these mounts.
 pub(super) struct MachineFolders(Vec<Option<OwnedFd>>);
 
 impl MachineFolders {
@@ -38,8 +39,8 @@ impl MachineFolders {
         Self(root.mounts.iter().map(detach).collect())
     }
 
-    /// Shows root's files as those of the sandbox's root, which may then change its copy of them.
-    /// A file system that cannot do this stays readable.
+    /// Makes files of the machine's root appear to belong to the sandbox's root, which may then
+    /// change its copies of them. A file system that does not support id mapping stays readable.
     #[expect(unsafe_code, reason = "rustix has no mount_setattr")]
     pub(super) fn map_owners(&self, namespace: &File) {
         for mount in self.0.iter().flatten() {
@@ -59,8 +60,8 @@ impl MachineFolders {
     }
 }
 
-/// The open folders that a root is made from.
-pub(super) struct Sources {
+/// The open folders from which the root file system is built.
+pub(super) struct RootSources {
     data_folder: PathBuf,
     changes: OwnedFd,
     work: OwnedFd,
@@ -68,10 +69,11 @@ pub(super) struct Sources {
     machine: MachineFolders,
 }
 
-impl Sources {
+impl RootSources {
     pub(super) fn open(root: &Root, folder: &Path, machine: MachineFolders) -> Result<Self> {
         let open_layers = |overlay: &Overlay| {
-            // An image may repeat a layer, which overlayfs refuses. The upper one covers the other.
+            // An image may repeat a layer, which overlayfs refuses. Keep the upper copy, since it
+            // hides the lower.
             let mut seen = HashSet::new();
             let distinct = overlay.layers.iter().filter(|layer| seen.insert(*layer));
             distinct.map(|layer| open_folder(CWD, layer)).collect()
@@ -85,20 +87,21 @@ impl Sources {
         })
     }
 
-    pub(super) fn stage(&self) -> Result<Stage> {
+    pub(super) fn stage(&self) -> Result<StagingMount> {
         let stage = new_mount("tmpfs", &[], MountAttrFlags::empty())?;
         attach(&stage, &path_of(&self.work))?;
-        Ok(Stage(stage))
+        Ok(StagingMount(stage))
     }
 
-    /// Makes the overlays this process's root, and lets go of the machine's.
-    pub(super) fn enter(self, root: &Root, stage: &Stage) -> Result<()> {
-        // Mount options must fit in a page. From here, a folder's name is the number of its descriptor.
+    /// Mounts the overlays, makes them this process's root, and unmounts the machine's root.
+    pub(super) fn enter(self, root: &Root, stage: &StagingMount) -> Result<()> {
+        // Mount options must fit in a page. In this directory, a folder's path is just its
+        // descriptor number.
         env::set_current_dir("/proc/self/fd")?;
         let mut mounts = Vec::new();
         let parts = root.mounts.iter().zip(self.layers).zip(self.machine.0);
         for (index, ((overlay, mut layers), detached)) in parts.enumerate() {
-            let mut remedy = OVERLAY_REMEDY;
+            let mut hint = OVERLAY_HINT;
             if overlay.over_machine {
                 let holds_layers = self.data_folder.starts_with(&overlay.target);
                 layers.push(stage.machine_folder(
@@ -107,11 +110,11 @@ impl Sources {
                     detached,
                     holds_layers,
                 )?);
-                remedy = MACHINE_REMEDY;
+                hint = MACHINE_HINT;
             }
             let name = index.to_string();
             let (upper, work) = (subfolder(&self.changes, &name)?, subfolder(&self.work, &name)?);
-            // `volatile` spares each stop a flush of the whole disk.
+            // Without `volatile`, each stop would flush the whole disk.
             let options = format!(
                 "upperdir={},workdir={},userxattr,volatile,",
                 upper.as_raw_fd(),
@@ -119,7 +122,7 @@ impl Sources {
             );
             let mounted = stage.overlay(&name, &layers, &options);
             let target = overlay.target.display();
-            mounts.push(mounted.with_context(|| format!("cannot mount {target}: {remedy}"))?);
+            mounts.push(mounted.with_context(|| format!("cannot mount {target}: {hint}"))?);
         }
 
         let inner = mounts[1..].iter().map(|mount| clone_mount(&path_of(mount)));
@@ -135,10 +138,10 @@ impl Sources {
     }
 }
 
-/// A scratch file system to mount things on until the root changes.
-pub(super) struct Stage(pub OwnedFd);
+/// A temporary file system that holds mounts until the root changes.
+pub(super) struct StagingMount(pub OwnedFd);
 
-impl Stage {
+impl StagingMount {
     fn machine_folder(
         &self,
         index: usize,
@@ -156,9 +159,10 @@ impl Stage {
         if !holds_layers {
             return Ok(folder);
         }
-        // Overlayfs refuses a layer that lies inside another, but not one inside a view of another.
+        // Overlayfs refuses a layer that lies inside another layer, unless the outer layer is
+        // wrapped in an overlay of its own.
         let layers = [subfolder(&self.0, "empty")?, folder];
-        self.overlay(&format!("view-{index}"), &layers, "userxattr,").context(MACHINE_REMEDY)
+        self.overlay(&format!("view-{index}"), &layers, "userxattr,").context(MACHINE_HINT)
     }
 
     fn overlay(&self, name: &str, layers: &[OwnedFd], options: &str) -> Result<OwnedFd> {

@@ -1,9 +1,9 @@
 //! The system call filter.
 //!
-//! Missing capabilities already stop a workload from managing the machine. The filter keeps it from
-//! regaining them in a user namespace of its own, and from the parts of the kernel that namespaces do not
-//! divide or that have a record of escapes. It also sends the keeper the calls that ask for the machine's
-//! size, or that could take all of a resource at once.
+//! Missing capabilities already stop a workload from managing the machine. The filter stops it from
+//! regaining them in a new user namespace, and from using the parts of the kernel that namespaces
+//! do not isolate or that have a history of escapes. The filter also forwards to the keeper the
+//! calls that ask for the machine's size, or that could use up a resource at once.
 
 use std::{
     io,
@@ -17,7 +17,7 @@ use libc::{
 };
 use sandgate_jail::Ids;
 
-/// One way of making system calls, with numbers of its own.
+/// A system call convention, with its own call numbers.
 pub(crate) struct Abi {
     pub architecture: u32,
     pub word_bytes: usize,
@@ -44,7 +44,8 @@ impl Abi {
     pub(crate) const ALL: &[Self] = &[abi!(syscalls::Sysno, 0xc000_00b7, u64)];
 }
 
-/// `removexattrat`. Later calls have not been reviewed, and those of the x32 ABI lie far above.
+/// The number of `removexattrat`. Higher numbers are refused: later calls have not been reviewed,
+/// and the calls of the x32 ABI lie far above.
 const NEWEST_CALL: u32 = 466;
 
 const FORBIDDEN: &str = "acct add_key bpf delete_module fanotify_init finit_module fsconfig fsmount fsopen \
@@ -52,42 +53,51 @@ const FORBIDDEN: &str = "acct add_key bpf delete_module fanotify_init finit_modu
     perf_event_open pivot_root quotactl quotactl_fd reboot request_key setns swapoff swapon syslog umount \
     umount2 userfaultfd";
 
-/// Callers fall back on older calls. A filter cannot read the flags of `clone3`.
-const ABSENT: &str = "clone3 io_uring_enter io_uring_register io_uring_setup keyctl";
+/// These fail with `ENOSYS`, so that programs fall back on older calls. `clone3` is here because a
+/// filter cannot read its flags.
+const REPORTED_AS_MISSING: &str = "clone3 io_uring_enter io_uring_register io_uring_setup keyctl";
 
-/// With one id these could only fail, and take `su` and package managers with them.
+/// In a sandbox with a single id, these calls report success and do nothing. If they failed, `su`
+/// and package managers would fail too.
 const CHANGES_OF_ID: &str = "setgid setgid32 setgroups setgroups32 setregid setregid32 setresgid \
     setresgid32 setresuid setresuid32 setreuid setreuid32 setuid setuid32";
 
-/// These take a user and a group after one other argument, and `fchownat` after two.
+/// These calls take a user and a group as their second and third arguments. `fchownat` has them one
+/// place later.
 const CHANGES_OF_OWNER: &str = "chown chown32 fchown fchown32 lchown lchown32";
 
-/// What `socketcall` may not do: `socket`, `socketpair` and `setsockopt`. It has their arguments in
-/// memory, where a filter cannot check them.
+/// The operations that `socketcall` may not perform: `socket`, `socketpair` and `setsockopt`. It
+/// passes their arguments in memory, where a filter cannot check them.
 const UNCHECKABLE_SOCKET_CALLS: [i32; 3] = [1, 8, 14];
 /// An old name for a packet socket, under the family `AF_INET`.
 const SOCK_PACKET: i32 = 10;
 const SOCKET_TYPE_MASK: u32 = 0xf;
 
-const ALLOW: sock_filter = step(BPF_RET, libc::SECCOMP_RET_ALLOW);
-const ASK_KEEPER: sock_filter = step(BPF_RET, libc::SECCOMP_RET_USER_NOTIF);
+const ALLOW: sock_filter = instruction(BPF_RET, libc::SECCOMP_RET_ALLOW);
+const ASK_KEEPER: sock_filter = instruction(BPF_RET, libc::SECCOMP_RET_USER_NOTIF);
 
-type Steps = Vec<sock_filter>;
+type Instructions = Vec<sock_filter>;
 
-/// Returns the descriptor on which the calls named in `emulated` arrive. There is none if the gateway
-/// itself runs under such a filter, since the kernel allows one only; the calls then run as they are.
+/// Returns the descriptor on which the calls named in `emulated` arrive. Returns `None` if the
+/// gateway itself runs under a filter with a listener, since the kernel allows only one listener.
+/// Those calls then run unchanged.
 pub(super) fn install(ids: Ids, emulated: &str) -> io::Result<Option<OwnedFd>> {
-    let (mut steps, listen) = (filter(ids, emulated), libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    let (mut instructions, listen) =
+        (filter(ids, emulated), libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
     // From Linux 5.19, this keeps a signal from interrupting a call that the keeper is answering.
-    set_filter(&mut steps, listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
-        .or_else(|_| set_filter(&mut steps, listen))
+    set_filter(&mut instructions, listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
+        .or_else(|_| set_filter(&mut instructions, listen))
         .or_else(|_| set_filter(&mut filter(ids, ""), 0))
 }
 
 /// Leaves `no_new_privs` unset, so that `su` and `sudo` work among the sandbox's own users.
 #[expect(unsafe_code, reason = "the wrappers of seccomp set no_new_privs")]
-fn set_filter(steps: &mut Steps, flags: libc::c_ulong) -> io::Result<Option<OwnedFd>> {
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+fn set_filter(
+    instructions: &mut Instructions,
+    flags: libc::c_ulong,
+) -> io::Result<Option<OwnedFd>> {
+    let program =
+        libc::sock_fprog { len: instructions.len() as u16, filter: instructions.as_mut_ptr() };
     // SAFETY: the kernel copies the program, and the descriptor that it returns is new.
     unsafe {
         match libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) {
@@ -97,13 +107,14 @@ fn set_filter(steps: &mut Steps, flags: libc::c_ulong) -> io::Result<Option<Owne
     }
 }
 
-/// The calls that are not simply allowed, by name, each with the steps that decide it.
-fn rules(ids: Ids, emulated: &str) -> Vec<(&str, Steps)> {
-    let new_user = when(BPF_JSET, libc::CLONE_NEWUSER as u32, &[answer(EPERM)]);
-    let unchecked = when_among(&UNCHECKABLE_SOCKET_CALLS, &[answer(EPERM)]);
+/// Returns the names of the calls that are not simply allowed, each with the instructions that
+/// decide the call.
+fn rules(ids: Ids, emulated: &str) -> Vec<(&str, Instructions)> {
+    let new_user = when(BPF_JSET, libc::CLONE_NEWUSER as u32, &[return_errno(EPERM)]);
+    let unchecked = when_among(&UNCHECKABLE_SOCKET_CALLS, &[return_errno(EPERM)]);
     // With this option, a raw socket could send any packet at all.
     let own_headers =
-        [&[argument(2)], &when_among(&[libc::IP_HDRINCL], &[answer(EPERM)])[..]].concat();
+        [&[argument(2)], &when_among(&[libc::IP_HDRINCL], &[return_errno(EPERM)])[..]].concat();
     let mut rules = vec![
         ("clone unshare", [&[argument(0)], &new_user[..], &[ALLOW]].concat()),
         ("socket socketpair", socket_rule()),
@@ -114,60 +125,63 @@ fn rules(ids: Ids, emulated: &str) -> Vec<(&str, Steps)> {
         ),
         (CHANGES_OF_OWNER, owner_rule(ids, 1)),
         ("fchownat", owner_rule(ids, 2)),
-        (FORBIDDEN, vec![answer(EPERM)]),
-        (ABSENT, vec![answer(ENOSYS)]),
+        (FORBIDDEN, vec![return_errno(EPERM)]),
+        (REPORTED_AS_MISSING, vec![return_errno(ENOSYS)]),
         (emulated, vec![ASK_KEEPER]),
     ];
-    rules.extend((ids == Ids::Single).then(|| (CHANGES_OF_ID, vec![answer(0)])));
+    rules.extend((ids == Ids::Single).then(|| (CHANGES_OF_ID, vec![return_errno(0)])));
     rules
 }
 
-/// Other families, such as vsock, reach past a network namespace. Raw sockets are for `ping` only.
-fn socket_rule() -> Steps {
+/// Only the listed families are allowed, because others, such as vsock, bypass network namespaces.
+/// Raw sockets are allowed only for `ping`.
+fn socket_rule() -> Instructions {
     let icmp = when_among(&[libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6], &[ALLOW]);
-    let raw = [&[argument(2)], &icmp[..], &[answer(EPERM)]].concat();
+    let raw = [&[argument(2)], &icmp[..], &[return_errno(EPERM)]].concat();
     let internet = [
-        vec![argument(1), step(BPF_ALU | BPF_AND, SOCKET_TYPE_MASK)],
+        vec![argument(1), instruction(BPF_ALU | BPF_AND, SOCKET_TYPE_MASK)],
         when_among(&[libc::SOCK_RAW], &raw),
-        when_among(&[SOCK_PACKET], &[answer(EPERM)]),
+        when_among(&[SOCK_PACKET], &[return_errno(EPERM)]),
         vec![ALLOW],
     ];
     [
         vec![argument(0)],
         when_among(&[libc::AF_UNIX, libc::AF_NETLINK], &[ALLOW]),
         when_among(&[libc::AF_INET, libc::AF_INET6], &internet.concat()),
-        vec![answer(EAFNOSUPPORT)],
+        vec![return_errno(EAFNOSUPPORT)],
     ]
     .concat()
 }
 
-/// Giving a file to an id that the sandbox lacks succeeds and changes nothing, so that any archive unpacks.
-fn owner_rule(ids: Ids, first_argument: usize) -> Steps {
+/// Changing a file's owner to an id that the sandbox lacks succeeds and changes nothing, so that
+/// any archive can be unpacked.
+fn owner_rule(ids: Ids, first_argument: usize) -> Instructions {
     // The highest id means "no change".
     let check = |(index, count)| {
-        let unless_unchanged = [jump(BPF_JEQ, u32::MAX, 1, 0), answer(0)];
+        let unless_unchanged = [jump(BPF_JEQ, u32::MAX, 1, 0), return_errno(0)];
         [&[argument(index)], &when(BPF_JGE, count, &unless_unchanged)[..]].concat()
     };
     (first_argument..).zip(ids.counts()).flat_map(check).chain([ALLOW]).collect()
 }
 
-/// For each ABI, a list of jumps from a call's number to its rule. The rules follow, once for all ABIs,
-/// since the time that a start spends on compiling the filter grows with its length.
-fn filter(ids: Ids, emulated: &str) -> Steps {
+/// Builds the filter. For each ABI it has a list of jumps from a call's number to its rule. The
+/// rules follow, shared by all ABIs, because compiling a longer filter slows down every start.
+fn filter(ids: Ids, emulated: &str) -> Instructions {
     let rules = rules(ids, emulated);
-    // Built from the end, so that each jump's distance is known.
-    let mut reversed = Steps::new();
+    // The filter is built backwards, so that each jump's distance is known.
+    let mut reversed = Instructions::new();
     let mut starts = Vec::new();
-    for (_, steps) in &rules {
-        reversed.extend(steps.iter().rev());
+    for (_, instructions) in &rules {
+        reversed.extend(instructions.iter().rev());
         starts.push(reversed.len());
     }
-    reversed.push(answer(ENOSYS));
+    reversed.push(return_errno(ENOSYS));
     let unknown = reversed.len();
     for abi in Abi::ALL.iter().rev() {
         let next_abi = reversed.len();
-        let distance =
-            |steps: &Steps, to| u8::try_from(steps.len() - to).expect("the filter is short");
+        let distance = |instructions: &Instructions, to| {
+            u8::try_from(instructions.len() - to).expect("the filter is short")
+        };
         reversed.push(ALLOW);
         for ((names, _), start) in rules.iter().zip(&starts) {
             for number in names.split_whitespace().filter_map(abi.number_of) {
@@ -183,12 +197,12 @@ fn filter(ids: Ids, emulated: &str) -> Steps {
 }
 
 /// Runs `then` if the loaded value passes the test, and skips it otherwise.
-fn when(test: u32, value: u32, then: &[sock_filter]) -> Steps {
+fn when(test: u32, value: u32, then: &[sock_filter]) -> Instructions {
     [&[jump(test, value, 0, then.len() as u8)], then].concat()
 }
 
-/// Runs `then` if the loaded value is one of these, and skips it otherwise.
-fn when_among(values: &[i32], then: &[sock_filter]) -> Steps {
+/// Runs `then` if the loaded value is in `values`, and skips it otherwise.
+fn when_among(values: &[i32], then: &[sock_filter]) -> Instructions {
     let test = |(later, value): (usize, &i32)| {
         jump(BPF_JEQ, *value as u32, later as u8, if later == 0 { then.len() as u8 } else { 0 })
     };
@@ -201,20 +215,20 @@ fn argument(index: usize) -> sock_filter {
 }
 
 fn load(offset: usize) -> sock_filter {
-    step(BPF_LD | BPF_W | BPF_ABS, offset as u32)
+    instruction(BPF_LD | BPF_W | BPF_ABS, offset as u32)
 }
 
 /// Ends the call with this error number, without running it.
-fn answer(errno: i32) -> sock_filter {
-    step(BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32)
+fn return_errno(errno: i32) -> sock_filter {
+    instruction(BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32)
 }
 
-/// Skips `jt` steps if the test passes, and else `jf`.
+/// Skips `jt` instructions if the test passes, and `jf` instructions otherwise.
 fn jump(test: u32, value: u32, jt: u8, jf: u8) -> sock_filter {
-    sock_filter { jt, jf, ..step(BPF_JMP | test, value) }
+    sock_filter { jt, jf, ..instruction(BPF_JMP | test, value) }
 }
 
-const fn step(code: u32, k: u32) -> sock_filter {
+const fn instruction(code: u32, k: u32) -> sock_filter {
     sock_filter { code: code as u16, jt: 0, jf: 0, k }
 }
 

@@ -1,12 +1,13 @@
 //! The CPUs that a sandbox sees.
 //!
-//! Pinning sandboxes to cores would make two busy ones share a core while others idle. So each CPU that a
-//! sandbox sees stands for several of the machine's: with two, CPU 0 is every even core and CPU 1 every odd.
+//! Pinning sandboxes to cores would make two busy sandboxes share a core while other cores idle. So
+//! each visible CPU stands for several real cores. With two visible CPUs, CPU 0 is every even core
+//! and CPU 1 is every odd core.
 
 use rustix::thread::CpuSet;
 
 pub(super) struct VisibleCpus {
-    /// The machine's, as far as the gateway may use them.
+    /// The machine's cores that the gateway may use.
     real: Vec<usize>,
     pub count: usize,
 }
@@ -17,7 +18,8 @@ impl VisibleCpus {
         Self { count: wanted.min(real.len()).max(1), real }
     }
 
-    /// A mask with a bit for each visible CPU, as the system calls have it.
+    /// Returns a mask with one bit for each visible CPU, in the format of the affinity system
+    /// calls.
     pub(super) fn mask_of(&self, allowed: &CpuSet) -> Vec<u8> {
         let mut mask = vec![0; self.count.div_ceil(8)];
         for (visible, _) in self.pairs().filter(|(_, real)| allowed.is_set(*real)) {
@@ -29,7 +31,8 @@ impl VisibleCpus {
     pub(super) fn real_cpus_of(&self, mask: &[u8]) -> CpuSet {
         let wanted =
             |cpu: usize| mask.get(cpu / 8).is_some_and(|byte| byte & (1 << (cpu % 8)) != 0);
-        // `sched_getcpu` gives the machine's number for a core, and programs pin themselves to that.
+        // `sched_getcpu` returns the real number of a core, and programs pin themselves to that
+        // number.
         let named = self.pairs().filter(|(_, real)| *real >= self.count && wanted(*real));
         let named = Vec::from_iter(named.map(|(visible, _)| visible));
         let wanted = |cpu| wanted(cpu) || named.contains(&cpu);

@@ -1,10 +1,12 @@
-//! Holds a sandbox to its `disk`, and tells its agent what it uses.
+//! Enforces a sandbox's `disk` limit, and reports its usage to the agent.
 //!
-//! Counting a sandbox's files is slow, and reading the disk's free space is quick. So the files are counted
-//! only when the disk has lost as much space as the sandbox had left, and the sandbox has run meanwhile.
+//! Counting a sandbox's files is slow, and reading the disk's free space is quick. So the files are
+//! counted only when the disk has lost as much space as the sandbox had left, and the sandbox has
+//! run in the meantime.
 //!
-//! Over its limit, the sandbox's processes get a limit on the size of files. As on a full disk, those that
-//! write fail, the others go on, and files can be removed. If it grows all the same, they are killed.
+//! While the sandbox is over its limit, its processes get a file size limit. As on a full disk,
+//! processes that write fail, the others continue, and files can be removed. If usage still grows,
+//! the processes are killed.
 
 use std::{
     fs::{self, File},
@@ -25,17 +27,18 @@ use sandgate_jail::{Processes, Supply};
 
 use crate::disk_use;
 
-/// The limit on files' size in a sandbox that is over its `disk`. The agent hands commands to shells in
-/// files, so it is not zero.
+/// The file size limit in a sandbox that is over its `disk`. It is not zero, because the agent
+/// passes commands to shells in files.
 const LARGEST_FILE_WHEN_FULL: u64 = 64 << 10;
-/// How much more a sandbox may take in small files before its processes are killed.
+/// How much more a sandbox may write in small files before its processes are killed.
 const GRACE_BYTES: u64 = 4 << 20;
-/// About the most that one sandbox writes in a second.
-const TOP_RATE: f64 = 4e9;
+/// Roughly the most bytes that one sandbox can write in a second.
+const MAX_WRITE_RATE: f64 = 4e9;
 const SHORTEST_WAIT: Duration = Duration::from_millis(4);
 const SHORTEST_WAIT_ON_A_QUIET_DISK: Duration = Duration::from_millis(16);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
-/// Others' deletions can hide a sandbox's growth, so one that runs is also counted now and then.
+/// Deletions elsewhere on the disk can hide a sandbox's growth, so an active sandbox is also
+/// counted at this interval.
 const RECOUNT_AFTER: Duration = Duration::from_secs(10);
 
 const NO_LIMIT: u64 = u64::MAX;
@@ -44,32 +47,41 @@ pub(super) struct DiskLimit {
     changes: File,
     processes: Processes,
     limit: Option<u64>,
-    count: Count,
+    count: DiskCount,
     free_bytes: u64,
-    /// While it is over its limit: the use at which its processes are killed.
+    /// The usage at which the sandbox's processes are killed. It is set while the sandbox is over
+    /// its limit.
     kill_at: Option<u64>,
-    /// A process that forks while the limit is lifted can be missed, so it is lifted twice.
+    /// A process that forks while the limit is being lifted can be missed, so the limit is lifted
+    /// twice.
     lift_again: bool,
 }
 
 /// The latest count of the sandbox's files, and what has happened since.
-struct Count {
+struct DiskCount {
     bytes: u64,
     activity: u64,
     ended: Instant,
     took: Duration,
     disk_lost: u64,
     disk_gained: u64,
-    /// What `fallocate` was allowed.
+    /// The bytes that `fallocate` calls have been allowed since the count.
     allocated: u64,
 }
 
 impl DiskLimit {
     pub(super) fn new(changes: File, processes: Processes) -> Self {
-        // A restarted sandbox has files already, so the first look counts them.
+        // A restarted sandbox already has files, so the first check must count them.
         let (ended, took, disk_lost) = (Instant::now(), Duration::ZERO, u64::MAX);
-        let count =
-            Count { bytes: 0, activity: 0, ended, took, disk_lost, disk_gained: 0, allocated: 0 };
+        let count = DiskCount {
+            bytes: 0,
+            activity: 0,
+            ended,
+            took,
+            disk_lost,
+            disk_gained: 0,
+            allocated: 0,
+        };
         Self {
             changes,
             processes,
@@ -81,8 +93,9 @@ impl DiskLimit {
         }
     }
 
-    /// Runs until the sandbox ends. The agent sends two numbers: an id, and a limit that applies if it is
-    /// the lowest so far. Unless the id is 0 it gets three back: the id, the bytes used and the limit.
+    /// Runs until the sandbox ends. The agent sends two numbers: a request id, and a limit that
+    /// applies if it is the lowest so far. Unless the id is 0, the reply has three numbers: the id,
+    /// the bytes used and the limit.
     pub(super) fn watch(shared: &Mutex<Self>, agent: &OwnedFd) -> io::Result<()> {
         let mut wait = None;
         loop {
@@ -92,24 +105,25 @@ impl DiskLimit {
             let mut this = shared.lock();
             let is_quiet = !this.read_free_space()?;
             if ready > 0 {
-                this.hear(agent)?;
+                this.handle_message(agent)?;
             } else if this.count_is_due() {
                 this.enforce();
             }
             let shortest = if is_quiet { SHORTEST_WAIT_ON_A_QUIET_DISK } else { SHORTEST_WAIT };
-            let until_full = |room| Duration::from_secs_f64(room as f64 / TOP_RATE);
-            wait = this.room().map(|room| until_full(room).clamp(shortest, LONGEST_WAIT));
+            let until_full = |headroom| Duration::from_secs_f64(headroom as f64 / MAX_WRITE_RATE);
+            wait =
+                this.headroom().map(|headroom| until_full(headroom).clamp(shortest, LONGEST_WAIT));
         }
     }
 
-    /// `fallocate` takes any amount in an instant, so it is checked beforehand. `file` is a path to the
-    /// open file, and `length` is the size of the range.
+    /// `fallocate` can take any amount of space instantly, so it is checked in advance. `file` is a
+    /// path to the open file, and `length` is the size of the range.
     pub(super) fn allows_allocating(&mut self, file: &str, length: u64) -> bool {
         let Some(limit) = self.limit.filter(|_| disk_use::is_on_overlay(file.as_ref())) else {
             return true;
         };
         let allocated = fs::metadata(file).map_or(0, |file| file.blocks() * 512);
-        // The range may be apart from what the file has, or the same.
+        // The range may or may not overlap the blocks that the file already has.
         let (most, least) = (length, length.saturating_sub(allocated));
         if (self.count.bytes + self.count.allocated).saturating_add(most) > limit {
             self.enforce_on_request();
@@ -119,13 +133,14 @@ impl DiskLimit {
         fits
     }
 
-    /// The workload can cause any number of these, and must not keep the keeper busy.
+    /// This is rate-limited, because the workload can trigger it at will and must not keep the
+    /// keeper busy.
     fn enforce_on_request(&mut self) {
         thread::sleep(self.count.took.saturating_sub(self.count.ended.elapsed()));
         self.enforce();
     }
 
-    fn hear(&mut self, agent: &OwnedFd) -> io::Result<()> {
+    fn handle_message(&mut self, agent: &OwnedFd) -> io::Result<()> {
         let mut message = [[0; 8]; 2];
         if rustix::io::read(agent, message.as_flattened_mut())? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
@@ -141,18 +156,18 @@ impl DiskLimit {
         Ok(())
     }
 
-    /// Says whether it has changed.
+    /// Returns whether the free space has changed.
     fn read_free_space(&mut self) -> io::Result<bool> {
         let free = Supply::of_disk(&self.changes)?.next().map_or(0, |disk| disk.free);
         let before = std::mem::replace(&mut self.free_bytes, free);
-        let Count { disk_lost, disk_gained, .. } = &mut self.count;
+        let DiskCount { disk_lost, disk_gained, .. } = &mut self.count;
         *disk_lost = disk_lost.saturating_add(before.saturating_sub(free));
         *disk_gained = disk_gained.saturating_add(free.saturating_sub(before));
         Ok(free != before)
     }
 
-    /// The least that the sandbox can have left before the next step is due.
-    fn room(&self) -> Option<u64> {
+    /// Returns a lower bound on how much the sandbox can write before it is restricted or killed.
+    fn headroom(&self) -> Option<u64> {
         let left = self.kill_at.or(self.limit)?.saturating_sub(self.count.bytes);
         Some(left.saturating_sub(self.count.disk_lost))
     }
@@ -160,9 +175,9 @@ impl DiskLimit {
     fn count_is_due(&mut self) -> bool {
         let (since, took) = (self.count.ended.elapsed(), self.count.took);
         let may_be_under_again = self.kill_at.is_some() && self.count.disk_gained > 0;
-        let may_have_changed = self.room() == Some(0) || may_be_under_again || self.lift_again;
+        let may_have_changed = self.headroom() == Some(0) || may_be_under_again || self.lift_again;
         let is_old = since > RECOUNT_AFTER.max(100 * took);
-        // Counting takes a fifth of this thread's time at most.
+        // Counting takes at most a fifth of this thread's time.
         if since < 4 * took || !(may_have_changed || is_old) {
             return false;
         }
@@ -179,7 +194,7 @@ impl DiskLimit {
         let bytes = disk_use::measure(&self.changes, self.processes).bytes;
         let (ended, took) = (Instant::now(), began.elapsed());
         self.count =
-            Count { bytes, activity, ended, took, disk_lost: 0, disk_gained: 0, allocated: 0 };
+            DiskCount { bytes, activity, ended, took, disk_lost: 0, disk_gained: 0, allocated: 0 };
 
         if self.limit.is_none_or(|limit| bytes <= limit) {
             let was_over = self.kill_at.take().is_some();
@@ -198,7 +213,8 @@ impl DiskLimit {
                 if earlier.is_some() {
                     self.processes.kill_workload();
                 }
-                // What was written during the count is not held against it.
+                // Count again, so that data written during the first count does not use up the
+                // grace.
                 let now = disk_use::measure(&self.changes, self.processes).bytes;
                 self.kill_at = Some(now + GRACE_BYTES);
             }
@@ -211,8 +227,9 @@ impl DiskLimit {
     }
 }
 
-/// A number that changes when the sandbox's processes do any work. It adds up their page faults and CPU
-/// time, which include those of processes that have ended, and the bytes that they have written.
+/// Returns a number that changes whenever the sandbox's processes do any work. It is the sum of
+/// their page faults and CPU time, which include those of ended processes, and of the bytes that
+/// they have written.
 fn activity(processes: Processes) -> u64 {
     let of_one = |pid| -> u64 {
         let stat = Processes::read(pid, "stat");

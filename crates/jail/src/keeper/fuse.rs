@@ -29,19 +29,21 @@ const BATCH_FORGET: u32 = 42;
 
 const VERSION: [u32; 2] = [7, 31];
 const HEADER_BYTES: usize = 40;
-/// The least that the kernel accepts.
+/// The smallest read buffer that the kernel accepts.
 const REQUEST_BYTES: usize = 8192;
 const ROOT_NODE: u64 = 1;
 const FIRST_FILE_NODE: u64 = 2;
-/// Reads pass the page cache by, and so go on past the stated size of 0, as in `/proc`.
+/// With this flag, reads bypass the page cache, and so continue past the stated size of 0, as in
+/// `/proc`.
 const DIRECT_IO: u32 = 1;
 const VALID_FOR_SECONDS: u64 = u32::MAX as u64;
-const TEXTS_KEPT: usize = 32;
+const MAX_CACHED_TEXTS: usize = 32;
 
 pub(super) struct FileServer {
     device: File,
     opened: u64,
-    /// By open file, so that a text that is read in pieces does not change in between.
+    /// The text for each open file handle, so that a file that is read in pieces does not change
+    /// between reads.
     texts: VecDeque<(u64, String)>,
 }
 
@@ -50,7 +52,8 @@ impl FileServer {
         Self { device: device.into(), opened: 0, texts: VecDeque::new() }
     }
 
-    /// Answers one request. The device must not block, since a killed process takes its request back.
+    /// Answers one request. The device must be non-blocking, because the kernel withdraws a killed
+    /// process's request.
     pub(super) fn answer(&mut self, size: &mut Size) -> io::Result<()> {
         let mut request = [0; REQUEST_BYTES];
         match self.device.read(&mut request) {
@@ -67,7 +70,7 @@ impl FileServer {
             Err(error) => (-error.raw_os_error(), Vec::new()),
         };
         let header = words(&[16 + body.len() as u32, error as u32]);
-        // It fails if the caller is gone.
+        // The write fails if the reading process has ended.
         self.device.write_all(&[&header[..], &id.to_ne_bytes(), &body].concat()).ok();
         Ok(())
     }
@@ -110,7 +113,7 @@ impl FileServer {
     fn text(&mut self, handle: u64, offset: usize, file: SizeFile, size: &mut Size) -> &str {
         let known = self.texts.iter().position(|(known, _)| *known == handle);
         let known = known.and_then(|index| self.texts.remove(index)).filter(|_| offset > 0);
-        self.texts.truncate(TEXTS_KEPT - 1);
+        self.texts.truncate(MAX_CACHED_TEXTS - 1);
         self.texts.push_front(known.unwrap_or_else(|| (handle, size.text_of(file))));
         &self.texts[0].1
     }
@@ -122,7 +125,7 @@ impl AsFd for FileServer {
     }
 }
 
-/// Root's, readable by all, and with no size or times.
+/// Returns the attributes of a node: owned by root, readable by all, and with no size or times.
 fn attributes(node: u64) -> Vec<u8> {
     let mode = if node == ROOT_NODE { libc::S_IFDIR | 0o555 } else { libc::S_IFREG | 0o444 };
     [longs(&[node, 0, 0, 0, 0, 0]), words(&[0, 0, 0, mode, 1, 0, 0, 0, 0, 0])].concat()

@@ -1,7 +1,8 @@
-//! The process that stays outside a sandbox for as long as that lives.
+//! The keeper: the process that stays outside a sandbox for the sandbox's whole life.
 //!
-//! It records how the sandbox ends, answers programs that ask how large it is, enforces its limit on
-//! disk, and keeps its agent from starving. It is outside the sandbox's cgroup and out of the workload's sight, and needs no gateway.
+//! It records how the sandbox ends, answers programs that ask for the memory size and CPU count,
+//! enforces the disk limit, and keeps the agent from being starved of CPU. It runs outside the
+//! sandbox's cgroup, is invisible to the workload, and needs no gateway.
 
 mod affinity;
 mod async_io;
@@ -32,22 +33,23 @@ use sandgate_jail::{Plan, Processes};
 
 pub(crate) use self::size::{Size, SizeFile};
 use self::{disk_limit::DiskLimit, fuse::FileServer, system_calls::CallServer, watchdog::Watchdog};
-use crate::{handover, namespaces::Child};
+use crate::{fd_passing, namespaces::Child};
 
 /// The workload can write to the agent's output, so only this much of it is kept.
 const LOG_BYTES: usize = 1024;
 
-/// What the keeper holds of a sandbox whose first process has just been made.
+/// The keeper's handles on a sandbox whose init has just been created.
 pub(crate) struct Keeper {
     pub init: Child,
-    /// See [`sandgate_jail::entry`] for these two.
+    /// [`sandgate_jail::entry`] describes `record` (as `INIT`) and `changes`.
     pub record: File,
     pub changes: File,
-    /// What the agent prints. It closes when the sandbox ends.
-    pub printed: PipeReader,
-    /// The init sends the descriptors for FUSE and for system calls over it, and then leaves it to the agent.
+    /// The agent's standard output and error. The pipe closes when the sandbox ends.
+    pub agent_output: PipeReader,
+    /// The init sends the FUSE and seccomp descriptors over this socket. After that, the agent uses
+    /// it for the disk limit.
     pub socket: OwnedFd,
-    /// A timer that the agent has too.
+    /// The watchdog timer, which is shared with the agent.
     pub watchdog: OwnedFd,
 }
 
@@ -58,7 +60,7 @@ impl Keeper {
         setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })?;
         size.count_memory_of(processes);
 
-        let mut files = handover::receive(&self.socket)?.map(FileServer::new);
+        let mut files = fd_passing::receive(&self.socket)?.map(FileServer::new);
         while wait_for([Some(self.socket.as_fd()), files.as_ref().map(AsFd::as_fd)], None)?[0]
             .is_empty()
         {
@@ -66,7 +68,7 @@ impl Keeper {
         }
         let disk = Arc::new(Mutex::new(DiskLimit::new(self.changes, processes)));
         let serve = |listener| CallServer::new(listener, processes, disk.clone());
-        let mut calls = handover::receive(&self.socket)?.map(serve);
+        let mut calls = fd_passing::receive(&self.socket)?.map(serve);
         thread::Builder::new().spawn(move || DiskLimit::watch(&disk, &self.socket))?;
         dup2_stderr(File::create("/dev/null")?)?;
 
@@ -74,14 +76,14 @@ impl Keeper {
         let mut log = Vec::new();
         loop {
             let sources = [
-                Some(self.printed.as_fd()),
+                Some(self.agent_output.as_fd()),
                 files.as_ref().map(AsFd::as_fd),
                 calls.as_ref().map(AsFd::as_fd),
                 Some(watchdog.as_fd()),
             ];
             let [output, file, call, timer] = wait_for(sources, watchdog.wait())?;
             watchdog.act(!timer.is_empty());
-            // These two end only when the sandbox is ending.
+            // The FUSE and seccomp descriptors close only when the sandbox is ending.
             files.take_if(|files| !file.is_empty() && files.answer(&mut size).is_err());
             calls.take_if(|_| call.contains(PollFlags::HUP));
             if let Some(calls) = calls.as_ref().filter(|_| !call.is_empty()) {
@@ -89,21 +91,21 @@ impl Keeper {
             }
             if !output.is_empty() {
                 let mut buffer = [0; LOG_BYTES];
-                let length = self.printed.read(&mut buffer)?;
+                let length = self.agent_output.read(&mut buffer)?;
                 if length == 0 {
                     break;
                 }
                 log.extend(&buffer[..length.min(LOG_BYTES - log.len())]);
             }
         }
-        // A process that waits for either could otherwise not end.
+        // Close both, or a process that waits for an answer from either could not exit.
         drop((files, calls));
         let status = self.init.wait()?;
         Ok(self.record.write_all(&[format!("{status}\n").into_bytes(), log].concat())?)
     }
 }
 
-/// Waits until one can be read or has closed, and gives the events of each.
+/// Waits until any source is readable or closed, and returns the events of each.
 fn wait_for<const N: usize>(
     sources: [Option<BorrowedFd>; N],
     limit: Option<Duration>,

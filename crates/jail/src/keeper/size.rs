@@ -1,6 +1,7 @@
-//! A sandbox's own size, in the forms in which the kernel reports the machine's.
+//! Reports a sandbox's memory size and CPU count, in the formats that the kernel uses for the
+//! machine's.
 //!
-//! Programs choose their number of workers and the size of their heaps by these.
+//! Programs choose their number of workers and the size of their heaps from these values.
 
 use std::{
     fmt::Write,
@@ -14,13 +15,13 @@ use sandgate_jail::{MemoryUse, Plan, Processes};
 
 use super::affinity::VisibleCpus;
 
-/// Each start of bash asks, so the answer is kept for a moment.
-const MEMORY_USE_KEPT: Duration = Duration::from_millis(20);
+/// Every start of bash asks for the memory usage, so the answer is cached for this long.
+const MEMORY_USE_TTL: Duration = Duration::from_millis(20);
 
-/// A file of the kernel's that the sandbox gets its own version of.
+/// A kernel file of which the sandbox gets its own version.
 ///
-/// `/sys/devices/system/cpu/possible` is not among them. Allocators size tables by it, and index those by
-/// the real number of the core that they run on.
+/// `/sys/devices/system/cpu/possible` is deliberately left alone. Allocators size tables from it,
+/// and index those tables by the real number of the core that they run on.
 #[derive(Clone, Copy)]
 pub(crate) enum SizeFile {
     Memory,
@@ -41,7 +42,7 @@ impl SizeFile {
         }
     }
 
-    /// The paths that it covers.
+    /// Returns the paths over which this file is mounted.
     pub(crate) fn paths(self) -> &'static [&'static str] {
         match self {
             Self::Memory => &["/proc/meminfo"],
@@ -59,7 +60,8 @@ pub(crate) struct Size {
     memory_cgroup: Option<PathBuf>,
     processes: Option<Processes>,
     memory_use: Option<(MemoryUse, Instant)>,
-    /// Reading the machine's is slow when it has many cores.
+    /// This is cached, because reading the real `/proc/cpuinfo` is slow on a machine with many
+    /// cores.
     cpu_info: Option<String>,
 }
 
@@ -79,37 +81,38 @@ impl Size {
         })
     }
 
-    /// Then the machine's own answers about CPUs are right.
+    /// If the sandbox has all of the machine's CPUs, the kernel's own answers about CPUs are
+    /// correct.
     pub(crate) fn has_every_cpu(&self) -> bool {
         self.has_every_cpu
     }
 
-    /// Those that differ from the machine's.
+    /// Returns the files whose content differs from the machine's.
     pub(crate) fn files(&self) -> &'static [SizeFile] {
         if self.has_every_cpu { &[SizeFile::Memory] } else { &SizeFile::ALL }
     }
 
     pub(crate) fn text_of(&mut self, file: SizeFile) -> String {
-        let machines = || fs::read_to_string(file.paths()[0]).unwrap_or_default();
+        let machine_text = || fs::read_to_string(file.paths()[0]).unwrap_or_default();
         let cpus = self.cpus.count;
         match file {
-            SizeFile::Memory => memory_info(&machines(), self.memory_bytes, self.memory_use()),
+            SizeFile::Memory => memory_info(&machine_text(), self.memory_bytes, self.memory_use()),
             SizeFile::CpuInfo => {
-                self.cpu_info.get_or_insert_with(|| cpu_info(&machines(), cpus)).clone()
+                self.cpu_info.get_or_insert_with(|| cpu_info(&machine_text(), cpus)).clone()
             }
-            SizeFile::Stat => stat(&machines(), cpus),
+            SizeFile::Stat => stat(&machine_text(), cpus),
             SizeFile::CpuList => cpu_list(cpus),
         }
     }
 
-    /// For a sandbox without a cgroup.
+    /// Sets the processes whose memory is added up if the sandbox has no cgroup.
     pub(super) fn count_memory_of(&mut self, processes: Processes) {
         self.processes = Some(processes);
     }
 
-    /// The two parts add up to no more than the sandbox's memory.
+    /// The used and cached bytes add up to no more than the sandbox's memory.
     pub(super) fn memory_use(&mut self) -> MemoryUse {
-        if let Some((known, _)) = self.memory_use.filter(|(_, at)| at.elapsed() < MEMORY_USE_KEPT) {
+        if let Some((known, _)) = self.memory_use.filter(|(_, at)| at.elapsed() < MEMORY_USE_TTL) {
             return known;
         }
         let measured = self.memory_cgroup.as_deref().and_then(MemoryUse::of_cgroup);
@@ -127,8 +130,9 @@ fn cpu_list(count: usize) -> String {
     if count == 1 { "0\n".into() } else { format!("0-{}\n", count - 1) }
 }
 
-/// Keeps the machine's lines, since programs expect them all.
-fn memory_info(machines: &str, total: u64, MemoryUse { used, cached }: MemoryUse) -> String {
+/// Keeps every line of the machine's file, since programs expect them all, and changes only the
+/// values.
+fn memory_info(machine_text: &str, total: u64, MemoryUse { used, cached }: MemoryUse) -> String {
     let own_line = |line: &str| {
         let name = line.split_inclusive(':').next().unwrap_or_default();
         let bytes = match name {
@@ -143,12 +147,12 @@ fn memory_info(machines: &str, total: u64, MemoryUse { used, cached }: MemoryUse
         };
         format!("{name:<15} {:>8} kB\n", bytes >> 10)
     };
-    machines.lines().map(own_line).collect()
+    machine_text.lines().map(own_line).collect()
 }
 
-/// Describes one chip, with `count` cores like the machine's first.
-fn cpu_info(machines: &str, count: usize) -> String {
-    let first = machines.split("\n\n").next().unwrap_or_default();
+/// Describes one processor with `count` cores, each a copy of the machine's first core.
+fn cpu_info(machine_text: &str, count: usize) -> String {
+    let first = machine_text.split("\n\n").next().unwrap_or_default();
     let mut text = String::new();
     for cpu in 0..count {
         for line in first.lines() {
@@ -166,10 +170,10 @@ fn cpu_info(machines: &str, count: usize) -> String {
     text
 }
 
-/// Gives each of `count` CPUs the times of the machine's average one.
-fn stat(machines: &str, count: usize) -> String {
+/// Gives each of `count` CPUs the average times of the machine's CPUs.
+fn stat(machine_text: &str, count: usize) -> String {
     let (cpu_lines, other_lines): (Vec<_>, Vec<_>) =
-        machines.lines().partition(|line| line.starts_with("cpu"));
+        machine_text.lines().partition(|line| line.starts_with("cpu"));
     let real_count = cpu_lines.len().saturating_sub(1).max(1) as u64;
     let totals =
         cpu_lines.first().into_iter().flat_map(|line| line.split_ascii_whitespace().skip(1));
@@ -189,9 +193,10 @@ mod tests {
 
     #[test]
     fn memory_is_the_sandboxs_and_constants_stay() {
-        let machines = "MemTotal:       24681184 kB\nMemAvailable:   23675924 kB\n\
+        let machine_text = "MemTotal:       24681184 kB\nMemAvailable:   23675924 kB\n\
             SwapTotal:       8388604 kB\nHugePages_Total:       0\nHugepagesize:       2048 kB\n";
-        let own = memory_info(machines, 512 << 20, MemoryUse { used: 12 << 20, cached: 1 << 20 });
+        let own =
+            memory_info(machine_text, 512 << 20, MemoryUse { used: 12 << 20, cached: 1 << 20 });
         let expected = "MemTotal:         524288 kB\nMemAvailable:     512000 kB\n\
             SwapTotal:             0 kB\nHugePages_Total:       0\nHugepagesize:       2048 kB\n";
         assert_eq!(own, expected);
@@ -199,11 +204,11 @@ mod tests {
 
     #[test]
     fn cpus_are_counted_the_same_in_each_file() {
-        let machines = "processor\t: 0\nflags\t\t: sse\ncpu cores\t: 96\n\nprocessor\t: 1\n\n";
+        let machine_text = "processor\t: 0\nflags\t\t: sse\ncpu cores\t: 96\n\nprocessor\t: 1\n\n";
         let block = |cpu| format!("processor\t: {cpu}\nflags\t\t: sse\ncpu cores\t: 2\n\n");
-        assert_eq!(cpu_info(machines, 2), block(0) + &block(1));
+        assert_eq!(cpu_info(machine_text, 2), block(0) + &block(1));
 
-        let machines = "cpu  30 9\ncpu0 5 3\ncpu1 5 3\ncpu2 20 3\nbtime 7\n";
-        assert_eq!(stat(machines, 2), "cpu  20 6\ncpu0 10 3\ncpu1 10 3\nbtime 7\n");
+        let machine_text = "cpu  30 9\ncpu0 5 3\ncpu1 5 3\ncpu2 20 3\nbtime 7\n";
+        assert_eq!(stat(machine_text, 2), "cpu  20 6\ncpu0 10 3\ncpu1 10 3\nbtime 7\n");
     }
 }

@@ -1,4 +1,5 @@
-//! Answers the system calls that the filter sends here, most of which ask for the machine's size.
+//! Answers the system calls that the seccomp filter forwards to the keeper. Most of them ask for
+//! the machine's size.
 
 #![expect(
     unsafe_code,
@@ -25,10 +26,11 @@ use sandgate_jail::{MemoryUse, Processes};
 use super::{DiskLimit, Size, async_io};
 use crate::boot::seccomp::Abi;
 
-/// From Linux 6.6, it runs the keeper on the caller's core, which is about three times as quick.
+/// From Linux 6.6, this ioctl can make the keeper run on the caller's core, which is about three
+/// times as fast.
 const SET_FLAGS: libc::Ioctl = 0x4008_2104;
 const WAKE_ON_SAME_CORE: u64 = 1;
-/// The unit of the sizes that `sysinfo` gives, which then fit in 32 bits too.
+/// The unit of the sizes that `sysinfo` returns. With this unit they also fit in 32 bits.
 const MEMORY_UNIT: u64 = 4096;
 const FREEING_MODES: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE;
 const LONGEST_DELAY: Duration = Duration::from_millis(200);
@@ -58,7 +60,7 @@ impl CallServer {
 
     /// Answers the call that is waiting.
     pub(super) fn answer(&self, size: &mut Size) {
-        // SAFETY: the kernel wants it zeroed, and writes only within it.
+        // SAFETY: the kernel requires a zeroed struct, and writes only within it.
         let call = unsafe {
             let mut call: libc::seccomp_notif = std::mem::zeroed();
             if libc::ioctl(self.listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
@@ -69,9 +71,9 @@ impl CallServer {
             }
             call
         };
-        let (val, error, flags) = match self.carry_out(&call, size) {
+        let (val, error, flags) = match self.emulate(&call, size) {
             Ok(Some(value)) => (value as i64, 0, 0),
-            // If a security module keeps us out of the caller's memory, the kernel's answer is better than none.
+            // If a security module denies access to the caller's memory, let the kernel answer.
             Ok(None) | Err(Errno::PERM) => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Err(error) => (0, -error.raw_os_error(), 0),
         };
@@ -82,12 +84,8 @@ impl CallServer {
         };
     }
 
-    /// `None` leaves the call to the kernel.
-    fn carry_out(
-        &self,
-        call: &libc::seccomp_notif,
-        size: &mut Size,
-    ) -> Result<Option<usize>, Errno> {
+    /// Returns `None` to let the kernel run the call.
+    fn emulate(&self, call: &libc::seccomp_notif, size: &mut Size) -> Result<Option<usize>, Errno> {
         let abi =
             Abi::ALL.iter().find(|abi| abi.architecture == call.data.arch).ok_or(Errno::NOSYS)?;
         let caller = Caller { id: call.pid as i32, word_bytes: abi.word_bytes };
@@ -113,7 +111,7 @@ impl CallServer {
                 sched_setaffinity(Some(thread), &size.cpus.real_cpus_of(&mask)).map(|()| Some(0))
             }
             Some("io_setup") => {
-                let allowed = at_low_duty(|| async_io::allows(first as u32, processes));
+                let allowed = throttled(|| async_io::allows(first as u32, processes));
                 allowed.then_some(None).ok_or(Errno::AGAIN)
             }
             Some("fallocate") => {
@@ -136,15 +134,16 @@ impl AsFd for CallServer {
     }
 }
 
-/// For work that reads all of a sandbox's processes. The keeper's time does not count against the
-/// sandbox's CPU limit, so the caller waits a multiple of it.
-fn at_low_duty<T>(work: impl FnOnce() -> T) -> T {
+/// Runs work that reads all of a sandbox's processes, and then sleeps for a multiple of the time it
+/// took. The keeper's time does not count against the sandbox's CPU limit, so this bounds what a
+/// workload can make it spend.
+fn throttled<T>(work: impl FnOnce() -> T) -> T {
     let (began, result) = (Instant::now(), work());
     thread::sleep(LONGEST_DELAY.min(9 * began.elapsed()));
     result
 }
 
-/// A `struct sysinfo`, whose fields are words but for two.
+/// Builds a `struct sysinfo`. All but two of its fields are machine words.
 fn system_info(size: &mut Size, word_bytes: usize) -> Vec<u8> {
     let (machine, MemoryUse { used, cached }) = (sysinfo(), size.memory_use());
     let [total, free] =
@@ -165,37 +164,43 @@ fn check_copied(copied: isize, length: usize) -> Result<(), Errno> {
 }
 
 impl Caller {
-    /// The machine's id for the thread that the sandbox knows as `inner`, where 0 is the caller.
+    /// Returns the machine's id for the thread that the sandbox knows as `inner`, where 0 means the
+    /// caller.
     fn find_thread(&self, inner: i32, processes: Processes) -> Result<Pid, Errno> {
         let wanted = inner.to_string();
-        let is_it = |thread: &i32| {
+        let matches_id = |thread: &i32| {
             let status = Processes::read(*thread, "status");
             let ids = status.lines().find(|line| line.starts_with("NSpid:"));
             ids.and_then(|ids| ids.rsplit('\t').next()) == Some(&wanted)
         };
-        // Nearly always it is the caller, or else a thread of the same process.
-        let search =
-            || iter::once(self.id).chain(processes.iter()).flat_map(Processes::threads).find(is_it);
-        let found = if inner == 0 || is_it(&self.id) { Some(self.id) } else { at_low_duty(search) };
+        // The thread is nearly always the caller, or another thread of the same process.
+        let search = || {
+            iter::once(self.id)
+                .chain(processes.iter())
+                .flat_map(Processes::threads)
+                .find(matches_id)
+        };
+        let found =
+            if inner == 0 || matches_id(&self.id) { Some(self.id) } else { throttled(search) };
         found.and_then(Pid::from_raw).ok_or(Errno::SRCH)
     }
 
     fn read(&self, address: u64, length: usize) -> Result<Vec<u8>, Errno> {
         let mut bytes = vec![0; length];
-        let [ours, theirs] = self.spans(bytes.as_mut_ptr(), address, length);
+        let [ours, theirs] = self.iovecs(bytes.as_mut_ptr(), address, length);
         // SAFETY: the kernel writes at most `length` bytes to the vector.
         let copied = unsafe { libc::process_vm_readv(self.id, &ours, 1, &theirs, 1, 0) };
         check_copied(copied, length).map(|()| bytes)
     }
 
     fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
-        let [ours, theirs] = self.spans(bytes.as_ptr().cast_mut(), address, bytes.len());
+        let [ours, theirs] = self.iovecs(bytes.as_ptr().cast_mut(), address, bytes.len());
         // SAFETY: in this process, the kernel only reads the slice.
         let copied = unsafe { libc::process_vm_writev(self.id, &ours, 1, &theirs, 1, 0) };
         check_copied(copied, bytes.len())
     }
 
-    fn spans(&self, ours: *mut u8, theirs: u64, iov_len: usize) -> [libc::iovec; 2] {
+    fn iovecs(&self, ours: *mut u8, theirs: u64, iov_len: usize) -> [libc::iovec; 2] {
         // A 32-bit call ignores the upper half of a register.
         let theirs = theirs & (u64::MAX >> (64 - 8 * self.word_bytes));
         [ours.cast(), theirs as _].map(|iov_base| libc::iovec { iov_base, iov_len })

@@ -1,7 +1,7 @@
-//! Turns an image layer from a tar stream into an overlay folder, and back.
+//! Converts an image layer from a tar stream into an overlay folder, and back.
 //!
-//! Both run as the root of the sandboxes' user namespace, so owners need no translation, and with the
-//! folder as their root directory, so no name or link can lead out of it.
+//! Both conversions run as root of the sandboxes' user namespace, so owners need no translation.
+//! They also `chroot` into the folder, so no name or link can lead out of it.
 
 mod pack;
 mod unpack;
@@ -13,9 +13,9 @@ pub(crate) use unpack::unpack;
 
 /// In a tar stream, `.wh.name` deletes `name` from the layers below.
 const WHITEOUT_PREFIX: &str = ".wh.";
-/// In a tar stream, this entry hides all that the layers below have in its folder.
+/// In a tar stream, this entry hides everything that the layers below have in its folder.
 const OPAQUE_ENTRY: &str = ".wh..wh..opq";
-/// How an overlay that is mounted with `userxattr` marks such a folder.
+/// The attribute that marks such an opaque folder in an overlay mounted with `userxattr`.
 const OPAQUE_XATTR: &str = "user.overlay.opaque";
 const PAX_XATTR_PREFIX: &str = "SCHILY.xattr.";
 
@@ -31,6 +31,6 @@ fn confine_to(folder: &Path) -> io::Result<()> {
     env::set_current_dir("/")
 }
 
-fn at(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+fn with_path(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{:.200}: {error}", path.to_string_lossy()))
 }

@@ -1,4 +1,4 @@
-//! From an overlay folder to a tar stream. The same folder always gives the same bytes.
+//! Packs an overlay folder into a tar stream. The same folder always gives the same bytes.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -12,7 +12,8 @@ use std::{
 use tar::{Builder, EntryType, Header};
 
 use super::{
-    OPAQUE_ENTRY, OPAQUE_XATTR, PAX_XATTR_PREFIX, WHITEOUT_PREFIX, at, confine_to, is_portable,
+    OPAQUE_ENTRY, OPAQUE_XATTR, PAX_XATTR_PREFIX, WHITEOUT_PREFIX, confine_to, is_portable,
+    with_path,
 };
 
 /// The kernel's limit for one attribute, and for the list of their names.
@@ -21,7 +22,7 @@ const MAX_XATTR_BYTES: usize = 1 << 16;
 /// Writes the working folder to standard output, without the paths in `left_out`, which are relative to it.
 pub(crate) fn pack(left_out: &[PathBuf]) -> io::Result<()> {
     confine_to(Path::new("."))?;
-    // Standard output itself would flush at each line end.
+    // Bypass `Stdout`, which would flush at every newline.
     let output = File::from(rustix::io::dup(io::stdout())?);
     let mut packer = Packer {
         tar: Builder::new(BufWriter::with_capacity(1 << 16, output)),
@@ -32,7 +33,7 @@ pub(crate) fn pack(left_out: &[PathBuf]) -> io::Result<()> {
     packer.queue_children(Path::new(""))?;
     while let Some(path) = packer.pending.pop() {
         if !left_out.contains(&path) {
-            packer.add(&path).map_err(at(&path))?;
+            packer.add(&path).map_err(with_path(&path))?;
         }
     }
     packer.tar.into_inner()?.flush()
@@ -40,7 +41,7 @@ pub(crate) fn pack(left_out: &[PathBuf]) -> io::Result<()> {
 
 struct Packer {
     tar: Builder<BufWriter<File>>,
-    /// By inode, for files that have several names.
+    /// The first path of each file that has several hard links, by inode.
     first_names: HashMap<u64, PathBuf>,
     pending: Vec<PathBuf>,
     buffer: Vec<u8>,
@@ -96,7 +97,8 @@ impl Packer {
         } else {
             let mut header = header(EntryType::Regular, &metadata);
             header.set_size(metadata.len());
-            // Whatever happens to the file meanwhile, the entry has the length that its header states.
+            // Pad or cut the content to the length in the header, in case the file changes
+            // meanwhile.
             let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
             self.tar.append_data(&mut header, path, file.chain(io::repeat(0)).take(metadata.len()))
         }

@@ -1,4 +1,4 @@
-//! From a tar stream to an overlay folder.
+//! Unpacks a tar stream into an overlay folder.
 
 use std::{
     cell::Cell,
@@ -20,26 +20,28 @@ use sandgate_jail::Supply;
 use tar::{Archive, Entry, EntryType, Header};
 
 use super::{
-    OPAQUE_ENTRY, OPAQUE_XATTR, PAX_XATTR_PREFIX, WHITEOUT_PREFIX, at, confine_to, is_portable,
+    OPAQUE_ENTRY, OPAQUE_XATTR, PAX_XATTR_PREFIX, WHITEOUT_PREFIX, confine_to, is_portable,
+    with_path,
 };
 
-/// What an entry costs beyond its content, so that a flood of empty files meets the limit too.
+/// The size charged for each entry beyond its content, so that a flood of empty files also reaches
+/// the limit.
 const BLOCK: u64 = 4096;
-/// The most for one entry's name and attributes, which are held in memory.
+/// The size limit for one entry's name and attributes, which are held in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 const BUFFER_BYTES: usize = 1 << 16;
 
-/// Unpacks standard input into a new `folder`. Prints the bytes that it takes on disk or, as soon as
-/// those would pass `limit`, stops and prints that larger figure.
+/// Unpacks standard input into a new `folder`, and prints its size on disk. As soon as the size
+/// would exceed `limit`, it stops and prints that larger size.
 pub(crate) fn unpack(folder: &Path, limit: u64) -> io::Result<()> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    fs::create_dir(folder).map_err(at(folder))?;
+    fs::create_dir(folder).map_err(with_path(folder))?;
     confine_to(folder)?;
     let top = File::open("/")?;
 
-    let header_allowance = Cell::new(MAX_HEADER_BYTES);
+    let header_bytes_left = Cell::new(MAX_HEADER_BYTES);
     let input = BufReader::with_capacity(BUFFER_BYTES, io::stdin().lock());
-    let mut archive = Archive::new(Rationed { input, allowance: &header_allowance });
+    let mut archive = Archive::new(LimitedReader { input, remaining: &header_bytes_left });
     let mut tree = Tree::default();
     let mut size = 0u64;
     for entry in archive.entries()? {
@@ -51,31 +53,32 @@ pub(crate) fn unpack(folder: &Path, limit: u64) -> io::Result<()> {
             return writeln!(io::stdout(), "{size}");
         }
         Supply::require_disk_room(&top, entry.size())?;
-        header_allowance.set(u64::MAX);
-        tree.add(&mut entry, &path, new_folders > 0).map_err(at(&path))?;
+        header_bytes_left.set(u64::MAX);
+        tree.add(&mut entry, &path, new_folders > 0).map_err(with_path(&path))?;
         io::copy(&mut entry, &mut io::sink())?;
-        header_allowance.set(MAX_HEADER_BYTES);
+        header_bytes_left.set(MAX_HEADER_BYTES);
     }
     tree.leave_folders_outside(Path::new(""))?;
-    // The layer's digest covers the padding after the last entry, so the sender must get rid of it all.
+    // Read the padding after the last entry too. The layer's digest covers it, so the sender must
+    // be able to write it all.
     io::copy(&mut archive.into_inner().input, &mut io::sink())?;
-    // A layer is never checked again, so it must not be half on disk after a power cut.
+    // A layer is never verified again, so it must not be partly written after a power cut.
     rustix::fs::syncfs(top)?;
     writeln!(io::stdout(), "{size}")
 }
 
-struct Rationed<'a, R> {
+struct LimitedReader<'a, R> {
     input: R,
-    allowance: &'a Cell<u64>,
+    remaining: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.input.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64).ok_or_else(|| {
+        let left = self.remaining.get().checked_sub(count as u64).ok_or_else(|| {
             io::Error::other("an entry's name and attributes take more than 1 MiB")
         })?;
-        self.allowance.set(left);
+        self.remaining.set(left);
         Ok(count)
     }
 }
@@ -141,7 +144,7 @@ impl Tree {
             other => return Err(io::Error::other(format!("unknown entry type {other:?}"))),
         }
 
-        // In this order, because a change of owner clears set-id bits and capabilities.
+        // The order matters, because a change of owner clears set-id bits and capabilities.
         set_owner_and_mode(entry.header(), path)?;
         set_xattrs(entry, path)?;
         let modified = entry.header().mtime().unwrap_or(0);
@@ -162,7 +165,7 @@ impl Tree {
     }
 }
 
-/// The path from the root, where `..` at the top stays at the top.
+/// Resolves a name against the root. As in the kernel, `..` at the root stays at the root.
 fn absolute(name: &Path) -> PathBuf {
     let mut path = PathBuf::from("/");
     for component in name.components() {
@@ -180,7 +183,7 @@ fn link_target(entry: &Entry<impl Read>) -> io::Result<PathBuf> {
     Ok(target.into_owned())
 }
 
-/// A whiteout hides what the layers below have, never what its own layer has.
+/// A whiteout hides an entry in the layers below, never an entry in its own layer.
 fn white_out(path: &Path) -> io::Result<()> {
     match fs::symlink_metadata(path) {
         Ok(own) if own.is_dir() => make_opaque(path),
@@ -199,7 +202,8 @@ fn set_owner_and_mode(header: &Header, path: &Path) -> io::Result<()> {
     let (user, group) = (id(header.uid()), id(header.gid()));
     for (user, group, set_id_bit) in [(Some(user), None, 0o4000), (None, Some(group), 0o2000)] {
         match lchown(path, user, group) {
-            // The namespace lacks this id. Root keeps the file, which must then not run as root.
+            // The namespace lacks this id, so root remains the owner. Clear the set-id bit, or the
+            // file would run as root.
             Err(error) if error.kind() == ErrorKind::InvalidInput => mode &= !set_id_bit,
             other => other?,
         }
@@ -215,7 +219,8 @@ fn set_xattrs(entry: &mut Entry<impl Read>, path: &Path) -> io::Result<()> {
         let name = record.key().ok().and_then(|key| key.strip_prefix(PAX_XATTR_PREFIX));
         let Some(name) = name.filter(|name| is_portable(name)) else { continue };
         match rustix::fs::lsetxattr(path, name, record.value_bytes(), XattrFlags::empty()) {
-            // This kind of file, or the namespace's range of ids, cannot hold it.
+            // This kind of file cannot have the attribute, or it names an id that the namespace
+            // lacks.
             Err(Errno::NOTSUP | Errno::PERM | Errno::INVAL) => {}
             other => other?,
         }

@@ -1,9 +1,9 @@
-//! A sandbox's way out: `its tun device <-> relay <-> passt <-> this machine's sockets`.
+//! A sandbox's network access: `its tun device <-> relay <-> passt <-> this machine's sockets`.
 //!
-//! The relay is a process outside the sandbox, so nothing that root does inside changes what it lets
-//! through. It belongs to no gateway, and ends when the sandbox's first process does.
+//! The relay is a process outside the sandbox, so root inside the sandbox cannot change what it
+//! lets through. It does not depend on the gateway, and ends when the sandbox's first process ends.
 
-mod guard;
+mod firewall;
 mod netlink;
 mod packet;
 mod passt;
@@ -29,22 +29,23 @@ use rustix::{
 };
 use sandgate_jail::NetworkPlan;
 
-use crate::handover;
+use crate::fd_passing;
 
-/// From the range that RFC 7335 keeps for links within one host, so they hide nobody's servers.
+/// These addresses are from the range that RFC 7335 reserves for links within one host, so they
+/// cannot hide a real server.
 const ROUTER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
 const DEVICE: &str = "eth0";
-/// Large for speed, yet a frame crosses a Unix socket in one piece.
+/// This is large for speed, but small enough for a frame to cross a Unix socket in one piece.
 const MTU: u32 = 32_000;
 const NOBODY: u32 = 65534;
 
-/// Gives the sandbox whose first process is `pid` its device, and leaves a relay behind.
+/// Creates the network device of the sandbox whose first process is `pid`, and starts its relay.
 pub(crate) fn attach(plan: &NetworkPlan, pid: i32) -> io::Result<()> {
     let pid = Pid::from_raw(pid).ok_or(io::ErrorKind::InvalidInput)?;
     let sandbox = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
     let (inside, outside) = UnixStream::pair()?;
-    // A process cannot come back from a user namespace, so the relay splits off first.
+    // A process cannot leave a user namespace, so fork the relay before entering the sandbox's.
     #[expect(unsafe_code)]
     // SAFETY: this process has one thread.
     match unsafe { libc::fork() } {
@@ -59,7 +60,7 @@ pub(crate) fn attach(plan: &NetworkPlan, pid: i32) -> io::Result<()> {
             rustix::thread::move_into_thread_name_spaces(sandbox.as_fd(), namespaces)?;
             let device = create_device()?;
             Netlink::open()?.route_all_through(DEVICE, ADDRESS, MTU, passt::window()?)?;
-            handover::send(&inside, Some(device.as_fd()))
+            fd_passing::send(&inside, Some(device.as_fd()))
         }
     }
 }
@@ -67,16 +68,16 @@ pub(crate) fn attach(plan: &NetworkPlan, pid: i32) -> io::Result<()> {
 /// Finds out whether `attach` can work, without a sandbox and without sending a packet.
 pub(crate) fn probe(plan: &NetworkPlan) -> io::Result<()> {
     open_tun()?;
-    give_up_root()?;
+    drop_root()?;
     let (child, socket) = passt::spawn(plan, Stdio::piped())?;
     drop(socket);
     let output = child.wait_with_output()?;
     if output.status.success() {
         return Ok(());
     }
-    let said = String::from_utf8_lossy(&output.stderr);
-    let said: Vec<_> = said.lines().filter(|line| !line.contains("to syslog")).collect();
-    Err(io::Error::other(format!("passt ended with {}: {}", output.status, said.join("; "))))
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let stderr: Vec<_> = stderr.lines().filter(|line| !line.contains("to syslog")).collect();
+    Err(io::Error::other(format!("passt ended with {}: {}", output.status, stderr.join("; "))))
 }
 
 fn serve(plan: &NetworkPlan, sandbox: OwnedFd, socket: UnixStream) -> io::Result<()> {
@@ -87,19 +88,19 @@ fn serve(plan: &NetworkPlan, sandbox: OwnedFd, socket: UnixStream) -> io::Result
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
     rustix::stdio::dup2_stderr(&null)?;
-    give_up_root()?;
-    let device = File::from(handover::receive(&socket)?.ok_or(io::ErrorKind::UnexpectedEof)?);
+    drop_root()?;
+    let device = File::from(fd_passing::receive(&socket)?.ok_or(io::ErrorKind::UnexpectedEof)?);
     drop(socket);
     thread::spawn(move || {
         let mut ended = [PollFd::new(&sandbox, PollFlags::IN)];
         let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut ended, None));
-        // The stack follows, as its socket closes.
+        // passt exits too, because its socket closes.
         process::exit(0)
     });
     relay::run(plan, &device)
 }
 
-fn give_up_root() -> io::Result<()> {
+fn drop_root() -> io::Result<()> {
     if rustix::process::geteuid().is_root() {
         rustix::thread::set_thread_groups(&[])?;
         rustix::thread::set_thread_gid(Gid::from_raw(NOBODY))?;

@@ -1,4 +1,4 @@
-//! The few questions and orders that go to the kernel's routing service.
+//! The few netlink requests that query routes and configure the sandbox's device.
 
 use std::{io, net::Ipv4Addr, os::fd::OwnedFd};
 
@@ -12,7 +12,7 @@ const INET: u8 = libc::AF_INET as u8;
 const CHANGE: i32 = libc::NLM_F_ACK;
 const CREATE: i32 = libc::NLM_F_ACK | libc::NLM_F_CREATE;
 
-/// Speaks of the network namespace in which it was opened.
+/// A routing socket. It acts on the network namespace in which it was opened.
 pub(super) struct Netlink(OwnedFd);
 
 impl Netlink {
@@ -21,14 +21,15 @@ impl Netlink {
         Ok(Self(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?))
     }
 
-    /// Whether packets for `address` leave this machine, for one other.
+    /// Whether packets for `address` go to a single other machine.
     pub(super) fn is_remote(&self, address: Ipv4Addr) -> bool {
         let route = [INET, 32, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
         self.request(libc::RTM_GETROUTE, 0, &[&route, &attribute(libc::RTA_DST, &address.octets())])
             .is_ok_and(|route| route.get(ROUTE_TYPE) == Some(&libc::RTN_UNICAST))
     }
 
-    /// Brings a point-to-point device up, as the way to everywhere. `window` caps TCP's receive window.
+    /// Brings up a point-to-point device and makes it the default route. `window` caps TCP's
+    /// receive window.
     pub(super) fn route_all_through(
         &self,
         device: &str,

@@ -1,9 +1,9 @@
-//! As much of IPv4 as the guard needs.
+//! Parses as much of IPv4 as the firewall needs.
 
 use std::net::Ipv4Addr;
 
 const HEADER_BYTES: usize = 20;
-/// Both ports of TCP or UDP lie within this, as does all that an ICMP error must quote.
+/// This many bytes include both ports of TCP or UDP, and everything that an ICMP error must quote.
 const QUOTED_BYTES: usize = HEADER_BYTES + 8;
 const VERSION_4_WITHOUT_OPTIONS: u8 = 0x45;
 const FRAGMENT_BITS: u16 = 0x3fff;
@@ -19,11 +19,11 @@ pub(super) struct Peer {
     pub(super) port: Option<u16>,
 }
 
-/// The start of a packet that can be read in one way only.
+/// The first bytes of a packet whose addresses and ports are unambiguous.
 pub(super) struct Packet<'a>(&'a [u8; QUOTED_BYTES]);
 
 impl<'a> Packet<'a> {
-    /// Takes whole TCP, UDP and ICMP packets without options, and nothing else.
+    /// Accepts only unfragmented TCP, UDP and ICMP packets without IP options.
     pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {
         let packet = Self(bytes.first_chunk()?);
         let plain = bytes[0] == VERSION_4_WITHOUT_OPTIONS
@@ -41,7 +41,7 @@ impl<'a> Packet<'a> {
         self.peer(16, HEADER_BYTES + 2)
     }
 
-    /// The ICMP error that makes the sender's `connect` fail at once.
+    /// Builds the ICMP error that makes the sender's `connect` fail immediately.
     pub(super) fn refusal(&self, router: Ipv4Addr) -> Vec<u8> {
         let mut icmp = [&[UNREACHABLE, PROHIBITED, 0, 0, 0, 0, 0, 0][..], self.0].concat();
         set_checksum(&mut icmp, 2);

@@ -1,6 +1,7 @@
-//! `passt`, the network stack that turns a sandbox's packets into ordinary sockets on this machine.
+//! Runs `passt`, the network stack that turns a sandbox's packets into ordinary sockets on this
+//! machine.
 //!
-//! It reads and writes Ethernet frames on a stream socket, each behind its length.
+//! passt reads and writes length-prefixed Ethernet frames on a stream socket.
 
 use std::{
     fs::File,
@@ -21,42 +22,44 @@ use sandgate_jail::{NetworkPlan, RESOLVER};
 
 use super::{ADDRESS, ROUTER};
 
-/// Two made-up hardware addresses, which the stack does not check, and the type IPv4.
+/// Two made-up hardware addresses, which passt does not check, and the type for IPv4.
 const ETHERNET_HEADER: [u8; 14] = [2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2, 8, 0];
 
-/// Releases before mid-2024 lose their place in the stream if a read ends within a frame's length, and
-/// would then take a packet's content for frames that the guard never saw. Only a read that fills their
-/// buffer of several MiB can end there, and none goes past a message that carries a descriptor.
+/// Releases of passt before mid-2024 lose their place in the stream if a read ends inside a frame's
+/// length prefix. They would then treat a packet's content as frames that the firewall never saw.
+/// Only a read that fills passt's buffer of several MiB can end there, and a read never continues
+/// past a message that carries a descriptor. So a descriptor is sent at this interval.
 const BYTES_BETWEEN_DESCRIPTORS: usize = 1 << 20;
 
 /// The kernel grants at most `net.core.wmem_max`.
 const WANTED_BUFFER_BYTES: usize = 4 << 20;
 
-/// Our end, and the stack's.
+/// Returns the relay's end and passt's end.
 fn socket_pair() -> io::Result<(UnixStream, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
     sockopt::set_socket_send_buffer_size(&theirs, WANTED_BUFFER_BYTES)?;
     Ok((ours, theirs))
 }
 
-/// How much a connection may have on its way to the sandbox. The stack drops what its socket cannot
-/// take and may then stall for seconds, which makes a download ten times slower.
+/// Returns how many bytes a connection may have in flight to the sandbox. passt drops what its
+/// socket cannot take and may then stall for seconds, which makes a download ten times slower.
 pub(super) fn window() -> io::Result<u32> {
-    // The kernel reports twice the room, for its own bookkeeping.
+    // The kernel reports twice the usable size, to allow for its own bookkeeping.
     Ok((sockopt::socket_send_buffer_size(socket_pair()?.1)? / 2) as u32)
 }
 
 pub(super) fn spawn(plan: &NetworkPlan, errors: Stdio) -> io::Result<(Child, UnixStream)> {
     let (ours, theirs) = socket_pair()?;
     rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
-    // With this, all replies of the machine's first name server seem to come from the stand-in.
-    let stand_in = ["--dns-forward".to_owned(), RESOLVER.ip().to_string()];
+    // With this option, all replies from the machine's first name server appear to come from
+    // `RESOLVER`.
+    let dns_forwarding = ["--dns-forward".to_owned(), RESOLVER.ip().to_string()];
     let child = Command::new(&plan.passt)
         .args(["--foreground", "--quiet", "--ipv4-only", "--no-map-gw", "--no-dhcp"])
         .args(["--fd", &theirs.as_raw_fd().to_string()])
         .args(["--address", &ADDRESS.to_string(), "--netmask", "29"])
         .args(["--gateway", &ROUTER.to_string()])
-        .args(stand_in.iter().filter(|_| plan.allow.contains(&RESOLVER.into())))
+        .args(dns_forwarding.iter().filter(|_| plan.allow.contains(&RESOLVER.into())))
         .env_clear()
         .stdin(Stdio::null())
         .stdout(Stdio::null())
@@ -76,7 +79,7 @@ impl Sender {
         Ok(Self { socket, any_descriptor: File::open("/dev/null")?, bytes_since_descriptor: 0 })
     }
 
-    /// After an error the stream is of no further use.
+    /// After an error, the stream cannot be used again.
     pub(super) fn send(&mut self, packet: &[u8]) -> io::Result<()> {
         let length = ((ETHERNET_HEADER.len() + packet.len()) as u32).to_be_bytes();
         let frame = [&length[..], &ETHERNET_HEADER, packet].map(IoSlice::new);
@@ -95,7 +98,7 @@ impl Sender {
     }
 }
 
-/// Hands over each packet that the stack sends, until the stream ends.
+/// Calls `deliver` with each packet that passt sends, until the stream ends.
 pub(super) fn receive(socket: &UnixStream, mut deliver: impl FnMut(&[u8])) -> io::Result<()> {
     let mut stream = BufReader::with_capacity(1 << 17, socket);
     let mut buffer = vec![0; ETHERNET_HEADER.len() + usize::from(u16::MAX)];

@@ -1,4 +1,5 @@
-//! Carries the packets that the guard permits between a sandbox's device and the network stack.
+//! Relays the packets that the firewall permits between a sandbox's device and passt, the network
+//! stack.
 
 use std::{
     fs::File,
@@ -12,35 +13,37 @@ use std::{
 use sandgate_jail::NetworkPlan;
 
 use super::{
-    ROUTER, guard,
+    ROUTER, firewall,
     netlink::Netlink,
     packet::{Packet, Peer},
     passt,
 };
 
-/// How long an address is taken to be another machine's without asking the kernel again.
-const ROUTE_MEMORY: Duration = Duration::from_secs(1);
+/// How long to remember that an address belongs to another machine before asking the kernel again.
+const ROUTE_CACHE_TTL: Duration = Duration::from_secs(1);
 const RESTART_PAUSE: Duration = Duration::from_millis(200);
 
 /// Returns only when the device is gone.
 pub(super) fn run(plan: &NetworkPlan, mut device: &File) -> io::Result<()> {
-    let mut checkpoint = Checkpoint::new(plan)?;
+    let mut filter = PacketFilter::new(plan)?;
     let mut buffer = vec![0; usize::from(u16::MAX)];
     thread::scope(|scope| {
-        // Most sandboxes never send a packet, and so never pay for the stack's start or memory.
+        // Start passt lazily. Most sandboxes never send a packet, and so save its start-up time and
+        // memory.
         let mut stack = None;
         loop {
             let length = device.read(&mut buffer)?;
             let bytes = &buffer[..length];
             let Some(packet) = Packet::parse(bytes) else { continue };
-            if !checkpoint.permits(packet.destination()) {
+            if !filter.permits(packet.destination()) {
                 deliver(device, &packet.refusal(ROUTER));
                 continue;
             }
             let sender = stack.take().map_or_else(|| start_stack(scope, plan, device), Ok);
             stack = sender.and_then(|mut sender| sender.send(bytes).map(|()| sender)).ok();
             if stack.is_none() {
-                // The packet is lost, as on any network, and the next one gets a new stack.
+                // The packet is lost, as it can be on any network. The next packet starts passt
+                // again.
                 thread::sleep(RESTART_PAUSE);
             }
         }
@@ -52,13 +55,13 @@ fn start_stack<'scope>(
     plan: &'scope NetworkPlan,
     device: &'scope File,
 ) -> io::Result<passt::Sender> {
-    let mut checkpoint = Checkpoint::new(plan)?;
+    let mut filter = PacketFilter::new(plan)?;
     let (mut child, socket) = passt::spawn(plan, Stdio::null())?;
     let sender = passt::Sender::new(socket.try_clone()?);
     scope.spawn(move || {
-        // The stack's UDP sockets hear from anybody, so what comes in is checked too.
+        // passt's UDP sockets accept packets from any sender, so incoming packets are checked too.
         let _ended = passt::receive(&socket, |bytes| {
-            if Packet::parse(bytes).is_some_and(|packet| checkpoint.permits(packet.source())) {
+            if Packet::parse(bytes).is_some_and(|packet| filter.permits(packet.source())) {
                 deliver(device, bytes);
             }
         });
@@ -68,25 +71,25 @@ fn start_stack<'scope>(
 }
 
 fn deliver(mut device: &File, packet: &[u8]) {
-    // A device that the sandbox has set down takes nothing.
+    // The write fails if the sandbox has brought the device down.
     let _ = device.write(packet);
 }
 
-struct Checkpoint<'a> {
+struct PacketFilter<'a> {
     plan: &'a NetworkPlan,
     routes: Netlink,
     last_remote: Option<(Ipv4Addr, Instant)>,
 }
 
-impl<'a> Checkpoint<'a> {
+impl<'a> PacketFilter<'a> {
     fn new(plan: &'a NetworkPlan) -> io::Result<Self> {
         Ok(Self { plan, routes: Netlink::open()?, last_remote: None })
     }
 
     fn permits(&mut self, peer: Peer) -> bool {
-        guard::permits(self.plan, peer, || {
+        firewall::permits(self.plan, peer, || {
             let known = self.last_remote.is_some_and(|(address, since)| {
-                address == peer.address && since.elapsed() < ROUTE_MEMORY
+                address == peer.address && since.elapsed() < ROUTE_CACHE_TTL
             });
             if !known {
                 let is_remote = self.routes.is_remote(peer.address);

@@ -7,15 +7,16 @@ use super::call;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FindAccount {
     pub name: String,
-    /// Adds it if it is missing, with a home and the right to `sudo`. Where the agent is not root, or
-    /// the files are read-only, the sandbox's own user stands in for it.
+    /// Whether to add the user if it is missing, with a home folder and the right to use `sudo`. If
+    /// the agent is not root or the files are read-only, the sandbox's default user is returned
+    /// instead.
     pub provide: bool,
 }
 call!(FindAccount, "/accounts/find" => FoundAccount);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FoundAccount {
-    /// What other calls take as their `user`. `None` is the sandbox's own.
+    /// The value to pass as `user` in other calls. `None` means the sandbox's default user.
     pub user: Option<String>,
     pub home: String,
 }

@@ -7,26 +7,28 @@ use serde::{Deserialize, Serialize};
 
 use super::{Env, call};
 
-/// Makes a command safe to send again: the agent runs each id once, and answers repeats with that run's result.
+/// An idempotency key, which makes a command safe to send again. The agent runs each id once, and
+/// answers repeats with the result of that run.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Once {
     pub id: [u8; 16],
-    /// The caller chose the id and may repeat it much later, so keep the result as long as there is room.
+    /// True if the API caller chose the id. It may be repeated much later, so the agent keeps the
+    /// result as long as it has space.
     pub chosen_by_caller: bool,
-    /// Set when the command may have arrived before: how long ago it was first sent. An agent that does
-    /// not know the id runs it only if it has forgotten nothing in that time.
+    /// How long ago the command was first sent, if this is a retry. An agent that does not know the
+    /// id runs the command only if it has not evicted any id in that time.
     pub first_sent: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Program {
-    /// Text for `sh`, of any length.
+    /// A script for `sh`, of any length.
     Script(String),
     Argv(Vec<String>),
 }
 
-/// Runs one command outside any session. It goes on if the link drops.
+/// Runs one command outside any session. The command keeps running if the link drops.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Execute {
     pub once: Once,
@@ -36,7 +38,8 @@ pub struct Execute {
     pub user: Option<String>,
     pub stdin: Option<Bytes>,
     pub timeout: Option<Duration>,
-    /// Bytes kept of each stream: past this, its head and tail with a mark between them.
+    /// How many bytes of each stream to keep. A longer stream is cut to its head and tail, with a
+    /// marker between them.
     pub output_cap: usize,
 }
 call!(Execute, "/execute" => Outcome, at most |call| Outcome::size_limit(call.output_cap));
@@ -48,7 +51,8 @@ pub struct Outcome {
     pub stderr: Bytes,
     pub truncated: bool,
     pub duration: Duration,
-    /// The session's shell was lost, during this command or since the last, and its state with it.
+    /// True if the session's shell ended during this command or since the previous command, so that
+    /// its state is lost.
     pub shell_replaced: bool,
 }
 
@@ -61,13 +65,15 @@ impl Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
-    /// A missing program is 127 and a bad directory 126, with the reason on stderr.
+    /// The status is 127 for a missing program and 126 for a bad directory, with the reason on
+    /// stderr.
     Exited(i32),
     Signaled(i32),
     Timeout,
     OutOfMemory,
-    /// A write killed it, because the sandbox was over its limit on disk.
+    /// The command was killed because the sandbox was over its disk limit.
     OutOfDisk,
-    /// A session's shell could not parse the text, so nothing ran. Its complaint is the output.
+    /// A session's shell could not parse the text, so nothing ran. The output is the shell's error
+    /// message.
     SyntaxError,
 }

@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::call;
 
-/// Replaces a file with the call's payload. A payload that breaks off changes nothing.
+/// Replaces a file with the call's payload. If the payload is interrupted, nothing changes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WriteFile {
     pub path: String,
-    /// Who owns what is created, if not the sandbox's user.
+    /// The owner of any new file or folder. `None` means the sandbox's default user.
     pub user: Option<String>,
 }
 call!(WriteFile, "/files/write" => Written);
@@ -36,8 +36,8 @@ pub enum Range {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Reading {
     pub file_size: u64,
-    /// Where in the file the payload begins.
+    /// The offset in the file at which the payload begins.
     pub start: u64,
-    /// Exactly how long the payload is.
+    /// The exact length of the payload.
     pub length: u64,
 }

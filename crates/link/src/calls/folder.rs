@@ -1,4 +1,5 @@
-//! Folders and their entries. What a call creates belongs to its `user`, or else to the sandbox's user.
+//! Folders and their entries. Whatever a call creates belongs to the call's `user`, or by default
+//! to the sandbox's user.
 
 use std::time::{Duration, SystemTime};
 
@@ -8,18 +9,19 @@ use super::{Once, call};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
-    /// Absolute.
+    /// The absolute path.
     pub path: String,
-    /// Like the fields below it, this describes what a link points to, unless that is missing.
+    /// For a symbolic link, this field and those below describe the link's target, unless the
+    /// target is missing.
     pub kind: EntryKind,
     pub size: u64,
-    /// Permission bits, with set-id and sticky.
+    /// The permission bits, including the set-id and sticky bits.
     pub mode: u32,
-    /// A name, or the number where there is none.
+    /// The user's name, or the numeric id if it has no name.
     pub owner: String,
     pub group: String,
     pub modified_at: SystemTime,
-    /// Set for every symbolic link.
+    /// This is set for every symbolic link.
     pub link_target: Option<String>,
 }
 
@@ -28,7 +30,7 @@ pub struct Entry {
 pub enum EntryKind {
     File,
     Folder,
-    /// A link that leads nowhere, a pipe, a socket or a device.
+    /// A dangling link, a pipe, a socket or a device.
     Other,
 }
 
@@ -38,11 +40,12 @@ pub struct Stat {
 }
 call!(Stat, "/files/stat" => Entry);
 
-/// Lists by name, each folder before its content. Links inside the folder are not followed.
+/// Lists entries in order of name, each folder before its content. Links inside the folder are not
+/// followed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ListFolder {
     pub path: String,
-    /// 1 for the folder's own entries.
+    /// How many levels to list. With 1, only the folder's own entries are listed.
     pub depth: u32,
 }
 call!(ListFolder, "/folders/list" => Vec<Entry>, at most |_| 64 << 20);
@@ -61,7 +64,8 @@ pub struct MadeFolder {
     pub existed: bool,
 }
 
-/// Renames, making the new name's parents. It replaces a file or an empty folder.
+/// Renames a file or folder, and creates the parents of `to`. An existing file or empty folder at
+/// `to` is replaced.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Move {
     pub once: Once,
@@ -71,11 +75,11 @@ pub struct Move {
 }
 call!(Move, "/files/move" => Entry);
 
-/// Removes a file, link or folder. A missing one is no error.
+/// Removes a file, link or folder. A missing path is not an error.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Remove {
     pub path: String,
-    /// Without this, a folder must be empty.
+    /// If this is false, a folder must be empty to be removed.
     pub recursive: bool,
 }
 call!(Remove, "/files/remove" => ());
@@ -87,8 +91,8 @@ pub struct PackFolder {
 }
 call!(PackFolder, "/folders/pack" => ());
 
-/// Unpacks the call's payload, a tar archive, into a folder that is made if need be. An archive that is
-/// refused or breaks off changes nothing.
+/// Unpacks the call's payload, a tar archive, into a folder, which is created if necessary. If the
+/// archive is refused or interrupted, nothing changes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct UnpackFolder {
     pub path: String,
@@ -102,23 +106,25 @@ pub struct Unpacked {
     pub bytes: u64,
 }
 
-/// Starts to record a folder's changes, under a name that the caller makes up. Safe to repeat.
+/// Starts recording a folder's changes, under a name that the caller chooses. The call is safe to
+/// repeat.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Watch {
     pub watcher: String,
     pub path: String,
     pub recursive: bool,
-    /// Fills in [`Change::entry`].
+    /// Whether to fill in [`Change::entry`].
     pub describe: bool,
 }
 call!(Watch, "/watchers/open" => ());
 
-/// Takes recorded changes, waiting up to `wait` for the first. A watcher that fell too far behind is refused.
+/// Returns recorded changes, waiting up to `wait` for the first. The call is refused if the watcher
+/// has fallen too far behind.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ReadChanges {
     pub watcher: String,
-    /// How many the caller has received in all, so that a lost reply is sent again. Without this, the
-    /// changes since the last reply.
+    /// How many changes the caller has received in total, so that the agent can resend a lost
+    /// reply. With `None`, the reply has the changes since the previous reply.
     pub seen: Option<u64>,
     pub wait: Duration,
 }
@@ -126,7 +132,7 @@ call!(ReadChanges, "/watchers/read" => Vec<Change>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Change {
-    /// Relative to the watched folder.
+    /// The path relative to the watched folder.
     pub path: String,
     pub kind: ChangeKind,
     pub entry: Option<Entry>,
@@ -135,16 +141,16 @@ pub struct Change {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ChangeKind {
-    /// Made here, or moved here.
+    /// The entry was created here, or moved here.
     Created,
     Written,
     Removed,
     MovedAway,
-    /// Its mode, owner or times.
+    /// The entry's mode, owner or times changed.
     Attributes,
 }
 
-/// A missing watcher is no error.
+/// Stops a watcher. A missing watcher is not an error.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Unwatch {
     pub watcher: String,

@@ -29,7 +29,8 @@ pub trait Call: Serialize + DeserializeOwned + Send + Sync {
     const PATH: &'static str;
     type Reply: Serialize + DeserializeOwned + Send;
 
-    /// The longest reply that the gateway will read, since a workload can replace the agent.
+    /// The longest reply that the gateway will read. Replies are bounded because a workload can
+    /// replace the agent.
     fn reply_limit(&self) -> usize {
         16 << 20
     }

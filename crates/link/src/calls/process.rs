@@ -10,12 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{Ending, Env, Once, Program, call};
 
-/// Starts a process and returns at once. A missing program or directory gives one that has already ended.
+/// Starts a process and returns immediately. If the program or directory is missing, the reply
+/// describes a process that has already ended.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StartProcess {
     pub once: Once,
     pub spec: ProcessSpec,
-    /// A [`ReadOutput`] is on its way, so for up to ten seconds drop none of the output that it will want.
+    /// True if a [`ReadOutput`] call will follow. The agent then drops no output while it waits,
+    /// for up to ten seconds.
     pub await_reader: bool,
 }
 call!(StartProcess, "/processes/start" => Process);
@@ -47,7 +49,7 @@ pub struct TerminalSize {
     pub rows: u16,
 }
 
-/// Names a process. Pids and tags can be reused, and then mean the latest process that had them.
+/// Identifies a process. A pid or tag that has been reused selects the latest process that had it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Selector {
@@ -69,13 +71,13 @@ impl fmt::Display for Selector {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Process {
     pub id: String,
-    /// Missing if the program could not be started.
+    /// `None` if the program could not be started.
     pub pid: Option<u32>,
-    /// One past 16 KiB is given as the start of its command, with no variables.
+    /// A spec larger than 16 KiB is shortened to the start of its command, with no variables.
     pub spec: ProcessSpec,
     pub started_at: SystemTime,
     pub exit: Option<Exit>,
-    /// How much it has written so far.
+    /// How much output the process has written so far.
     pub written: Offsets,
 }
 
@@ -96,7 +98,7 @@ impl Channel {
     pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
 }
 
-/// A place in a process's output: a count of bytes for each channel.
+/// A position in a process's output, as a byte count for each channel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offsets {
     pub stdout: u64,
@@ -131,19 +133,20 @@ pub struct WaitProcess {
 }
 call!(WaitProcess, "/processes/wait" => Process);
 
-/// Running processes and the ended ones that are still remembered, oldest first.
+/// Lists the running processes and the ended processes that the agent still remembers, oldest
+/// first.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ListProcesses;
 call!(ListProcesses, "/processes/list" => Vec<Process>, at most |_| 32 << 20);
 
-/// Reads output, as a payload of [`OutputEvent`] records. Nothing that a connected reader has yet to see
-/// is dropped: the process waits for it instead.
+/// Reads output, as a payload of [`OutputEvent`] records. Output that a connected reader has not
+/// read is never dropped. The process blocks instead.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ReadOutput {
     pub process: Selector,
-    /// Without this, from the reply's `written`, which is to say from now on.
+    /// Where to start. `None` starts at the reply's `written`, so only new output is sent.
     pub from: Option<Offsets>,
-    /// Goes on until the process ends, rather than stopping at the reply's `written`.
+    /// Whether to continue until the process ends, rather than stop at the reply's `written`.
     pub follow: bool,
 }
 call!(ReadOutput, "/processes/output" => Process);
@@ -151,19 +154,20 @@ call!(ReadOutput, "/processes/output" => Process);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OutputEvent {
-    /// An `offset` past the reader's own means that what lay between was dropped.
+    /// If `offset` is past the reader's position, the output in between was dropped.
     Data { channel: Channel, offset: u64, data: Bytes },
     /// The last event of a process that has ended.
     Exit(Exit),
 }
 
-/// Writes to the pipe or terminal, and returns when all of it has been taken.
+/// Writes to the process's pipe or terminal, and returns once all the data has been accepted.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WriteInput {
     pub once: Once,
     pub process: Selector,
     pub data: Bytes,
-    /// Closes the pipe afterwards. A terminal can't be closed: send it byte 4.
+    /// Whether to close the pipe afterwards. A terminal cannot be closed, so send it byte 4
+    /// (Ctrl-D) instead.
     pub close: bool,
 }
 call!(WriteInput, "/processes/input" => ());
@@ -175,7 +179,8 @@ pub struct ResizeTerminal {
 }
 call!(ResizeTerminal, "/processes/resize" => ());
 
-/// Signals the process's group; `SIGKILL` reaches all that it started. Replies whether it was still running.
+/// Signals the process's group. `SIGKILL` reaches all of its descendants. The reply says whether
+/// the process was still running.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SignalProcess {
     pub once: Once,

@@ -14,8 +14,8 @@ pub mod exit_status {
     pub const MACHINE_OUT_OF_MEMORY: i32 = 77;
 }
 
-/// The signals by which a backend tells the agent that the machine has just run out of something. The
-/// commands that were running then get no result.
+/// The signals with which a backend tells the agent that the machine has just run out of a
+/// resource. The results of the commands that were running are then withheld.
 pub mod shortage_signal {
     /// `SIGUSR1`.
     pub const DISK: i32 = 10;
@@ -23,7 +23,7 @@ pub mod shortage_signal {
     pub const PIDS: i32 = 12;
 }
 
-/// The first call on every link. Its shape never changes.
+/// The first call on every link. Its format never changes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Hello {}
 call!(Hello, "/hello" => Greeting, at most |_| 1024);
@@ -34,11 +34,12 @@ pub struct Greeting {
     pub boot_id: String,
 }
 
-/// Hands the sandbox to its owner, and restarts the idle clock. Safe to repeat.
+/// Sets the sandbox's variables and limits, and restarts the idle clock. The call is safe to
+/// repeat.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Configure {
-    /// Laid over the image's variables and those of earlier calls. The agent keeps them in its state
-    /// folder, so they survive a restart or a snapshot and the gateway never stores them.
+    /// These override the image's variables and those of earlier calls. The agent saves them in its
+    /// state folder, so they survive a restart or a snapshot, and the gateway never stores them.
     pub env: Env,
     /// The names in `env` whose values are only the operator's defaults. A default replaces an earlier
     /// default, but never a value that a caller set, in this sandbox or in the one it was copied from.
@@ -51,7 +52,8 @@ pub struct Configure {
     /// The limit on CPUs, rounded up.
     pub cpus: Option<u32>,
     pub memory_bytes: Option<u64>,
-    /// For a backend that learns the limit this way, and so can set it on a pool's machine too.
+    /// The disk limit, for a backend that learns it through the agent. That lets it limit a pooled
+    /// machine too.
     pub disk_bytes: Option<u64>,
 }
 call!(Configure, "/configure" => ());
@@ -67,18 +69,19 @@ call!(SaveVariables, "/variables/save" => Env, at most |_| 2 << 20);
 /// Reads the idle clock.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Status {
-    /// Whether this counts as a call, which restarts the clock.
+    /// Whether this call counts as use of the sandbox, which restarts the idle clock.
     pub touch: bool,
 }
 call!(Status, "/status" => Activity);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Activity {
-    /// Zero while a call or a command is in flight.
+    /// This is zero while a call or a command is in flight.
     pub idle_for: Duration,
 }
 
-/// How long a call or a command has been in flight since this was last asked. It does not count as a call.
+/// Returns how long calls or commands have been in flight since this call was last made. It does
+/// not restart the idle clock.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct CollectBusyTime {}
 call!(CollectBusyTime, "/busy-time" => Duration);

@@ -8,17 +8,19 @@ use super::{Env, Once, Outcome, call};
 
 #[derive(Clone, Default, Hash, Serialize, Deserialize)]
 pub struct SessionOptions {
-    /// Leaves out the image's variables, all but a usable `HOME`, `USER` and `PATH`.
+    /// Whether to leave out the image's variables, except for a usable `HOME`, `USER` and `PATH`.
     pub without_image_env: bool,
     pub env: Env,
     /// Files to source, in order, after `.bashrc`.
     pub startup_source: Vec<String>,
     pub user: Option<String>,
-    /// Its client never closes it, so past 64 of these the idle one used least recently is closed.
+    /// True if the client never closes the session. At 64 such sessions, opening another closes the
+    /// least recently used idle session among them.
     pub disposable: bool,
 }
 
-/// Opens a session. One of that name is left as it is, unless a command opened it by the way.
+/// Opens a session. An existing session of that name is kept, unless it was opened implicitly by
+/// [`RunInSession::open_with`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OpenSession {
     pub name: String,
@@ -26,29 +28,31 @@ pub struct OpenSession {
 }
 call!(OpenSession, "/sessions/open" => ());
 
-/// Queues a command in a session. It goes on if the link drops.
+/// Queues a command in a session. The command keeps running if the link drops.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RunInSession {
     pub once: Once,
     pub name: String,
-    /// Opens a missing session with these options, where it would be refused.
+    /// If the session does not exist, it is opened with these options. With `None`, the call is
+    /// refused instead.
     pub open_with: Option<SessionOptions>,
     pub command: String,
-    /// Sends stderr into stdout, in the order written.
+    /// Whether to merge stderr into stdout, in the order written.
     pub merge_output: bool,
     pub timeout: Option<Duration>,
     pub output_cap: usize,
 }
 call!(RunInSession, "/sessions/run" => Outcome, at most |call| Outcome::size_limit(call.output_cap));
 
-/// Ends a session's shell. A missing session is no error.
+/// Ends a session's shell. A missing session is not an error.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CloseSession {
     pub name: String,
 }
 call!(CloseSession, "/sessions/close" => ());
 
-/// Answers once no process has this number, or after `patience`. It is for a job that a shell started.
+/// Waits for a job that a session's shell started. Replies once no process has this id, or after
+/// `patience`.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct AwaitJob {
     pub pid: i32,

@@ -1,4 +1,4 @@
-//! What a sandbox uses, as seen from inside.
+//! A sandbox's resource usage, as seen from inside.
 
 use std::time::Duration;
 
@@ -6,26 +6,28 @@ use serde::{Deserialize, Serialize};
 
 use super::call;
 
-/// Takes a fifth of a second, over which it measures the CPU. The limits are the gateway's to know.
+/// Measures resource usage. The call takes a fifth of a second, over which it samples the CPU. The
+/// reply leaves out the CPU and memory limits, which the gateway knows.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Measure;
 call!(Measure, "/statistics" => Statistics);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Statistics {
-    /// 1.0 is one CPU fully used.
+    /// The current CPU usage, where 1.0 is one CPU fully used.
     pub cpus_busy: f64,
-    /// Since the sandbox started.
+    /// The CPU time used since the sandbox started.
     pub cpu_time: Duration,
     pub processes: u64,
-    /// What processes hold that the kernel can't drop.
+    /// The bytes that processes hold and the kernel cannot reclaim.
     pub memory_used: u64,
-    /// Files that processes have mapped.
+    /// The bytes of files that processes have mapped.
     pub memory_cached: u64,
-    /// The sandbox's own files where its backend counts them, and else the file system that holds `/`.
+    /// The size of the sandbox's own files if its backend measures them. Otherwise, the usage of
+    /// the file system that holds `/`.
     pub disk_used: u64,
     pub disk_total: u64,
-    /// Bytes on all interfaces but loopback.
+    /// The bytes received on all interfaces except loopback.
     pub network_received: u64,
     pub network_sent: u64,
 }

@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 use super::{Ending, Env, Once, Outcome, Program, call};
 use crate::Refusal;
 
-/// Carries out actions in order, up to the first that is refused or does not exit with 0. It goes on if
-/// the link drops.
+/// Runs actions in order, and stops after the first that is refused or does not exit with 0. The
+/// step keeps running if the link drops.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Step {
     pub once: Once,
     pub actions: Vec<Action>,
     pub user: Option<String>,
-    /// Bytes kept of each stream of each command.
+    /// How many bytes to keep of each stream of each command.
     pub output_cap: usize,
 }
 call!(Step, "/step" => Vec<Result<Done, Refusal>>, at most |call| call.budget().saturating_add(4 << 20));

@@ -4,7 +4,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
 
-/// The frames of a body, with its data cut anew into pieces of `size`.
+/// Returns the frames of a body, with its data split into pieces of `size` bytes.
 fn frames(message: &str, payload: Vec<io::Result<Bytes>>, size: usize) -> Vec<Frame<Bytes>> {
     let sent = block_on(encode(&message, Some(stream::iter(payload).boxed())).collect()).unwrap();
     let trailers = Frame::trailers(sent.trailers().unwrap().clone());

@@ -1,5 +1,5 @@
-//! The namespaces that are alike for all sandboxes. They are slow to make, so the gateway has a keeper make
-//! them before there is a sandbox to start.
+//! The namespaces that start out the same for all sandboxes. They are slow to create, so the
+//! gateway has a keeper create them before there is a sandbox to start.
 
 use std::{
     fs::{self, File},
@@ -16,8 +16,8 @@ use rustix::{
 };
 use sandgate_jail::{Ids, read_number};
 
-use super::furnish::HOST_NAME;
-use crate::namespaces::{self, Side};
+use super::runtime_files::HOST_NAME;
+use crate::namespaces::{self, ForkResult};
 
 const KINDS: UnshareFlags = UnshareFlags::NEWUSER
     .union(UnshareFlags::NEWNET)
@@ -30,11 +30,12 @@ pub(super) struct Namespaces {
 }
 
 impl Namespaces {
-    /// A child makes them, since only a process outside a user namespace can map its ids.
+    /// Creates the namespaces in a child, because only a process outside a user namespace can map
+    /// its ids.
     pub(super) fn create(ids: Ids) -> Result<Self> {
         let owner = ids.namespace_owner(process::id());
         match namespaces::owned_by(owner, || namespaces::fork(KINDS, None))? {
-            Side::Parent(mut child) => {
+            ForkResult::Parent(mut child) => {
                 child.map(ids)?;
                 let open = |kind| File::open(format!("/proc/{}/ns/{kind}", child.pid));
                 let made = Self {
@@ -45,15 +46,16 @@ impl Namespaces {
                 ensure!(child.wait()? == 0, "cannot set up the sandbox's namespaces");
                 Ok(made)
             }
-            Side::Child(gate) => {
-                gate.wait();
+            ForkResult::Child(barrier) => {
+                barrier.wait();
                 set_up(ids, owner.is_some())?;
                 process::exit(0)
             }
         }
     }
 
-    /// This process gains all rights in them, and gives up root's over the machine.
+    /// This process gains all capabilities in the namespaces, and loses root's privileges on the
+    /// machine.
     pub(super) fn enter(self) -> Result<()> {
         for namespace in [self.user].iter().chain(&self.others) {
             move_into_link_name_space(namespace.as_fd(), None)
@@ -66,7 +68,7 @@ impl Namespaces {
 fn set_up(ids: Ids, has_own_owner: bool) -> Result<()> {
     namespaces::assume_root(ids)?;
     sethostname(HOST_NAME.as_bytes())?;
-    raise_loopback().context("cannot bring up the loopback interface")?;
+    bring_up_loopback().context("cannot bring up the loopback interface")?;
     // As in Docker, any user may listen on a low port and send a ping. Some containers keep these
     // settings read-only.
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").ok();
@@ -78,7 +80,8 @@ fn set_up(ids: Ids, has_own_owner: bool) -> Result<()> {
     Ok(())
 }
 
-/// Where all sandboxes count against one user's limits, none may take more than a quarter.
+/// When all sandboxes count against one user's inotify limits, each sandbox may use at most a
+/// quarter.
 fn limit_inotify() {
     for kind in ["instances", "watches"] {
         let shared = read_number(format!("/proc/sys/fs/inotify/max_user_{kind}").as_ref());
@@ -88,7 +91,7 @@ fn limit_inotify() {
 }
 
 #[expect(unsafe_code, reason = "rustix has no SIOCSIFFLAGS")]
-fn raise_loopback() -> io::Result<()> {
+fn bring_up_loopback() -> io::Result<()> {
     let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     let mut ifr_name = [0; libc::IFNAMSIZ];
     ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);

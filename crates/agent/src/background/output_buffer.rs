@@ -1,6 +1,7 @@
-//! The latest output of a process, and its readers.
+//! Buffers the latest output of a background process for its readers.
 //!
-//! With no reader, old output makes way for new. With one, the process waits for it.
+//! While no reader is connected, new output pushes out the oldest. While a reader is connected, a
+//! full buffer blocks the process until the reader catches up.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -12,26 +13,27 @@ use sandgate_link::calls::{Channel, Exit, Offsets, OutputEvent};
 use tokio::sync::watch;
 
 use crate::{
-    buffers::{self, Lease},
+    buffers::{self, Reservation},
     random::random,
 };
 
-/// Of each channel, if the sandbox has memory to spare.
-const KEPT: usize = 4 << 20;
-const ALWAYS_KEPT: usize = 2 * CHUNK;
+/// The size limit for each channel, if the sandbox has enough memory.
+const MAX_BUFFER_BYTES: usize = 4 << 20;
+const MIN_BUFFER_BYTES: usize = 2 * CHUNK;
 pub(super) const CHUNK: usize = 64 << 10;
-/// Stands in for the first reader, until it arrives.
-const AWAITED: u64 = 0;
-const AWAITED_FOR: Duration = Duration::from_secs(10);
+/// The id of a placeholder that preserves the output until the first real reader connects.
+const PLACEHOLDER_READER: u64 = 0;
+const FIRST_READER_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub(super) struct Transcript(watch::Sender<State>);
+pub(super) struct OutputBuffer(watch::Sender<State>);
 
 #[derive(Default)]
 struct State {
     kept: [VecDeque<u8>; 2],
-    /// For each channel that has outgrown what is always kept, until the process ends.
-    leases: [Option<Lease>; 2],
+    /// The memory reserved by each channel that has outgrown `MIN_BUFFER_BYTES`. It is released
+    /// when the process ends.
+    reservations: [Option<Reservation>; 2],
     written: Offsets,
     readers: HashMap<u64, Offsets>,
     exit: Option<Exit>,
@@ -42,23 +44,27 @@ impl State {
         self.written[channel] - self.kept[channel as usize].len() as u64
     }
 
-    /// How many bytes may be kept.
+    /// Returns how many bytes the channel's buffer may hold.
     fn size(&self, channel: Channel) -> usize {
-        self.leases[channel as usize].as_ref().map_or(0, Lease::bytes).max(ALWAYS_KEPT)
+        self.reservations[channel as usize]
+            .as_ref()
+            .map_or(0, Reservation::bytes)
+            .max(MIN_BUFFER_BYTES)
     }
 
-    /// Asks for room for `more` bytes, and for the chunk after them.
+    /// Tries to reserve memory for `more` bytes and one further chunk.
     fn grow(&mut self, channel: Channel, more: usize) {
-        let wanted =
-            (self.kept[channel as usize].len() + more + CHUNK).next_power_of_two().min(KEPT);
+        let wanted = (self.kept[channel as usize].len() + more + CHUNK)
+            .next_power_of_two()
+            .min(MAX_BUFFER_BYTES);
         if wanted > self.size(channel) {
-            self.leases[channel as usize]
+            self.reservations[channel as usize]
                 .get_or_insert_with(|| buffers::PROCESSES.take(0))
                 .grow_to(wanted);
         }
     }
 
-    /// How many of the kept bytes the slowest reader has yet to see.
+    /// Returns how many of the buffered bytes the slowest reader has not read yet.
     fn unread(&self, channel: Channel) -> usize {
         let slowest = self.readers.values().map(|offsets| offsets[channel]).min();
         slowest.map_or(0, |at| (self.written[channel] - at.max(self.first_kept(channel))) as usize)
@@ -80,22 +86,23 @@ impl State {
             &front[start.min(split)..end.min(split)],
             &back[start.saturating_sub(split)..end.saturating_sub(split)],
         ];
-        // Empty if all of it was dropped, which the reader learns from the offset.
+        // The data is empty if the whole range was dropped. The reader detects that from the
+        // offset.
         (from < until).then(|| (offset, parts.concat()))
     }
 }
 
-impl Transcript {
+impl OutputBuffer {
     pub(super) fn new(await_reader: bool) -> Self {
-        let transcript = Self(watch::Sender::default());
+        let buffer = Self(watch::Sender::default());
         if await_reader {
-            let stand_in = Reader::join(&transcript, AWAITED, Offsets::default());
+            let placeholder = Reader::join(&buffer, PLACEHOLDER_READER, Offsets::default());
             tokio::spawn(async move {
-                tokio::time::sleep(AWAITED_FOR).await;
-                drop(stand_in);
+                tokio::time::sleep(FIRST_READER_TIMEOUT).await;
+                drop(placeholder);
             });
         }
-        transcript
+        buffer
     }
 
     pub(super) fn exit(&self) -> Option<Exit> {
@@ -110,15 +117,15 @@ impl Transcript {
         self.0.borrow().kept.iter().map(VecDeque::capacity).sum()
     }
 
-    /// Waits until another chunk would push out nothing that a reader wants.
-    pub(super) async fn room(&self, channel: Channel) {
+    /// Waits until another chunk fits without pushing out unread output.
+    pub(super) async fn wait_for_space(&self, channel: Channel) {
         self.until(|state| {
             state.exit.is_some() || state.unread(channel) + CHUNK <= state.size(channel)
         })
         .await;
     }
 
-    /// What comes after the exit is a stray child's, and is dropped.
+    /// Output that arrives after the exit comes from a leftover child process, and is dropped.
     pub(super) fn append(&self, channel: Channel, bytes: &[u8]) {
         self.0.send_if_modified(|state| {
             if state.exit.is_some() {
@@ -127,7 +134,8 @@ impl Transcript {
             state.grow(channel, bytes.len());
             state.trim(channel, state.size(channel).saturating_sub(bytes.len()));
             let kept = &mut state.kept[channel as usize];
-            // Powers of two meet the limit exactly, where doubling from any other size would overshoot.
+            // Growing in powers of two reaches the limit exactly. Doubling any other size would
+            // exceed it.
             kept.reserve_exact((kept.len() + bytes.len()).next_power_of_two() - kept.len());
             kept.extend(bytes);
             state.written[channel] += bytes.len() as u64;
@@ -136,7 +144,9 @@ impl Transcript {
     }
 
     pub(super) fn finish(&self, exit: Exit) {
-        self.0.send_modify(|state| (state.exit, state.leases) = (Some(exit), Default::default()));
+        self.0.send_modify(|state| {
+            (state.exit, state.reservations) = (Some(exit), Default::default())
+        });
     }
 
     pub(super) async fn finished(&self) {
@@ -153,14 +163,15 @@ impl Transcript {
         });
     }
 
-    /// The events up to `until`, or else up to the exit. Neither offset may be past what is written.
+    /// Streams the events up to `until`, or up to the exit if that is `None`. Neither `from` nor
+    /// `until` may be past the output written so far.
     pub(super) fn read(
         &self,
         from: Offsets,
         until: Option<Offsets>,
     ) -> impl Stream<Item = OutputEvent> + use<> {
         let reader = Reader::join(self, random() | 1, from);
-        self.0.send_modify(|state| _ = state.readers.remove(&AWAITED));
+        self.0.send_modify(|state| _ = state.readers.remove(&PLACEHOLDER_READER));
         stream::unfold(Some(reader), move |reader| async move {
             let mut reader = reader?;
             let event = reader.next(until).await?;
@@ -174,45 +185,46 @@ impl Transcript {
     }
 }
 
-/// Holds back the output from its place on, until it is dropped.
+/// A reader's position. Output from this position on stays in the buffer until the reader is
+/// dropped.
 struct Reader {
-    transcript: Transcript,
+    buffer: OutputBuffer,
     id: u64,
     at: Offsets,
-    /// The channels take turns, so that a flood on one does not starve the other.
+    /// The channels are read alternately, so that heavy output on one does not starve the other.
     order: [Channel; 2],
 }
 
 impl Reader {
-    fn join(transcript: &Transcript, id: u64, at: Offsets) -> Self {
-        transcript.0.send_modify(|state| _ = state.readers.insert(id, at));
-        Self { transcript: transcript.clone(), id, at, order: Channel::BOTH }
+    fn join(buffer: &OutputBuffer, id: u64, at: Offsets) -> Self {
+        buffer.0.send_modify(|state| _ = state.readers.insert(id, at));
+        Self { buffer: buffer.clone(), id, at, order: Channel::BOTH }
     }
 
     async fn next(&mut self, until: Option<Offsets>) -> Option<OutputEvent> {
         if until.is_none() {
-            self.transcript.until(|state| state.exit.is_some() || state.written != self.at).await;
+            self.buffer.until(|state| state.exit.is_some() || state.written != self.at).await;
         }
         let found = {
-            let state = self.transcript.0.borrow();
+            let state = self.buffer.0.borrow();
             let end = until.unwrap_or(state.written);
             self.order.into_iter().find_map(|channel| {
                 Some((channel, state.data(channel, self.at[channel], end[channel])?))
             })
         };
         let Some((channel, (offset, data))) = found else {
-            return self.transcript.exit().filter(|_| until.is_none()).map(OutputEvent::Exit);
+            return self.buffer.exit().filter(|_| until.is_none()).map(OutputEvent::Exit);
         };
         self.order.reverse();
         self.at[channel] = offset + data.len() as u64;
-        self.transcript.0.send_modify(|state| _ = state.readers.insert(self.id, self.at));
+        self.buffer.0.send_modify(|state| _ = state.readers.insert(self.id, self.at));
         Some(OutputEvent::Data { channel, offset, data: data.into() })
     }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.transcript.0.send_modify(|state| _ = state.readers.remove(&self.id));
+        self.buffer.0.send_modify(|state| _ = state.readers.remove(&self.id));
     }
 }
 
@@ -227,11 +239,12 @@ mod tests {
 
     const EXIT: Exit = Exit { ending: Ending::Exited(0), duration: Duration::ZERO };
 
-    fn fill(transcript: &Transcript) -> usize {
+    fn fill(buffer: &OutputBuffer) -> usize {
         let mut written = 0;
-        while written < 2 * KEPT && unconstrained(transcript.room(Stdout)).now_or_never().is_some()
+        while written < 2 * MAX_BUFFER_BYTES
+            && unconstrained(buffer.wait_for_space(Stdout)).now_or_never().is_some()
         {
-            transcript.append(Stdout, &[0; CHUNK]);
+            buffer.append(Stdout, &[0; CHUNK]);
             written += CHUNK;
         }
         written
@@ -239,20 +252,20 @@ mod tests {
 
     #[test]
     fn only_a_connected_reader_holds_up_the_process() {
-        let transcript = Transcript::new(false);
-        let reader = transcript.read(Offsets::default(), None);
-        assert_eq!(fill(&transcript), KEPT);
+        let buffer = OutputBuffer::new(false);
+        let reader = buffer.read(Offsets::default(), None);
+        assert_eq!(fill(&buffer), MAX_BUFFER_BYTES);
         drop(reader);
-        assert_eq!(fill(&transcript), 2 * KEPT);
-        assert_eq!(transcript.held(), KEPT);
+        assert_eq!(fill(&buffer), 2 * MAX_BUFFER_BYTES);
+        assert_eq!(buffer.held(), MAX_BUFFER_BYTES);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_reader_that_never_comes_is_given_up() {
-        let transcript = Transcript::new(true);
-        assert_eq!(fill(&transcript), KEPT);
-        tokio::time::sleep(2 * AWAITED_FOR).await;
-        assert_eq!(fill(&transcript), 2 * KEPT);
+        let buffer = OutputBuffer::new(true);
+        assert_eq!(fill(&buffer), MAX_BUFFER_BYTES);
+        tokio::time::sleep(2 * FIRST_READER_TIMEOUT).await;
+        assert_eq!(fill(&buffer), 2 * MAX_BUFFER_BYTES);
     }
 
     proptest! {
@@ -263,19 +276,19 @@ mod tests {
             writes in prop::collection::vec(1..CHUNK, 1..250),
             share in 0.0..=1.0,
         ) {
-            let (transcript, mut whole) = (Transcript::new(false), Vec::new());
+            let (buffer, mut whole) = (OutputBuffer::new(false), Vec::new());
             for (number, length) in writes.into_iter().enumerate() {
                 let bytes = vec![number as u8; length];
-                transcript.append(Stdout, &bytes);
+                buffer.append(Stdout, &bytes);
                 whole.extend(bytes);
             }
-            transcript.finish(EXIT);
+            buffer.finish(EXIT);
             let from = (whole.len() as f64 * share) as usize;
-            let events = transcript.read(Offsets { stdout: from as u64, stderr: 0 }, None);
+            let events = buffer.read(Offsets { stdout: from as u64, stderr: 0 }, None);
             let mut events: Vec<_> = events.collect().now_or_never().unwrap();
             prop_assert_eq!(events.pop(), Some(OutputEvent::Exit(EXIT)));
 
-            let mut at = from.max(whole.len().saturating_sub(KEPT));
+            let mut at = from.max(whole.len().saturating_sub(MAX_BUFFER_BYTES));
             for event in events {
                 let OutputEvent::Data { offset, data, .. } = event else { unreachable!() };
                 prop_assert!(offset as usize == at && whole[at..].starts_with(&data));

@@ -1,21 +1,21 @@
-//! Frees the files that writes have replaced.
+//! Frees replaced files in the background.
 //!
-//! That waits for the disk, if the old content is still on its way there. So they are held open through
-//! the rename, and closed in batches on another thread.
+//! Freeing a file blocks if its content is still being written to disk. So a file is held open
+//! while a rename replaces it, and such files are closed in batches on another thread.
 
 use std::{os::fd::OwnedFd, path::Path, time::Duration};
 
 use rustix::fs::{Mode, OFlags};
 use tokio::sync::mpsc;
 
-const MOST_HELD: usize = 256;
+const MAX_PENDING: usize = 256;
 const BATCH_TIME: Duration = Duration::from_millis(20);
 
-pub(crate) struct Replaced(mpsc::Sender<OwnedFd>);
+pub(crate) struct DeferredClose(mpsc::Sender<OwnedFd>);
 
-impl Replaced {
+impl DeferredClose {
     pub(crate) fn new() -> Self {
-        let (sender, mut held) = mpsc::channel(MOST_HELD);
+        let (sender, mut held) = mpsc::channel(MAX_PENDING);
         tokio::spawn(async move {
             while let Some(first) = held.recv().await {
                 tokio::time::sleep(BATCH_TIME).await;
@@ -30,7 +30,7 @@ impl Replaced {
         Self(sender)
     }
 
-    /// Where it cannot, the rename frees the file itself.
+    /// Holds the file open until the next batch. If that fails, the rename frees the file as usual.
     pub(super) fn hold(&self, path: &Path) {
         if let Ok(file) = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
             self.0.try_send(file).ok();

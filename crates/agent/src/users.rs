@@ -1,4 +1,4 @@
-//! Adding a user to an image that need not have `useradd`.
+//! Finds users, and adds them without `useradd`, which an image may lack.
 
 use std::{
     collections::HashSet,
@@ -23,7 +23,7 @@ pub(crate) async fn find(
     call: FindAccount,
 ) -> Result<FoundAccount, Refusal> {
     let FindAccount { name, provide } = call;
-    if provide && !provided(&name)? {
+    if provide && !ensure_user(&name)? {
         let own = workspace.account(None)?;
         let home = Some(own.home.clone()).filter(|home| Path::new(home).is_dir());
         return Ok(FoundAccount { user: None, home: home.unwrap_or_else(|| "/".into()) });
@@ -31,16 +31,19 @@ pub(crate) async fn find(
     Ok(FoundAccount { home: Account::look_up(&name)?.home, user: Some(name) })
 }
 
-/// Whether the user now exists, and the agent can act as it.
-fn provided(name: &str) -> Result<bool, Refusal> {
+/// Adds the user if it is missing. Returns whether the user now exists and the agent can act as
+/// that user.
+fn ensure_user(name: &str) -> Result<bool, Refusal> {
     if !geteuid().is_root() {
         return Ok(false);
     }
     if Account::look_up(name).is_ok() {
         return Ok(true);
     }
-    let fits = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
-    if !name.starts_with(|c: char| c.is_ascii_lowercase() || c == '_') || !name.chars().all(fits) {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+    if !name.starts_with(|c: char| c.is_ascii_lowercase() || c == '_')
+        || !name.chars().all(is_allowed)
+    {
         return Err(Refusal::invalid(format!("{name:?} cannot name a user")));
     }
     match add(name) {
@@ -61,8 +64,8 @@ fn add(name: &str) -> io::Result<()> {
 
     fs::create_dir_all(&home)?;
     let ids = Account::look_up(&format!("{id}:{id}")).map_err(io::Error::other)?;
-    ids.take(File::open(&home)?)?;
-    // Written even without sudo, for whoever installs it later.
+    ids.take_ownership(File::open(&home)?)?;
+    // Write the rule even if sudo is missing, since it may be installed later.
     fs::create_dir_all("/etc/sudoers.d")?;
     append(
         &format!("/etc/sudoers.d/{name}"),
@@ -73,12 +76,12 @@ fn add(name: &str) -> io::Result<()> {
     if !groups.lines().any(|row| row.split(':').next() == Some(name)) {
         append("/etc/group", 0o644, &groups, &format!("{name}:x:{id}:"))?;
     }
-    // Last, so that a user who is listed is complete.
+    // Write this last, so that a user who is listed is completely set up.
     append("/etc/passwd", 0o644, &users, &format!("{name}:*:{id}:{id}::{home}:{}", shell.display()))
 }
 
-fn append(path: &str, mode: u32, so_far: &str, line: &str) -> io::Result<()> {
-    let gap = if so_far.is_empty() || so_far.ends_with('\n') { "" } else { "\n" };
+fn append(path: &str, mode: u32, existing: &str, line: &str) -> io::Result<()> {
+    let gap = if existing.is_empty() || existing.ends_with('\n') { "" } else { "\n" };
     let mut file = File::options().append(true).create(true).mode(mode).open(path)?;
     file.write_all(format!("{gap}{line}\n").as_bytes())
 }

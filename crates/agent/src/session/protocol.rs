@@ -1,12 +1,13 @@
-//! What the agent types into a session's shell.
+//! Builds the lines that the agent sends to a session's shell.
 //!
-//! Earlier commands may have left any options, aliases, functions and traps behind. So these lines lean on
-//! syntax, which can't be redefined, and a backslash keeps aliases off the few commands in them. `&& _=`
-//! after a command hides its failure from `set -e` and from an `ERR` trap, and leaves `$?` as it is.
+//! Earlier commands may have set any options, aliases, functions and traps. So these lines rely on
+//! syntax, which cannot be redefined, and a backslash disables aliases for the few commands in
+//! them. `&& _=` after a command hides its failure from `set -e` and from an `ERR` trap, and leaves
+//! `$?` unchanged.
 
 use crate::{process::Tag, scratch::ScratchPath};
 
-/// The status of a checked text that parses, in a shell that still obeys.
+/// The status that a syntax check returns if the text parses and the shell still works.
 pub(super) const PARSED: i32 = 77;
 
 /// A real-time signal that no program is likely to use.
@@ -21,37 +22,41 @@ pub(super) enum Dialect {
 }
 
 impl Dialect {
-    /// Only an interactive shell outlives an interrupted command.
+    /// The shell is interactive, because only an interactive shell survives an interrupted command.
     pub(super) fn argv(self) -> &'static [&'static str] {
         match self {
             Self::Bash => &["bash", "--norc", "--noediting", "+H", "+m", "-i"],
-            // On standard input proper, BusyBox takes the end of a background job for the end of input.
+            // When it reads standard input directly, BusyBox mistakes the end of a background job
+            // for the end of input.
             Self::Posix => &["sh", "+m", "-i", "/dev/stdin"],
         }
     }
 
-    /// The start-up files run as a command does, so they can neither read our lines nor hide our reports.
+    /// Returns a script that sources the start-up files. It runs like any command, so those files
+    /// can neither read the agent's lines nor hide the status reports.
     pub(super) fn startup(self, sources: &[String]) -> String {
         let mut script = String::from(match self {
             Self::Bash => {
                 "[ -r /etc/bash.bashrc ] && . /etc/bash.bashrc\n[ -r ~/.bashrc ] && . ~/.bashrc\n"
             }
-            // ROCK's SDKs end each nohup command with it.
+            // ROCK's SDKs end each nohup command with `disown`, which POSIX shells lack.
             Self::Posix => "command -v disown || disown() { :; }\n",
         });
         for path in sources {
             let (home, path) = path.strip_prefix("~/").map_or(("", &**path), |rest| ("~/", rest));
             let folder = if home.is_empty() && !path.contains('/') { "./" } else { home };
             let path = shlex::try_quote(path).unwrap_or_default();
-            script += &format!("\\{} . {folder}{path} && _=\n", self.sourcer());
+            script += &format!("\\{} . {folder}{path} && _=\n", self.source_prefix());
         }
         script
     }
 
-    /// A plain SIGINT would end only the current program, and a trap on it would let the rest run.
+    /// Returns a script that sets the trap for [`INTERRUPT`]. A plain SIGINT would end only the
+    /// current program, and a trap on SIGINT would let the rest of the command run.
     pub(super) fn setup(self) -> String {
         let (options, unless_untrapped) = match self {
-            // Bash 4 does not survive a needless reset. Printing a trap to nowhere fails if there is one.
+            // Bash 4 does not survive resetting a trap that is not set. Printing the trap to a
+            // closed descriptor fails only if it is set.
             Self::Bash => (
                 "set +o history; history -c; unset HISTFILE MAILCHECK; ",
                 r"\command trap -p INT >&- ||",
@@ -62,29 +67,31 @@ impl Dialect {
         format!("{options}trap '{{ {handler}; }} 2>/dev/null' {INTERRUPT}")
     }
 
-    /// Sources a file in such a way that `set -e` holds inside it even before `&&`, and that an error in
-    /// it does not end the shell.
-    fn sourcer(self) -> &'static str {
+    /// Returns the prefix for `.` with which `set -e` applies inside the sourced file even before
+    /// `&&`, and with which an error in the file does not end the shell.
+    fn source_prefix(self) -> &'static str {
         match self {
             Self::Bash => "builtin",
             Self::Posix => "command",
         }
     }
 
-    /// Sources an [`unreachable`] script. It needs all that a command does, so it tests the shell too.
+    /// Returns a line that sources a [`parse_only_script`]. The line uses the same builtins as a
+    /// real command, so it also tests that the shell works.
     pub(super) fn check(self, file: &ScratchPath, text: &str) -> String {
-        // After an error inside `$( )`, `${ ; }` or an array, bash goes on to run the file's next line,
-        // unless it is in a subshell. Other texts are spared the fork.
+        // After an error inside `$( )`, `${ ; }` or an array, bash runs the file's next line,
+        // unless it is in a subshell. Other texts skip the subshell to save a fork.
         let nests = text.contains('(') || text.split("${").skip(1).any(starts_a_list);
         let source = match self == Self::Bash && nests {
             true => format!(r"(\command . {file}) && _="),
             false => format!(r"\command . {file} && _="),
         };
         let source = shlex::try_quote(&source).unwrap_or_default();
-        format!(r"\{} eval {source} {} && _=", self.sourcer(), self.set_aside())
+        format!(r"\{} eval {source} {} && _=", self.source_prefix(), self.saving_redirections())
     }
 
-    /// Takes back what a command may have redefined, turned off or closed, of all that these lines need.
+    /// Returns a line that restores the builtins and the descriptor that this protocol needs, in
+    /// case a command redefined, disabled or closed them.
     pub(super) fn repair(self) -> String {
         const NEEDED: &str = "builtin command enable eval exec return";
         match self {
@@ -95,7 +102,7 @@ impl Dialect {
         }
     }
 
-    /// Sources a [`script`], with the idle hooks back in place.
+    /// Returns a line that restores the idle hooks and sources a [`script`].
     pub(super) fn run(self, file: &ScratchPath) -> String {
         let put_back = |name| {
             format!(
@@ -103,28 +110,31 @@ impl Dialect {
             )
         };
         let hooks: String = self.idle_hooks().iter().map(put_back).collect();
-        format!(r"{hooks}\{} . {file} {} && _=", self.sourcer(), self.set_aside())
+        format!(r"{hooks}\{} . {file} {} && _=", self.source_prefix(), self.saving_redirections())
     }
 
-    /// Redirections whose only purpose is that the shell gets its own streams back after the command.
+    /// Returns redirections whose only purpose is to make the shell restore its own streams after
+    /// the command.
     ///
-    /// It keeps them on spare descriptors meanwhile, and can't go on if the command closes those. Bash takes
-    /// them from 10 up, where scripts reach, unless the source is higher, as its own descriptor 255 is.
-    fn set_aside(self) -> &'static str {
+    /// The shell saves the streams on spare descriptors, and breaks if the command closes those.
+    /// Bash picks them from 10 up, which scripts also use, unless the redirection's source is
+    /// higher, as its own descriptor 255 is.
+    fn saving_redirections(self) -> &'static str {
         match self {
             Self::Bash => "0<&255 1>&255 2>&255",
             Self::Posix => "</dev/null >|/dev/null 2>&1",
         }
     }
 
-    /// Sets the idle hooks aside until the next [`Self::run`].
-    pub(super) fn rest(self) -> String {
+    /// Returns commands that clear the idle hooks until the next [`Self::run`].
+    pub(super) fn suspend_idle_hooks(self) -> String {
         let set_aside =
             |name| format!("case ${{{name}:+1}} in 1) _sg{name}=${name} {name}=;; esac; ");
         self.idle_hooks().iter().map(set_aside).collect()
     }
 
-    /// Variables that make a shell run code, or log out, while it waits for a line.
+    /// Idle hooks are the variables that make a shell run code, or log out, while it waits for a
+    /// line.
     fn idle_hooks(self) -> &'static [&'static str] {
         match self {
             Self::Bash => &["PS1", "PS0", "PROMPT_COMMAND", "TMOUT"],
@@ -133,22 +143,25 @@ impl Dialect {
     }
 }
 
-/// For a shell whose limits the agent may not set. Shells disagree on the option's letter.
-pub(super) fn carry(tag: Tag) -> String {
+/// Makes the shell set its own tag, for when the agent may not set the shell's limits. Shells use
+/// different letters for the option.
+pub(super) fn set_tag(tag: Tag) -> String {
     format!(r"\command ulimit -S -x {0} || \command ulimit -S -w {0} && _=; ", tag.0)
 }
 
-/// Makes the shell tell `$?` with no command at all: it fails to open a file, and complains by name.
+/// Makes the shell report `$?` without running any command: it fails to open a file whose name
+/// contains the status, and prints that name in its error.
 pub(super) fn report(token: &str) -> String {
     format!(r#"! {{ _=; }} 3<"/dev/null/{token}$?:""#)
 }
 
-/// The status in the shell's complaint, once all of it has arrived.
-pub(super) fn reported_status(said: &str, token: &str) -> Option<i32> {
-    said.split(token).skip(1).find_map(|rest| rest.split_once(':')?.0.parse().ok())
+/// Extracts the status from the shell's error output. Returns `None` until the whole report has
+/// arrived.
+pub(super) fn reported_status(printed: &str, token: &str) -> Option<i32> {
+    printed.split(token).skip(1).find_map(|rest| rest.split_once(':')?.0.parse().ok())
 }
 
-/// The content of a command's file. The command sees `status` as `$?`.
+/// Returns the content of the file that runs a command. The command sees `status` as `$?`.
 pub(super) fn script(text: &str, redirections: &str, status: i32) -> String {
     let is_blank = |line: &str| matches!(line.trim_start().chars().next(), None | Some('#'));
     let set_status = match status == 0 || text.lines().all(is_blank) {
@@ -157,13 +170,13 @@ pub(super) fn script(text: &str, redirections: &str, status: i32) -> String {
             r"{{ _sg() {{ \unset -f _sg; \return {status}; }}; \_sg && _=; }} {NO_OUTPUT}; "
         ),
     };
-    // All on the text's first line, so that its lines keep their numbers.
+    // The prefix goes on the text's first line, so that line numbers in error messages stay right.
     format!(r"\exec </dev/null {redirections}; {set_status}{text}")
 }
 
-/// A script that has the shell parse `text` and run none of it. The text stands in two kinds of bracket,
-/// since a stray closing one would fit either alone.
-pub(super) fn unreachable(text: &str) -> String {
+/// Returns a script that makes the shell parse `text` without running it. The text appears twice,
+/// in braces and in parentheses, because a stray closing bracket could match either kind alone.
+pub(super) fn parse_only_script(text: &str) -> String {
     let branches = format!("0) \\return {PARSED} && _=;; 1) {{ :\n{text}\n}}; ( :\n{text}\n)");
     let exec_is_broken = r"\exec </dev/null 2>|/dev/null >&-; { _=; } 3>&1";
     format!("{exec_is_broken} || case 0 in {branches} esac\n")

@@ -1,11 +1,12 @@
-//! Decides whom a sandbox may exchange packets with.
+//! Decides which addresses a sandbox may exchange packets with.
 
 use sandgate_jail::{Destination, NetworkPlan, is_public, is_routable};
 
 use super::packet::Peer;
 
-/// `is_remote` tells other machines' addresses from this one's, which only a rule for the single
-/// address opens: whoever allows the office network does not mean the gateway.
+/// `is_remote` returns whether the peer is another machine. An address of this machine is allowed
+/// only by a rule for that single address, because allowing an office network should not expose the
+/// gateway.
 pub(super) fn permits(plan: &NetworkPlan, peer: Peer, is_remote: impl FnOnce() -> bool) -> bool {
     let covers = |rule: &&Destination| {
         rule.range.contains(&peer.address) && rule.port.is_none_or(|port| peer.port == Some(port))

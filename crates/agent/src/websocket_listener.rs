@@ -1,4 +1,4 @@
-//! Accepts links as WebSockets on a TCP port, where the sandbox's secret is all that keeps others out.
+//! Accepts links as WebSockets on a TCP port. The sandbox's secret is the only authentication.
 
 use std::{
     error::Error,
@@ -17,13 +17,14 @@ use crate::{listener, routes::Router, state_dir::StateDir};
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const SECRET_SIZE_LIMIT: usize = 4096;
 
-pub(crate) struct WebListener {
+pub(crate) struct WebSocketListener {
     socket: TcpListener,
     state_dir: StateDir,
 }
 
-impl WebListener {
-    /// `None` if the port is taken, as it is in a copy of a sandbox whose agent was copied along.
+impl WebSocketListener {
+    /// Returns `None` if the port is in use. That happens in a copy of a sandbox whose running
+    /// agent was copied too.
     pub(crate) async fn open(port: u16, state_dir: &StateDir) -> std::io::Result<Option<Self>> {
         match TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await {
             Ok(socket) => Ok(Some(Self { socket, state_dir: state_dir.clone() })),
@@ -33,7 +34,7 @@ impl WebListener {
     }
 
     pub(crate) async fn serve(self, router: Router) {
-        // Whoever started the agent waits for this, or for its end.
+        // The backend waits for this line, or for the agent to exit.
         let _ = writeln!(std::io::stdout(), "listening");
         loop {
             match self.socket.accept().await {
@@ -51,7 +52,8 @@ async fn link(
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
     stream.set_nodelay(true)?;
     let check = |request: &Request, accepted| {
-        // Read each time, so that a copied agent obeys the copy's secret and not the original's.
+        // Read the secret each time, so that a copied agent checks the copy's secret and not the
+        // original's.
         let secret = state_dir.read(websocket::SECRET_FILE, SECRET_SIZE_LIMIT).unwrap_or_default();
         let offered = request.headers().get(websocket::SECRET_HEADER).map(|value| value.as_bytes());
         if !secret.is_empty()

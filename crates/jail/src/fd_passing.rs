@@ -1,4 +1,4 @@
-//! Passing a descriptor to another process.
+//! Passes a file descriptor to another process over a Unix socket.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
@@ -11,7 +11,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-/// With `None`, it tells the other side that there is none to wait for.
+/// Sending `None` tells the receiver that there is no descriptor to wait for.
 pub(crate) fn send(socket: impl AsFd, descriptor: Option<BorrowedFd>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);

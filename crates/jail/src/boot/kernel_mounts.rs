@@ -1,4 +1,5 @@
-//! The kernel's file systems and devices. They can only be made while the machine's are in view.
+//! Mounts `/proc`, `/sys`, `/dev` and the like. The kernel allows creating these mounts only while
+//! the machine's own are visible.
 
 use std::{
     fs::{self, File},
@@ -17,7 +18,7 @@ use rustix::{
 use sandgate_jail::{Cgroup, Ids, Plan};
 
 use super::mounts::{attach, attach_folder, clone_mount, new_mount, subfolder};
-use crate::{handover, keeper::Size, namespaces::path_of};
+use crate::{fd_passing, keeper::Size, namespaces::path_of};
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -30,22 +31,22 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 const CGROUPS: &str = "/sys/fs/cgroup";
 const TTY_GROUP: u32 = 5;
 
-const PLAIN: MountAttrFlags =
+const NO_SUID_OR_DEV: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
-const INERT: MountAttrFlags = PLAIN.union(MountAttrFlags::MOUNT_ATTR_NOEXEC);
-const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
+const NO_EXEC: MountAttrFlags = NO_SUID_OR_DEV.union(MountAttrFlags::MOUNT_ATTR_NOEXEC);
+const READ_ONLY: MountAttrFlags = NO_EXEC.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 
-const PROC_REMEDY: &str = "the gateway's own /proc and /sys must have no part masked; run a container \
+const PROC_HINT: &str = "the gateway's own /proc and /sys must have no part masked; run a container \
     with --privileged";
 
-/// What has to be opened before the init takes on the sandbox's ids.
-pub(super) struct Opened {
+/// The files and mounts that must be opened before the init switches to the sandbox's ids.
+pub(super) struct PrivilegedHandles {
     fuse: Option<File>,
-    /// A mount of the sandbox's own cgroup for each controller of version 1.
+    /// For each cgroup v1 controller, a mount of the sandbox's own cgroup.
     controllers: Vec<(PathBuf, OwnedFd)>,
 }
 
-impl Opened {
+impl PrivilegedHandles {
     pub(super) fn open(plan: &Plan) -> Result<Self> {
         let fuse =
             File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/fuse");
@@ -59,48 +60,49 @@ impl Opened {
     }
 }
 
-pub(super) struct Special {
+pub(super) struct KernelMounts {
     folders: Vec<(&'static str, OwnedFd)>,
     controllers: Vec<(PathBuf, OwnedFd)>,
     devices: Vec<(PathBuf, OwnedFd)>,
     size_files: Vec<(&'static str, OwnedFd)>,
 }
 
-impl Special {
-    /// `stage` is a folder to mount things on for the moment.
+impl KernelMounts {
+    /// Creates the mounts without putting them in place. `stage` is a folder for temporary mounts.
     pub(super) fn prepare(
         plan: &Plan,
         ids: Ids,
-        opened: Opened,
+        handles: PrivilegedHandles,
         size: &mut Size,
         stage: &OwnedFd,
         keeper: &OwnedFd,
     ) -> Result<Self> {
-        // First, so that the keeper has woken up by the time that it is needed.
+        // Do this first, so that the keeper has woken up by the time it is needed.
         let size_folder = subfolder(stage, "size")?;
-        let size_system = size_file_system(opened.fuse, size, keeper)?;
+        let size_system = size_file_system(handles.fuse, size, keeper)?;
 
-        // No process can be killed to free shared memory, so it must never fill the limit.
+        // Killing processes does not free shared memory, so it must never be able to fill the
+        // memory limit.
         let shared_bytes = (plan.memory_bytes / 2).to_string();
         let tty_group = if ids.counts()[1] > TTY_GROUP { TTY_GROUP } else { 0 }.to_string();
         let terminals =
             [("ptmxmode", "0666"), ("mode", "0620"), ("gid", &tty_group), ("max", "256")];
         let mut folders = vec![
-            ("/dev", new_mount("tmpfs", &[("mode", "755"), ("size", "1m")], PLAIN)?),
+            ("/dev", new_mount("tmpfs", &[("mode", "755"), ("size", "1m")], NO_SUID_OR_DEV)?),
             ("/dev/pts", new_mount("devpts", &terminals, MountAttrFlags::MOUNT_ATTR_NOSUID)?),
-            ("/dev/shm", new_mount("tmpfs", &[("size", &shared_bytes)], PLAIN)?),
-            ("/sys", new_mount("sysfs", &[], READ_ONLY).context(PROC_REMEDY)?),
+            ("/dev/shm", new_mount("tmpfs", &[("size", &shared_bytes)], NO_SUID_OR_DEV)?),
+            ("/sys", new_mount("sysfs", &[], READ_ONLY).context(PROC_HINT)?),
         ];
-        // A kernel may be built without it.
-        folders.extend(new_mount("mqueue", &[], INERT).map(|queues| ("/dev/mqueue", queues)));
-        // Runtimes size their heaps and thread pools by what they read here.
+        // A kernel may be built without message queues.
+        folders.extend(new_mount("mqueue", &[], NO_EXEC).map(|queues| ("/dev/mqueue", queues)));
+        // Language runtimes read the cgroup's limits to size their heaps and thread pools.
         match plan.cgroup {
             Some(Cgroup::V2(_)) => folders.push((CGROUPS, new_mount("cgroup2", &[], READ_ONLY)?)),
             Some(Cgroup::V1 { .. }) => folders
-                .push((CGROUPS, new_mount("tmpfs", &[("mode", "755"), ("size", "4k")], INERT)?)),
+                .push((CGROUPS, new_mount("tmpfs", &[("mode", "755"), ("size", "4k")], NO_EXEC)?)),
             None => {}
         }
-        folders.push(("/proc", new_mount("proc", &[], INERT).context(PROC_REMEDY)?));
+        folders.push(("/proc", new_mount("proc", &[], NO_EXEC).context(PROC_HINT)?));
         let device = |name| {
             let path = Path::new("/dev").join(name);
             let mount = clone_mount(&path).with_context(|| format!("cannot share /dev/{name}"))?;
@@ -115,7 +117,7 @@ impl Special {
                 size_files.push((*path, clone_mount(&path_of(&size_system).join(file.name()))?));
             }
         }
-        Ok(Self { folders, controllers: opened.controllers, devices, size_files })
+        Ok(Self { folders, controllers: handles.controllers, devices, size_files })
     }
 
     pub(super) fn attach(self) -> Result<()> {
@@ -125,7 +127,8 @@ impl Special {
         let settings = Path::new("/proc/sys");
         attach(&clone_mount(settings)?, settings)?;
         make_read_only(settings)?;
-        // Under an ordinary user's gateway the sandbox's root owns its cgroup, and could raise its own limits.
+        // If the gateway is not root, the sandbox's root owns its cgroup, and could raise its own
+        // limits through a writable mount.
         for (path, mount) in &self.controllers {
             attach_folder(mount, path)?;
             make_read_only(path)?;
@@ -141,7 +144,8 @@ impl Special {
     }
 }
 
-/// A file system that holds the sandbox's size files. Without FUSE they keep the figures of this moment.
+/// Creates the file system that holds the sandbox's versions of `/proc/meminfo` and the like.
+/// Without FUSE, they keep the values that they have now.
 fn size_file_system(fuse: Option<File>, size: &mut Size, keeper: &OwnedFd) -> Result<OwnedFd> {
     let served = fuse.and_then(|device| {
         let number = device.as_raw_fd().to_string();
@@ -149,11 +153,11 @@ fn size_file_system(fuse: Option<File>, size: &mut Size, keeper: &OwnedFd) -> Re
         let options = [&[("fd", &*number), ("rootmode", "40000")], &owners[..]].concat();
         Some((new_mount("fuse", &options, READ_ONLY).ok()?, device))
     });
-    handover::send(keeper, served.as_ref().map(|(_, device)| device.as_fd()))?;
+    fd_passing::send(keeper, served.as_ref().map(|(_, device)| device.as_fd()))?;
     if let Some((mount, _)) = served {
         return Ok(mount);
     }
-    let mount = new_mount("tmpfs", &[("size", "1m")], INERT)?;
+    let mount = new_mount("tmpfs", &[("size", "1m")], NO_EXEC)?;
     for file in size.files() {
         fs::write(path_of(&mount).join(file.name()), size.text_of(*file))?;
     }
@@ -161,7 +165,7 @@ fn size_file_system(fuse: Option<File>, size: &mut Size, keeper: &OwnedFd) -> Re
 }
 
 fn make_read_only(mount: &Path) -> Result<()> {
-    // In a user namespace, a remount must repeat these.
+    // In a user namespace, a remount must repeat these flags.
     let kept = StatVfsMountFlags::NOSUID | StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
     let kept = MountFlags::from_bits_retain((statvfs(mount)?.f_flag & kept).bits() as u32);
     mount_remount(mount, kept | MountFlags::BIND | MountFlags::RDONLY, "")
