@@ -1,11 +1,9 @@
 //! Commands outside a session.
 
 use reqwest::Method;
+use sandgate_harness::{Gateway, Reply, Value, eventually, image, json};
 
-use crate::{
-    dialogue::{sleepers, time_out},
-    harness::{Gateway, Reply, Value, eventually, image, json},
-};
+use crate::dialogue::{sleepers, time_out};
 
 #[tokio::test]
 async fn a_result_says_how_the_command_ended() {

@@ -1,6 +1,6 @@
 //! Tables of commands and their replies. Many share one sandbox, each in a session of its own.
 
-use crate::harness::{Output, Sandbox, json};
+use sandgate_harness::{Output, Sandbox, json};
 
 /// A command, its exit code, and its standard output less the last line end.
 pub(crate) type Step = (&'static str, i32, &'static str);

@@ -8,12 +8,11 @@ use std::{
 };
 
 use reqwest::Method;
+use sandgate_harness::{Client, Events, Gateway, Sandbox, backend, eventually, json};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::Notify,
 };
-
-use crate::harness::{Client, Events, Gateway, Sandbox, backend, eventually, json};
 
 /// A sandbox whose link can be cut.
 struct Rig {
@@ -40,9 +39,9 @@ impl Rig {
         let kill_bridge = r#"for p in /proc/[0-9]*; do
             [ "$(tr '\0' ' ' < $p/cmdline)" = "/proc/1/exe connect " ] && kill -9 ${p#/proc/} && echo cut
         done; true"#;
-        match (&self.scissors, self.gateway.hosted()) {
+        match (&self.scissors, self.gateway.e2b_stand_in()) {
             (Some(scissors), _) => scissors.notify_waiters(),
-            (_, Some(hosted)) => hosted.habits.drop_links(None),
+            (_, Some(stand_in)) => stand_in.proxy.drop_links(None),
             _ => assert_eq!(self.sandbox.sh(kill_bridge).await, "cut"),
         }
     }

@@ -4,9 +4,8 @@ use std::io;
 
 use futures::{StreamExt, stream};
 use reqwest::{Body, Method};
+use sandgate_harness::{Gateway, Reply, eventually, json};
 use tokio::sync::oneshot;
-
-use crate::harness::{Gateway, Reply, eventually, json};
 
 #[tokio::test]
 async fn files_of_any_size_and_name_come_back_unchanged() {

@@ -1,9 +1,8 @@
 //! Folders, their entries, archives of them and their changes.
 
 use reqwest::Method;
+use sandgate_harness::{Events, Gateway, Reply, Sandbox, Value, json};
 use tar::{EntryType, Header};
-
-use crate::harness::{Events, Gateway, Reply, Sandbox, Value, json};
 
 async fn call(sandbox: &Sandbox, method: Method, rest: &str) -> Reply {
     Reply::to(sandbox.request(method, rest)).await

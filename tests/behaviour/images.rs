@@ -1,11 +1,10 @@
 //! What an image brings into a sandbox, and what it need not bring.
 
-use tar::EntryType;
-
-use crate::harness::{
+use sandgate_harness::{
     Gateway, Sandbox, json,
     oci::{Layer, TestImage},
 };
+use tar::EntryType;
 
 async fn start(gateway: &Gateway, image: TestImage) -> Sandbox {
     gateway.sandbox_with(json!({"image": image.load(gateway)})).await

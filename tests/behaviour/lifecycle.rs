@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use reqwest::Method;
-
-use crate::harness::{Gateway, Reply, image, json};
+use sandgate_harness::{Gateway, Reply, image, json};
 
 #[tokio::test]
 async fn a_stopped_sandbox_keeps_its_record_and_refuses_work() {
@@ -71,7 +70,7 @@ async fn sessions_outlive_the_gateway() {
     let sandbox = gateway.sandbox().await;
     sandbox.run_in("main", "A=kept").await.success();
     gateway.restart();
-    let sandbox = crate::harness::Client::new(&gateway.url).attach(&json!(sandbox.id));
+    let sandbox = sandgate_harness::Client::new(&gateway.url).attach(&json!(sandbox.id));
     assert_eq!(sandbox.run_in("main", "echo $A").await.success(), "kept");
 }
 

@@ -1,9 +1,6 @@
 //! What a sandbox does, whichever backend it is on.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod commands;
 mod dialogue;
 mod dropped_links;

@@ -1,11 +1,9 @@
 //! Large, binary and endless output, alone and in a session.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use sandgate_harness::{Gateway, json};
 
-use crate::{
-    dialogue::time_out,
-    harness::{Gateway, json},
-};
+use crate::dialogue::time_out;
 
 const WAYS: [Option<&str>; 2] = [None, Some("main")];
 const CAP: usize = 16 << 20;

@@ -4,21 +4,20 @@ use std::{fs, path::Path, process::Command, sync::LazyLock};
 
 use futures::{SinkExt, StreamExt};
 use reqwest::Method;
+use sandgate_harness::{Client, Events, Gateway, Reply, Sandbox, eventually, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_tungstenite::{
     connect_async,
     tungstenite::{Error, Message, protocol::frame::coding::CloseCode},
 };
 
-use crate::harness::{Client, Events, Gateway, Reply, Sandbox, eventually, json};
-
 const HTTP: &str = "/ports/8000/http";
 
 static SERVER: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/behaviour/programs/server.rs");
+    let source = sandgate_harness::repository_file("tests/behaviour/programs/server.rs");
     let mut rustc = Command::new(Path::new(env!("CARGO")).with_file_name("rustc"));
-    rustc.args([source, "--edition=2024", "-Ctarget-feature=+crt-static", "-Cstrip=symbols"]);
+    rustc.arg(source).args(["--edition=2024", "-Ctarget-feature=+crt-static", "-Cstrip=symbols"]);
     assert!(rustc.arg("--out-dir").arg(folder.path()).status().unwrap().success());
     fs::read(folder.path().join("server")).unwrap()
 });

@@ -2,8 +2,7 @@
 
 use futures::future::join_all;
 use reqwest::Method;
-
-use crate::harness::{Events, Gateway, Reply, Sandbox, Value, eventually, json};
+use sandgate_harness::{Events, Gateway, Reply, Sandbox, Value, eventually, json};
 
 /// Returns the process's path.
 async fn start(sandbox: &Sandbox, fields: Value) -> String {
@@ -102,7 +101,7 @@ async fn output_resumes_where_it_was_left_even_from_a_new_gateway() {
     assert_eq!((&*first, &*offset), ("one", "3:0"));
 
     gateway.restart();
-    let sandbox = crate::harness::Client::new(&gateway.url).attach(&json!(sandbox.id));
+    let sandbox = sandgate_harness::Client::new(&gateway.url).attach(&json!(sandbox.id));
     let request = sandbox.request(Method::GET, &format!("{process}/events"));
     let mut events = Events::open(request.header("Last-Event-ID", offset)).await;
     send(&sandbox, &process, "\n").await;

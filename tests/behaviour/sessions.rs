@@ -1,11 +1,9 @@
 //! Shell sessions: what they keep, and how they end.
 
 use futures::future::join_all;
+use sandgate_harness::{Gateway, eventually, json};
 
-use crate::{
-    dialogue::{Step, has_bash, on_each_shell, play, sleepers, time_out},
-    harness::{Gateway, eventually, json},
-};
+use crate::dialogue::{Step, has_bash, on_each_shell, play, sleepers, time_out};
 
 const EVERYDAY: &[&[Step]] = &[
     &[

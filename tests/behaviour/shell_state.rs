@@ -1,9 +1,8 @@
 //! Agents type anything into a shell. Whatever state they leave, the next command works.
 
-use crate::{
-    dialogue::{Step, on_each_shell, play},
-    harness::{Gateway, Sandbox},
-};
+use sandgate_harness::{Gateway, Sandbox};
+
+use crate::dialogue::{Step, on_each_shell, play};
 
 /// After each of these, the same shell runs the next command.
 const HARMLESS: &[&str] = &[

@@ -1,8 +1,7 @@
 //! Writes, commands and reads in one round trip.
 
 use reqwest::Method;
-
-use crate::harness::{Gateway, Reply, json};
+use sandgate_harness::{Gateway, Reply, json};
 
 #[tokio::test]
 async fn actions_run_in_order_and_share_the_sandbox() {

@@ -2,17 +2,15 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use crate::{
-    IMAGE,
-    harness::{Builder, Gateway, Hosted, Value, eventually, json},
-    templates::image,
-};
+use sandgate_harness::{Builder, E2bStandIn, Gateway, Value, eventually, json};
 
-async fn beside_local(settings: &str) -> (Builder, Arc<Hosted>) {
-    let hosted = Hosted::start().await;
-    hosted.habits.flaky.store(false, Relaxed);
+use crate::{IMAGE, templates::image};
+
+async fn beside_local(settings: &str) -> (Builder, Arc<E2bStandIn>) {
+    let stand_in = E2bStandIn::start().await;
+    stand_in.proxy.flaky.store(false, Relaxed);
     let own = format!("[backends.own]\nkind = 'local'\n{settings}");
-    (Gateway::builder().backends(&own).e2b("cloud", &hosted), hosted)
+    (Gateway::builder().backends(&own).e2b("cloud", &stand_in), stand_in)
 }
 
 fn verdicts(placed: &Value) -> Vec<&str> {
@@ -22,7 +20,7 @@ fn verdicts(placed: &Value) -> Vec<&str> {
 
 #[tokio::test]
 async fn nothing_overflows_to_e2b_until_the_order_names_it() {
-    let (builder, _hosted) = beside_local("max_sandboxes = 0").await;
+    let (builder, _stand_in) = beside_local("max_sandboxes = 0").await;
     let mut gateway = builder.start().await;
     let start = json!({"image": IMAGE});
     let plan = gateway.post("/v1/placements", start.clone()).await.ok();
@@ -34,7 +32,7 @@ async fn nothing_overflows_to_e2b_until_the_order_names_it() {
 
 #[tokio::test]
 async fn e2b_comes_first_only_once_it_has_the_template_and_while_its_plan_has_room() {
-    let (builder, hosted) = beside_local("").await;
+    let (builder, stand_in) = beside_local("").await;
     let gateway = builder.config("[routing]\norder = ['cloud', 'own']").start().await;
     let image = image(&gateway);
     let start = json!({"image": image});
@@ -44,18 +42,18 @@ async fn e2b_comes_first_only_once_it_has_the_template_and_while_its_plan_has_ro
     gateway.sandbox_with(json!({"image": image, "backend": "cloud"})).await;
     assert_eq!(gateway.post("/v1/placements", start.clone()).await.ok()["backend"], "cloud");
 
-    hosted.habits.max_sandboxes.store(1, Relaxed);
+    stand_in.proxy.max_sandboxes.store(1, Relaxed);
     let moved = gateway.post("/v1/sandboxes", start).await.ok();
     assert_eq!(
         (&moved["backend"], verdicts(&moved)),
         (&json!("own"), vec!["chosen", "failed", "chosen"])
     );
-    assert_eq!(hosted.alive().await, 1);
+    assert_eq!(stand_in.live_sandboxes().await, 1);
 }
 
 #[tokio::test]
 async fn a_pooled_sandbox_changes_hands_at_the_size_that_it_really_has() {
-    let (builder, _hosted) = beside_local("").await;
+    let (builder, _stand_in) = beside_local("").await;
     let pool = format!("[[pools]]\nbackend = 'cloud'\nimage = '{IMAGE}'\nsize = 1\ncpus = 8");
     let gateway = builder.pools(&pool).start().await;
     let warm = async || {

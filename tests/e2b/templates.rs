@@ -2,14 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::{
-    IMAGE,
-    harness::{
-        Gateway, Hosted, json,
-        oci::{Layer, TestImage},
-    },
-    on_e2b,
+use sandgate_harness::{
+    E2bStandIn, Gateway, json,
+    oci::{Layer, TestImage},
 };
+
+use crate::{IMAGE, on_e2b};
 
 pub(crate) fn image(gateway: &Gateway) -> String {
     let layer = Layer::system();
@@ -18,10 +16,10 @@ pub(crate) fn image(gateway: &Gateway) -> String {
     TestImage::of([layer]).with(settings).publish(gateway)
 }
 
-fn builds(hosted: &Hosted) -> usize {
-    hosted
-        .habits
-        .seen
+fn builds(stand_in: &E2bStandIn) -> usize {
+    stand_in
+        .proxy
+        .requests
         .lock()
         .unwrap()
         .iter()
@@ -31,7 +29,7 @@ fn builds(hosted: &Hosted) -> usize {
 
 #[tokio::test]
 async fn an_image_is_built_once_for_each_size_and_keeps_its_settings() {
-    let (gateway, hosted) = on_e2b("").await;
+    let (gateway, stand_in) = on_e2b("").await;
     let image = image(&gateway);
     let group = json!({"count": 4, "sandbox": {"image": image, "cpus": 2.5, "memory": "1001M"}});
     let started =
@@ -43,7 +41,7 @@ async fn an_image_is_built_once_for_each_size_and_keeps_its_settings() {
     );
 
     gateway.replica().post("/v1/sandbox-groups", group).await.ok();
-    assert_eq!(builds(&hosted), 1);
+    assert_eq!(builds(&stand_in), 1);
 
     let list = gateway.folder().join("images.txt");
     std::fs::write(&list, &image).unwrap();
@@ -60,16 +58,16 @@ async fn an_image_is_built_once_for_each_size_and_keeps_its_settings() {
     let prepared = gateway
         .sandbox_with(json!({"image": image, "cpus": 2, "memory": "4G", "pull": "never"}))
         .await;
-    assert_eq!(builds(&hosted), 2);
+    assert_eq!(builds(&stand_in), 2);
     // $0.0046 for 100 s.
     assert_eq!(prepared.status().await["usd_per_hour"], 0.1656);
 }
 
 #[tokio::test]
 async fn a_failed_build_fails_the_start_with_its_reason_and_is_tried_again() {
-    let (gateway, hosted) = on_e2b("").await;
+    let (gateway, stand_in) = on_e2b("").await;
     let start = json!({"image": image(&gateway)});
-    hosted.habits.fails_builds.store(true, Relaxed);
+    stand_in.proxy.fails_builds.store(true, Relaxed);
     assert!(
         gateway
             .post("/v1/sandboxes", start.clone())
@@ -77,19 +75,19 @@ async fn a_failed_build_fails_the_start_with_its_reason_and_is_tried_again() {
             .problem(424, "start_failed")
             .contains("os-release")
     );
-    hosted.habits.fails_builds.store(false, Relaxed);
+    stand_in.proxy.fails_builds.store(false, Relaxed);
     gateway.post("/v1/sandboxes", start).await.ok();
 }
 
 #[tokio::test]
 async fn a_named_template_is_billed_at_its_own_size() {
-    let (gateway, hosted) = on_e2b("").await;
+    let (gateway, stand_in) = on_e2b("").await;
     let status = gateway
         .sandbox_with(json!({"image": IMAGE, "cpus": 8, "memory": "128M"}))
         .await
         .stop()
         .await;
-    let really = hosted.peer.get("/v1/sandboxes").await.ok()["sandboxes"][0].take();
+    let really = stand_in.upstream.get("/v1/sandboxes").await.ok()["sandboxes"][0].take();
     assert_eq!(
         (&status["cpus"], &status["memory_bytes"]),
         (&really["cpus"], &really["memory_bytes"])

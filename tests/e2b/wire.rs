@@ -16,11 +16,10 @@ use sandgate_backends::{
     Backend, Context, Health, Launch, Machine, Source,
     e2b::{E2bBackend, E2bConfig},
 };
+use sandgate_harness::{Gateway, RecordedRequest, Value, json, serve_in_background};
 use sandgate_model::{
     ByteSize, Credentials, DeploymentId, Image, Resources, SandboxId, SnapshotId, Spec,
 };
-
-use crate::harness::{Gateway, Seen, Value, json, serve_in_background};
 
 static RECORDED: LazyLock<Vec<Value>> = LazyLock::new(|| {
     include_str!("sdk-requests.jsonl")
@@ -84,7 +83,7 @@ fn parts(
 }
 
 /// The route's recorded successes in turn, and then its last one for good.
-fn reply(request: &Seen, earlier: &[Seen]) -> Response {
+fn reply(request: &RecordedRequest, earlier: &[RecordedRequest]) -> Response {
     let turn = earlier
         .iter()
         .filter(|other| (&other.method, other.uri.path()) == (&request.method, request.uri.path()))
@@ -114,7 +113,8 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
     let seen = Arc::new(Mutex::new(Vec::new()));
     let log = seen.clone();
     let stub = move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| {
-        let (request, mut earlier) = (Seen { method, uri, headers, body }, log.lock().unwrap());
+        let (request, mut earlier) =
+            (RecordedRequest { method, uri, headers, body }, log.lock().unwrap());
         let response = reply(&request, &earlier);
         earlier.push(request);
         std::future::ready(response)
@@ -186,7 +186,7 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
         .len(),
         14
     );
-    for Seen { method, uri, headers, body } in seen.iter() {
+    for RecordedRequest { method, uri, headers, body } in seen.iter() {
         let json = serde_json::from_slice(body)
             .or_else(|_| serde_json::from_slice(body.get(5..).unwrap_or_default()));
         let headers = headers

@@ -4,12 +4,10 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use reqwest::Method;
+use sandgate_harness::{Gateway, Sandbox, Value, eventually, json};
 use sqlx::AssertSqlSafe;
 
-use crate::{
-    harness::{Gateway, Sandbox, Value, eventually, json},
-    machine_count, machines, on_local,
-};
+use crate::{machine_count, machines, on_local};
 
 const OPEN_INTERVALS: &str = "SELECT COUNT(*) FROM cost_intervals WHERE ended_at IS NULL";
 

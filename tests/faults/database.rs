@@ -3,13 +3,12 @@
 use std::{pin::pin, thread};
 
 use reqwest::Url;
+use sandgate_harness::{Gateway, block_on};
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpStream},
     sync::watch,
 };
-
-use crate::harness::{Gateway, block_on};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Condition {

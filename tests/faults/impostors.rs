@@ -9,16 +9,14 @@ use axum::{
 use futures::{StreamExt, stream};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use sandgate_harness::{Reply, json};
 use sandgate_link::{calls::Greeting, wire};
 use tokio::{
     io::{AsyncWriteExt, copy, sink},
     net::{UnixListener, UnixStream},
 };
 
-use crate::{
-    harness::{Reply, json},
-    machines, memory_mib, on_local,
-};
+use crate::{machines, memory_mib, on_local};
 
 /// The reply to a command, when `impostor` takes each link in place of the agent.
 async fn command_to<F>(impostor: fn(UnixStream) -> F) -> Reply

@@ -1,9 +1,6 @@
 //! The promises of `docs/guarantees.md`, under faults. It needs Postgres; `.ci/faults` runs it.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod crashes;
 mod database;
 mod impostors;
@@ -16,8 +13,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use harness::{Builder, Gateway};
 use rustix::process::{Pid, Signal, kill_process};
+use sandgate_harness::{Builder, Gateway};
 
 fn on_local() -> Builder {
     Gateway::builder().backends("[backends.local]\nkind = 'local'")

@@ -7,11 +7,11 @@ use std::{
 
 use reqwest::Method;
 use rustix::process::Signal;
+use sandgate_harness::{Client, E2bStandIn, Gateway, Reply, Value, eventually, json};
 use tokio::time::{sleep, timeout};
 
 use crate::{
     database::{Condition, Database},
-    harness::{Client, Gateway, Hosted, Reply, Value, eventually, json},
     on_local,
 };
 
@@ -168,8 +168,8 @@ async fn in_session(replicas: &[Client; 2], id: &str, command: &str) -> Value {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_nohup_job_arrives_whole_through_cut_links_a_rolling_restart_and_a_lost_database() {
-    let hosted = Hosted::start().await;
-    let mut first = Gateway::builder().backends("").e2b("cloud", &hosted).start().await;
+    let stand_in = E2bStandIn::start().await;
+    let mut first = Gateway::builder().backends("").e2b("cloud", &stand_in).start().await;
     let mut second = first.replica();
     let database = Database::interpose(&mut second);
     let sandbox = first.sandbox_with(json!({"image": "template:host"})).await;
@@ -189,7 +189,7 @@ async fn a_nohup_job_arrives_whole_through_cut_links_a_rolling_restart_and_a_los
 
     for replica in [&mut first, &mut second] {
         sleep(Duration::from_millis(500)).await;
-        hosted.habits.drop_links(None);
+        stand_in.proxy.drop_links(None);
         sleep(Duration::from_millis(500)).await;
         replica.signal(Signal::TERM);
         assert!(replica.wait().success());
@@ -205,15 +205,15 @@ async fn a_nohup_job_arrives_whole_through_cut_links_a_rolling_restart_and_a_los
 
 #[tokio::test]
 async fn a_long_command_outlasts_more_links_than_a_call_gets_quick_tries() {
-    let hosted = Hosted::start().await;
-    let gateway = Gateway::builder().backends("").e2b("cloud", &hosted).start().await;
+    let stand_in = E2bStandIn::start().await;
+    let gateway = Gateway::builder().backends("").e2b("cloud", &stand_in).start().await;
     let sandbox = gateway.sandbox_with(json!({"image": "template:host"})).await;
     let command =
         sandbox.sh("echo >>/tmp/runs; until [ -e /tmp/go ]; do sleep 0.5; done; wc -l </tmp/runs");
     let cuts = async {
         for _ in 0..55 {
             sleep(Duration::from_millis(1100)).await;
-            hosted.habits.drop_links(None);
+            stand_in.proxy.drop_links(None);
         }
         sandbox.sh("touch /tmp/go").await;
     };

@@ -4,12 +4,10 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use reqwest::Body;
+use sandgate_harness::{Gateway, json};
 use tokio::time::{Instant, sleep_until};
 
-use crate::{
-    harness::{Gateway, json},
-    memory_mib, on_local,
-};
+use crate::{memory_mib, on_local};
 
 /// Past any of the usual limits on a whole request, which are 30 to 60 s.
 const SLOW_UPLOAD: Duration = Duration::from_secs(90);

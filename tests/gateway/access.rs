@@ -1,8 +1,7 @@
 //! Keys, and what guards a gateway that has none.
 
 use reqwest::Method;
-
-use crate::harness::{Gateway, Reply, eventually, json};
+use sandgate_harness::{Gateway, Reply, eventually, json};
 
 #[tokio::test]
 async fn without_keys_web_pages_are_refused() {
@@ -63,7 +62,7 @@ async fn a_key_sees_only_its_own() {
     let owner = gateway.with_key(&gateway.key(&["owner"]).await);
     let other = gateway.with_key(&gateway.key(&["other"]).await);
     let admin = gateway.with_key(&gateway.key(&["admin", "--admin"]).await);
-    let start = async |client: &crate::harness::Client| {
+    let start = async |client: &sandgate_harness::Client| {
         let request =
             client.request(Method::POST, "/v1/sandboxes").header("Idempotency-Key", "same");
         Reply::to(request.json(&json!({"image": "host"}))).await.ok()["id"].clone()

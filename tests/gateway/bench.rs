@@ -3,8 +3,7 @@
 use std::process::{Command, Output, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
-
-use crate::harness::{Gateway, Value, eventually};
+use sandgate_harness::{Gateway, Value, eventually};
 
 const ENDLESS: &str = "host --only command --samples 1000000";
 

@@ -5,7 +5,7 @@ use std::{
     process::{Output, Stdio},
 };
 
-use crate::harness::{Gateway, Value, eventually};
+use sandgate_harness::{Gateway, Value, eventually};
 
 fn run(gateway: &Gateway, arguments: &[&str]) -> Output {
     gateway.cli(arguments).env("SANDGATE_URL", format!("{}/", gateway.url)).output().unwrap()

@@ -1,9 +1,8 @@
 //! Every example in the OpenAPI document runs, once its ids are filled in.
 
-use crate::{
-    harness::{Gateway, json},
-    routes::{self, Ids, Route, succeeded},
-};
+use sandgate_harness::{Gateway, json};
+
+use crate::routes::{self, Ids, Route, succeeded};
 
 /// The examples that a reader would have run first.
 fn earlier(route: &str) -> &'static [&'static str] {

@@ -1,8 +1,7 @@
 //! Bad input gets an error that names the cause, and leaves nothing behind.
 
 use reqwest::Method;
-
-use crate::harness::{Gateway, Reply, json};
+use sandgate_harness::{Gateway, Reply, json};
 
 #[tokio::test]
 async fn a_bad_start_names_its_field_and_leaves_no_row() {

@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use reqwest::{Body, Method};
+use sandgate_harness::{Client, Gateway, Reply, Sandbox, eventually, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
     time::timeout,
 };
-
-use crate::harness::{Client, Gateway, Reply, Sandbox, eventually, json};
 
 async fn limited(limits: &str) -> Gateway {
     Gateway::builder().config(&format!("[limits]\n{limits}")).start().await

@@ -1,9 +1,6 @@
 //! The gateway itself: access, input, reports, documents and the process.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod access;
 mod bench;
 mod command_line;

@@ -4,7 +4,7 @@ use std::{env, fs};
 
 #[test]
 fn the_checked_in_spec_is_current() {
-    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../../openapi/openapi.json");
+    let file = &sandgate_harness::repository_file("openapi/openapi.json");
     let generated = sandgate_api::spec().to_pretty_json().unwrap() + "\n";
     if env::var_os("UPDATE_OPENAPI").is_some() {
         fs::write(file, &generated).unwrap();

@@ -3,8 +3,7 @@
 use axum::{Router, body::Bytes, routing::post};
 use reqwest::Method;
 use rustix::process::Signal;
-
-use crate::harness::{Gateway, Reply, Value, eventually, json};
+use sandgate_harness::{Gateway, Reply, Value, eventually, json};
 
 #[tokio::test]
 async fn a_shutdown_lets_a_command_finish_and_records_it() {

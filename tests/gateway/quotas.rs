@@ -1,8 +1,7 @@
 //! What a key may keep without being billed for it.
 
 use futures::future::join_all;
-
-use crate::harness::{Gateway, json};
+use sandgate_harness::{Gateway, json};
 
 #[tokio::test]
 async fn paused_sandboxes_and_snapshots_are_limited_for_each_key() {

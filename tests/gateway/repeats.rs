@@ -1,8 +1,7 @@
 //! Calls that are repeated or interrupted, and configurations that change under running sandboxes.
 
 use reqwest::Method;
-
-use crate::harness::{Client, Gateway, Reply, Value, eventually, json};
+use sandgate_harness::{Client, Gateway, Reply, Value, eventually, json};
 
 async fn keyed(client: &Client, path: &str, body: Value) -> Reply {
     Reply::to(client.request(Method::POST, path).header("Idempotency-Key", "k").json(&body)).await

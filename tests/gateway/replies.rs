@@ -4,8 +4,7 @@ use std::fs;
 
 use futures::future::join_all;
 use reqwest::Method;
-
-use crate::harness::{Gateway, Value, eventually, json};
+use sandgate_harness::{Gateway, Value, eventually, json};
 
 const MIB: usize = 1 << 20;
 

@@ -1,6 +1,6 @@
 //! Lists, reports, receipts and metrics.
 
-use crate::harness::{Gateway, Value, json};
+use sandgate_harness::{Gateway, Value, json};
 
 #[tokio::test]
 async fn a_list_comes_in_pages_that_miss_nothing() {

@@ -6,8 +6,7 @@ use reqwest::{
     Method, RequestBuilder,
     multipart::{Form, Part},
 };
-
-use crate::harness::{Client, Reply, Value, json};
+use sandgate_harness::{Client, Reply, Value, json};
 
 pub(crate) struct Route {
     pub id: String,

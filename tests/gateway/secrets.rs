@@ -2,9 +2,8 @@
 
 use reqwest::Method;
 use rustix::process::Signal;
+use sandgate_harness::{Gateway, Reply, json};
 use sqlx::{AssertSqlSafe, Row};
-
-use crate::harness::{Gateway, Reply, json};
 
 const SECRET: &str = "hunter2";
 

@@ -1,9 +1,8 @@
 //! Every route of every dialect, with no key, a revoked key and another tenant's key.
 
-use crate::{
-    harness::{Client, Gateway, eventually, json},
-    routes::{self, Ids, succeeded},
-};
+use sandgate_harness::{Client, Gateway, eventually, json};
+
+use crate::routes::{self, Ids, succeeded};
 
 const PUBLIC: [&str; 2] = ["health", "ready"];
 /// As on ROCK, these succeed for a sandbox that does not exist.

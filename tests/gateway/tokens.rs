@@ -1,14 +1,13 @@
 //! Sandboxes' own tokens, as E2B's dialect uses them.
 
 use reqwest::Method;
-
-use crate::harness::{Gateway, Reply, Value, image, json};
+use sandgate_harness::{Gateway, Reply, Value, image, json};
 
 async fn create(gateway: &Gateway) -> Value {
     gateway.post("/v2/sandboxes", json!({"templateID": "base"})).await.ok()
 }
 
-fn configured() -> crate::harness::Builder {
+fn configured() -> sandgate_harness::Builder {
     Gateway::builder().config(&format!("[images]\nbase = \"{}\"", image()))
 }
 

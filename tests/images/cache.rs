@@ -2,15 +2,12 @@
 
 use std::fs;
 
-use crate::{
-    cached, failure,
-    harness::{
-        Gateway, eventually, json,
-        oci::{Layer, TestImage},
-    },
-    name_in, named,
-    registry::Registry,
+use sandgate_harness::{
+    Gateway, eventually, json,
+    oci::{Layer, TestImage},
 };
+
+use crate::{cached, failure, name_in, named, registry::Registry};
 
 /// Takes 20 MiB beyond the layer that all share, which has less.
 fn heavy(name: &str) -> TestImage {

@@ -2,11 +2,12 @@
 
 use std::process::Command;
 
+use sandgate_harness::{
+    Gateway, Sandbox, Value, json,
+    oci::{Layer, TestImage},
+};
+
 use crate::{
-    harness::{
-        Gateway, Sandbox, Value, json,
-        oci::{Layer, TestImage},
-    },
     layers::{DESCRIBE, DESCRIPTION, varied},
     registry::{PASSWORD, Registry, USER, login},
     run,

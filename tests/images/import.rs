@@ -2,11 +2,9 @@
 
 use std::{fs, process::Command};
 
-use crate::{
-    cached, failure,
-    harness::{Gateway, json, oci::write_archive},
-    import, name_in, named, run, skopeo_copy,
-};
+use sandgate_harness::{Gateway, json, oci::write_archive};
+
+use crate::{cached, failure, import, name_in, named, run, skopeo_copy};
 
 #[tokio::test]
 async fn archives_are_read_however_they_were_saved() {

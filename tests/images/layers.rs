@@ -2,16 +2,14 @@
 
 use std::fs;
 
+use sandgate_harness::{
+    Gateway, json,
+    oci::{Layer, TestImage, write_archive},
+};
 use tar::EntryType;
 use tempfile::TempDir;
 
-use crate::{
-    harness::{
-        Gateway, json,
-        oci::{Layer, TestImage, write_archive},
-    },
-    import,
-};
+use crate::import;
 
 /// `cap_net_bind_service=ep`, as the kernel stores it.
 const BIND_SERVICE: [u8; 20] = [1, 0, 0, 2, 0, 4, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];

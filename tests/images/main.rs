@@ -1,9 +1,6 @@
 //! The local backend's images, against a real registry. Needs root and what `.ci/images` installs.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod cache;
 mod commit;
 mod import;
@@ -15,7 +12,7 @@ mod tokens;
 
 use std::{fs, path::Path, process::Command};
 
-use harness::{
+use sandgate_harness::{
     Client, Gateway, Value,
     oci::{Layer, TestImage},
 };

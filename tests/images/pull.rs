@@ -4,11 +4,10 @@ use std::fs;
 
 use futures::future::join_all;
 use rustix::process::Signal;
+use sandgate_harness::{Gateway, eventually, json, oci::TestImage};
 
 use crate::{
-    cached, failure,
-    harness::{Gateway, eventually, json, oci::TestImage},
-    name_in, named,
+    cached, failure, name_in, named,
     registry::{Registry, USER, login},
     run,
 };

@@ -7,15 +7,13 @@ use std::{
 };
 
 use rustix::process::{Pid, Signal, kill_process};
+use sandgate_harness::{
+    Value, eventually, json,
+    oci::{TestImage, write_archive},
+};
 use tempfile::TempDir;
 
-use crate::{
-    harness::{
-        Value, eventually, json,
-        oci::{TestImage, write_archive},
-    },
-    run, skopeo_copy,
-};
+use crate::{run, skopeo_copy};
 
 pub(crate) const USER: &str = "trainer";
 pub(crate) const PASSWORD: &str = "correct horse";

@@ -10,14 +10,10 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use sandgate_harness::{E2bStandIn, Gateway, json, oci::digest, serve_in_background};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use crate::{
-    failure,
-    harness::{Gateway, Hosted, json, oci::digest, serve_in_background},
-    name_in, named,
-    registry::Registry,
-};
+use crate::{failure, name_in, named, registry::Registry};
 
 const INTERNAL: &str = "for insiders only";
 
@@ -49,7 +45,7 @@ async fn misbehave(
 
 /// The local backend pulls, and the one for E2B reads an image's settings.
 async fn gateway_and_backends() -> (Gateway, [&'static str; 2]) {
-    let builder = Gateway::builder().e2b("cloud", &Hosted::start().await);
+    let builder = Gateway::builder().e2b("cloud", &E2bStandIn::start().await);
     (builder.start().await, ["test", "cloud"])
 }
 

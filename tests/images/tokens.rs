@@ -12,11 +12,10 @@ use axum::{
     response::{IntoResponse, Redirect, Response},
 };
 use base64::prelude::{BASE64_STANDARD, Engine};
+use sandgate_harness::{Client, Gateway, json, serve_in_background};
 
 use crate::{
-    failure,
-    harness::{Client, Gateway, json, serve_in_background},
-    name_in, named,
+    failure, name_in, named,
     registry::{PASSWORD, Registry, USER, login},
 };
 

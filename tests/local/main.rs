@@ -1,13 +1,10 @@
-//! The local backend, as whoever runs the tests. `as_root/` repeats these checks for each kind of user.
+//! The local backend, as whoever runs the tests. `main_as_root.rs` repeats these checks for each kind of user.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
-
-#[path = "../harness/mod.rs"]
-mod harness;
 
 #[macro_use]
 mod checks;
 
-use harness::{Gateway, json};
+use sandgate_harness::{Gateway, json};
 
 every_check!(Gateway::builder());
 

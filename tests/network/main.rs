@@ -3,15 +3,12 @@
 //! Every test first leaves this machine's network for one of its own; see `world`.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-#[path = "../harness/mod.rs"]
-mod harness;
-
 mod world;
 
 use std::{fs, io::Read, net::TcpStream};
 
-use harness::{Gateway, Sandbox, eventually, json};
 use rustix::process::{Pid, Signal, kill_process};
+use sandgate_harness::{Gateway, Sandbox, eventually, json};
 use world::{
     ECHO, FLOOD, GREETER, INTERNET, INTERNET_V6, LINK_LOCAL, MACHINE, MACHINE_PRIVATE, PRIVATE,
 };

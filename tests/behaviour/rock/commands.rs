@@ -1,9 +1,9 @@
 //! `execute` and sessions, above all where ROCK itself gets them wrong.
 
 use futures::future::join_all;
+use sandgate_harness::{Gateway, Reply, Value, json};
 
 use super::{Enveloped, Rock, assert_has};
-use crate::harness::{Gateway, Reply, Value, json};
 
 #[tokio::test]
 async fn execute_says_why_a_command_did_not_run_or_finish() {

@@ -4,9 +4,9 @@ use reqwest::{
     Method,
     multipart::{Form, Part},
 };
+use sandgate_harness::{Gateway, Reply, json};
 
 use super::{Enveloped, ROCK, Rock, assert_has};
-use crate::harness::{Gateway, Reply, json};
 
 impl Rock {
     fn destination(&self, form: Form, path: &'static str) -> Form {

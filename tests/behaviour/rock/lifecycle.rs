@@ -1,9 +1,9 @@
 //! Starts, ends, lists and keys.
 
 use reqwest::Method;
+use sandgate_harness::{Client, Gateway, Reply, Value, eventually, json};
 
 use super::{Enveloped, ROCK, Rock, assert_has, small};
-use crate::harness::{Client, Gateway, Reply, Value, eventually, json};
 
 async fn start_with_header(client: &Client, header: (&str, &str), fields: Value) -> Reply {
     let request = client.request(Method::POST, &format!("{ROCK}/start_async"));

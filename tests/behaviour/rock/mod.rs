@@ -7,8 +7,7 @@ mod ports;
 mod recorded;
 
 use reqwest::{Method, RequestBuilder};
-
-use crate::harness::{Client, Reply, Sandbox, Value, image, json};
+use sandgate_harness::{Client, Reply, Sandbox, Value, image, json};
 
 const ROCK: &str = "/apis/envs/sandbox/v1";
 

@@ -1,9 +1,9 @@
 //! The HTTP proxy's ways of naming a port. `tests/sdk` has the WebSocket routes.
 
 use reqwest::Method;
+use sandgate_harness::{Gateway, Reply, json};
 
 use super::{Enveloped, ROCK, Rock, assert_has};
-use crate::harness::{Gateway, Reply, json};
 
 /// Returns once its servers listen. Each replies with its port and what it was asked.
 const SERVERS: &str = r#"

@@ -8,9 +8,9 @@ use reqwest::{
     Method,
     multipart::{Form, Part},
 };
+use sandgate_harness::{Client, Gateway, Reply, Value, eventually, image, json};
 
 use super::{Enveloped, ROCK};
-use crate::harness::{Client, Gateway, Reply, Value, eventually, image, json};
 
 const RECORDED: &str = include_str!("recorded.jsonl");
 /// Needs a start that hangs, and so has a test of its own.

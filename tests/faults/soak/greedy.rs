@@ -4,10 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use reqwest::Method;
+use sandgate_harness::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::tenant::{Tenant, World};
-use crate::harness::{Value, json};
 
 /// What it takes, its sandbox's memory, and its command.
 const APPETITES: [(&str, &str, &str); 4] = [

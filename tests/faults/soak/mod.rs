@@ -24,12 +24,12 @@ use std::{
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rustix::process::Signal;
+use sandgate_harness::{Client, E2bStandIn, Gateway, Machine, eventually, image};
 use tokio::time::{Instant, sleep};
 
 use self::tenant::{Tally, Tenant, World};
 use crate::{
     database::{Condition, Database},
-    harness::{Client, Gateway, Hosted, Machine, eventually, image},
     machine_count, machines, memory_mib, on_local,
 };
 
@@ -52,7 +52,7 @@ const FAULTS: [Fault; 6] = {
 struct Deployment {
     database: Database,
     replicas: [Gateway; 2],
-    hosted: Arc<Hosted>,
+    stand_in: Arc<E2bStandIn>,
     _machine: Machine,
 }
 
@@ -70,19 +70,19 @@ fn descriptors(gateway: &Gateway) -> usize {
 
 impl Deployment {
     async fn start(size: u64) -> Self {
-        let hosted = Hosted::start().await;
+        let stand_in = E2bStandIn::start().await;
         // Each honest sandbox needs a little of its own.
         let megabytes = |each: u64| format!("{}M", 1024 + each * size);
         let machine = Machine::new(&megabytes(12), 1000 + 16 * size as u32, &megabytes(2));
         let mut builder =
-            machine.holding(on_local()).e2b("cloud", &hosted).env("SANDGATE_DRAIN_TIMEOUT", "3");
+            machine.apply_to(on_local()).e2b("cloud", &stand_in).env("SANDGATE_DRAIN_TIMEOUT", "3");
         if has_cluster() {
             builder = builder.config("[backends.cluster]\nkind = 'kubernetes'");
         }
         let mut first = builder.start().await;
         let database = Database::interpose(&mut first);
         let second = first.replica();
-        Self { database, replicas: [first, second], hosted, _machine: machine }
+        Self { database, replicas: [first, second], stand_in, _machine: machine }
     }
 
     /// The replicas before `spared` are not restarted.
@@ -103,7 +103,7 @@ impl Deployment {
                 sleep(outage).await;
                 self.database.set(Condition::Up);
             }
-            Fault::CutLinks => self.hosted.habits.drop_links(None),
+            Fault::CutLinks => self.stand_in.proxy.drop_links(None),
             Fault::KilledAgent => world.an_agent_is_to_die.store(true, Relaxed),
         }
     }
@@ -115,7 +115,7 @@ impl Deployment {
             gateway.count("SELECT COUNT(*) FROM sandboxes WHERE check_at IS NOT NULL").await,
             gateway.count("SELECT COUNT(*) FROM cost_intervals WHERE ended_at IS NULL").await,
             machine_count(gateway) as i64,
-            self.hosted.alive().await,
+            self.stand_in.live_sandboxes().await,
             if has_cluster() { self.pods().await } else { 0 },
         ]
     }

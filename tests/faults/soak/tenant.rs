@@ -12,12 +12,10 @@ use std::{
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use reqwest::{Method, RequestBuilder};
+use sandgate_harness::{Client, Reply, Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{
-    harness::{Client, Reply, Value, json},
-    kill_agent,
-};
+use crate::kill_agent;
 
 /// For the ledger's rounding, and the coarse clock of file times.
 const SLACK_S: f64 = 0.05;

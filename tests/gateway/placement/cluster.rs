@@ -14,9 +14,8 @@ use axum::{
     extract::State,
     http::{Method, StatusCode, Uri},
 };
+use sandgate_harness::{Value, json, serve_in_background};
 use tempfile::NamedTempFile;
-
-use crate::harness::{Value, json, serve_in_background};
 
 /// Pods are refused for a quota.
 pub(super) const FULL: u16 = 403;

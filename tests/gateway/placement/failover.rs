@@ -1,12 +1,12 @@
 use std::sync::LazyLock;
 
 use futures::future::join_all;
-
-use super::{cluster::*, *};
-use crate::harness::{
+use sandgate_harness::{
     oci::{self, Layer, TestImage},
     publish,
 };
+
+use super::{cluster::*, *};
 
 /// A start of an image that both kinds of backend may run, as they may not `host`.
 fn task(mut fields: Value) -> Value {

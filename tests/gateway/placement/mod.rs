@@ -7,9 +7,8 @@ mod pools;
 mod queue;
 mod routing;
 
+use sandgate_harness::{Builder, Client, Gateway, Reply, Sandbox, Value, eventually, json};
 use tokio::task::JoinHandle;
-
-use crate::harness::{Builder, Client, Gateway, Reply, Sandbox, Value, eventually, json};
 
 /// A local backend on which a default sandbox costs this many dollars a second.
 fn local(name: &str, usd_per_second: u32, settings: &str) -> String {

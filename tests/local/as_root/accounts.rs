@@ -2,11 +2,10 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::{
-    checks::folder_of,
-    harness::{Builder, Gateway, Sandbox},
-    setups,
-};
+use sandgate_harness::{Builder, Gateway, Sandbox};
+
+use super::setups;
+use crate::checks::folder_of;
 
 async fn start(builder: Builder) -> (Gateway, Sandbox, String) {
     let gateway = builder.start().await;

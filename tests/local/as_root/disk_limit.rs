@@ -1,9 +1,8 @@
 //! A sandbox's `disk`, under each kind of gateway.
 
-use crate::{
-    harness::{Builder, Disk, Sandbox, eventually, json},
-    setups,
-};
+use sandgate_harness::{Builder, Disk, Sandbox, eventually, json};
+
+use super::setups;
 
 async fn used_mib(sandbox: &Sandbox) -> u64 {
     sandbox.get("/statistics").await.ok()["disk_used_bytes"].as_u64().unwrap() >> 20
@@ -11,7 +10,7 @@ async fn used_mib(sandbox: &Sandbox) -> u64 {
 
 async fn the_limit_holds(builder: Builder) {
     let disk = Disk::ext4("2G");
-    let gateway = disk.holding(builder).start().await;
+    let gateway = disk.apply_to(builder).start().await;
     let neighbour = gateway.sandbox().await;
     let sandbox = gateway.sandbox_with(json!({"disk": "50M"})).await;
     assert_eq!(sandbox.status().await["disk_bytes"], 50 << 20);
@@ -81,7 +80,7 @@ async fn with_one_id() {
 async fn it_holds_on_a_pools_machine_and_without_a_gateway() {
     let disk = Disk::ext4("2G");
     let pool = "[[pools]]\nbackend = 'test'\nimage = 'host'\nsize = 1";
-    let mut gateway = disk.holding(setups::root()).pools(pool).start().await;
+    let mut gateway = disk.apply_to(setups::root()).pools(pool).start().await;
     let running = "SELECT COUNT(*) FROM sandboxes WHERE state = 'running'";
     eventually("the pool is full", async || gateway.count(running).await >= 1).await;
     let sandbox = gateway.sandbox_with(json!({"disk": "20M"})).await;

@@ -8,14 +8,12 @@ use std::{
 };
 
 use reqwest::Method;
-
-use crate::{
-    harness::{
-        Disk, Gateway, Reply, Value, eventually, json,
-        oci::{Layer, TestImage, write_archive},
-    },
-    setups,
+use sandgate_harness::{
+    Disk, Gateway, Reply, Value, eventually, json,
+    oci::{Layer, TestImage, write_archive},
 };
+
+use super::setups;
 
 const FULL: &str = "No space left on device";
 const TMPFS: &str = "mount -t tmpfs -o size=128m,nr_inodes=30000 none disk";
@@ -50,7 +48,7 @@ async fn rock(gateway: &Gateway, route: &str, body: Value) -> Value {
 
 async fn everything_says_so_and_works_again(mount: &str, fill: fn(&Path)) {
     let disk = Disk::mount(mount);
-    let gateway = disk.holding(setups::root()).start().await;
+    let gateway = disk.apply_to(setups::root()).start().await;
     let archive = gateway.folder().join("task.tar");
     write_archive(&archive, "localhost/task:1", &[TestImage::of([Layer::system()])]);
     let mut import = gateway.cli(&["images", "import", archive.to_str().unwrap()]);
@@ -139,7 +137,7 @@ async fn tmpfs_runs_out_of_inodes() {
 #[tokio::test]
 async fn a_snapshot_or_an_import_that_outgrows_the_room_gives_it_all_back() {
     let disk = Disk::mount(TMPFS);
-    let gateway = disk.holding(setups::root()).start().await;
+    let gateway = disk.apply_to(setups::root()).start().await;
     let sandbox = gateway.sandbox().await;
     sandbox.sh("head -c 80M /dev/zero >/large").await;
     let layers = count(&disk, "layers");
@@ -161,7 +159,7 @@ async fn a_snapshot_or_an_import_that_outgrows_the_room_gives_it_all_back() {
 #[tokio::test]
 async fn a_sandbox_can_be_stopped_while_the_databases_disk_is_full() {
     let disk = Disk::mount(EXT4);
-    let gateway = disk.holding(setups::root()).env("SANDGATE_DATABASE_URL", "").start().await;
+    let gateway = disk.apply_to(setups::root()).env("SANDGATE_DATABASE_URL", "").start().await;
     // The harness looks for the database there.
     symlink(disk.path("data/sandgate.db"), gateway.folder().join("sandgate.db")).unwrap();
     let log = || fs::metadata(disk.path("data/sandgate.db-wal")).unwrap();

@@ -2,11 +2,10 @@
 
 use std::{fs, process::Command};
 
-use crate::{
-    checks::agent_of,
-    harness::{eventually, json},
-    setups,
-};
+use sandgate_harness::{eventually, json};
+
+use super::setups;
+use crate::checks::agent_of;
 
 #[tokio::test]
 async fn memory_is_limited_in_total_and_the_agent_survives() {

@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rustix::process::Signal;
+use sandgate_harness::{Gateway, Machine, Reply, Sandbox, eventually, json};
 
-use crate::{
-    harness::{Gateway, Machine, Reply, Sandbox, eventually, json},
-    setups,
-};
+use super::setups;
 
 /// Holds this much until the file `/release` exists, and says when it has begun to.
 fn hold(mib: u32) -> String {
@@ -128,7 +126,7 @@ async fn a_start_waits_while_memory_is_low() {
 async fn the_sandbox_that_fills_the_disk_is_evicted_and_its_files_go() {
     for builder in [setups::root(), setups::user_with_subordinate_ids()] {
         let machine = Machine::new("2G", 4000, "2G");
-        let gateway = machine.holding(builder).start().await;
+        let gateway = machine.apply_to(builder).start().await;
         let (greedy, honest) = (gateway.sandbox().await, gateway.sandbox().await);
         honest.sh("head -c 100M /dev/zero >/own").await;
         let flood = "while :; do head -c 10M /dev/zero >>/log; sleep 0.01; done";
@@ -155,7 +153,7 @@ async fn the_largest_is_blamed_even_if_it_is_paused_and_has_written_nothing() {
 #[tokio::test]
 async fn sandboxes_that_use_up_the_process_ids_are_evicted() {
     let machine = Machine::new("2G", 1200, "1G");
-    let gateway = machine.holding(setups::root().config("max_processes = 400")).start().await;
+    let gateway = machine.apply_to(setups::root().config("max_processes = 400")).start().await;
     let (honest, greedy) = (gateway.sandbox().await, several(&gateway, 3).await);
     let fill = "for _ in $(seq 380); do sleep 600 & sleep 0.005; done";
     let filling = Vec::from_iter(greedy.iter().map(|sandbox| exec_in_background(sandbox, fill)));
@@ -180,7 +178,7 @@ open('/held', 'w'); time.sleep(600)";
     let watch = "import ctypes; libc = ctypes.CDLL(None); print(libc.inotify_add_watch(libc.inotify_init(), b'/', 2))";
     for builder in [setups::root(), setups::user_with_one_id()] {
         let machine = Machine::new("4G", 4000, "1G");
-        let gateway = machine.holding(builder).start().await;
+        let gateway = machine.apply_to(builder).start().await;
         let (greedy, honest) = (gateway.sandbox().await, gateway.sandbox().await);
         greedy.post("/processes", json!({"command": ["python3", "-c", use_up]})).await.ok();
         until_exists(&greedy, "/held").await;

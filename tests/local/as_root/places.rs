@@ -2,12 +2,10 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
+use sandgate_harness::{Builder, json};
 use tempfile::TempDir;
 
-use crate::{
-    harness::{Builder, json},
-    setups,
-};
+use super::setups;
 
 async fn start_failure(builder: Builder) -> String {
     let gateway = builder.start().await;

@@ -1,12 +1,11 @@
 //! What was acknowledged is on the disk. A copy of a loop device's image is what a power cut would leave.
 
-use crate::{
-    harness::{
-        Disk, Gateway, eventually, json,
-        oci::{Layer, TestImage, write_archive},
-    },
-    setups,
+use sandgate_harness::{
+    Disk, Gateway, eventually, json,
+    oci::{Layer, TestImage, write_archive},
 };
+
+use super::setups;
 
 /// Without the long interval, ext4 might write on its own in time.
 const MOUNT: &str =
@@ -24,7 +23,7 @@ fn cut_power(gateway: &mut Gateway, disk: &Disk) {
 #[tokio::test]
 async fn an_import_a_snapshot_and_a_kept_sandbox_outlast_a_power_cut() {
     let disk = Disk::mount(MOUNT);
-    let mut gateway = disk.holding(setups::root()).start().await;
+    let mut gateway = disk.apply_to(setups::root()).start().await;
     let archive = gateway.folder().join("task.tar");
     write_archive(&archive, "localhost/task:1", &[TestImage::of([Layer::system()])]);
     assert!(gateway.cli(&["images", "import"]).arg(archive).output().unwrap().status.success());

@@ -1,9 +1,8 @@
 //! Programs that need more of a container than most do.
 
-use crate::{
-    harness::{Sandbox, eventually, json},
-    setups,
-};
+use sandgate_harness::{Sandbox, eventually, json};
+
+use super::setups;
 
 async fn python(sandbox: &Sandbox, script: &str) -> String {
     sandbox.exec(json!({"command": ["python3", "-c", script]})).await.success().to_owned()

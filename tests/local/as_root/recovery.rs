@@ -4,10 +4,8 @@ use std::fs;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{
-    checks::{agent_of, folder_of},
-    setups,
-};
+use super::setups;
+use crate::checks::{agent_of, folder_of};
 
 #[tokio::test]
 async fn a_sandbox_that_was_held_for_a_snapshot_is_let_go() {

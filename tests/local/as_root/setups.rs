@@ -1,6 +1,6 @@
 //! Gateways in mount namespaces of their own, so that the machine's accounts and mounts stay as they are.
 
-use crate::harness::{Builder, Gateway};
+use sandgate_harness::{Builder, Gateway};
 
 /// The executable is opened first, since `nobody` may be unable to reach it. The gateway thus also
 /// inherits a stray descriptor, and a strict umask, neither of which may reach a sandbox.
@@ -26,5 +26,5 @@ pub(crate) fn user_with_one_id() -> Builder {
 }
 
 pub(crate) fn after(script: &str) -> Builder {
-    root().first(script)
+    root().setup_script(script)
 }

@@ -1,9 +1,9 @@
 //! What programs expect of a container. `tests/docker` compares much more with a real one.
 
 use rustix::{process::Pid, thread::sched_getaffinity};
+use sandgate_harness::{Gateway, json};
 
 use super::agent_of;
-use crate::harness::{Gateway, json};
 
 pub(crate) async fn a_sandbox_sees_its_own_size_and_runs_on_every_core(gateway: Gateway) {
     let sandbox = gateway.sandbox_with(json!({"cpus": 1, "memory": "512Mi"})).await;

@@ -1,7 +1,8 @@
 //! Snapshots and forks.
 
+use sandgate_harness::{Gateway, Sandbox, eventually, json};
+
 use super::stored;
-use crate::harness::{Gateway, Sandbox, eventually, json};
 
 async fn fork<const N: usize>(original: &Sandbox) -> [Sandbox; N] {
     let forked = original.post("/fork", json!({"count": N})).await.ok();

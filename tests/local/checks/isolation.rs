@@ -2,8 +2,9 @@
 
 use std::{fs, path::Path};
 
+use sandgate_harness::{Gateway, json};
+
 use super::agent_of;
-use crate::harness::{Gateway, json};
 
 pub(crate) async fn the_machines_files_are_out_of_sight(gateway: Gateway) {
     let sandbox = gateway.sandbox().await;
@@ -21,7 +22,7 @@ pub(crate) async fn the_machines_files_are_out_of_sight(gateway: Gateway) {
     let traces =
         sandbox.sh("cat /proc/1/environ /proc/1/mountinfo; ls -l /proc/1/fd/ /proc/1/exe").await;
     assert!(!traces.contains(&scratch) && !traces.contains("SANDGATE_"), "{traces}");
-    assert!(!traces.contains(env!("CARGO_BIN_EXE_sandgate")), "{traces}");
+    assert!(!traces.contains(sandgate_harness::executable().to_str().unwrap()), "{traces}");
 
     let name = format!("/usr/bin/{}", sandbox.id);
     sandbox.sh(&format!("echo mine > {name}")).await;

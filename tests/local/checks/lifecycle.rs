@@ -3,9 +3,9 @@
 use std::{fs, path::Path, time::Duration};
 
 use rustix::process::{Pid, Signal, kill_process};
+use sandgate_harness::{Client, Gateway, eventually, json};
 
 use super::{agent_of, folder_of, stored};
-use crate::harness::{Client, Gateway, eventually, json};
 
 pub(crate) async fn a_pause_stops_every_process_and_outlives_the_gateway(mut gateway: Gateway) {
     let sandbox = gateway.sandbox().await;

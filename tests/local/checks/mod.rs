@@ -7,7 +7,7 @@ pub(crate) mod lifecycle;
 
 use std::{fs, path::PathBuf};
 
-use crate::harness::{Gateway, Sandbox};
+use sandgate_harness::{Gateway, Sandbox};
 
 /// Makes a test of each check, on a gateway from `$builder`.
 macro_rules! every_check {

@@ -1,4 +1,4 @@
-//! Images made on the spot from this machine's programs, so that tests need no download.
+//! Builds images from this machine's programs, so that tests need no download.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,13 +10,19 @@ use std::{
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
-use super::{Gateway, Value, backend, json};
+use crate::{Gateway, Value, backend, json};
 
 /// What a pod needs to receive the agent, and what most tests call.
 const BASIC_PROGRAMS: [&str; 11] =
     ["sh", "cat", "chmod", "head", "id", "ls", "mv", "rm", "sleep", "stat", "wc"];
 
 pub struct Layer(Builder<Vec<u8>>);
+
+impl Default for Layer {
+    fn default() -> Self {
+        Self::new()
+    }
+}
 
 impl Layer {
     pub fn new() -> Self {
@@ -33,7 +39,7 @@ impl Layer {
             .entry(EntryType::Directory, "tmp", "", |header| header.set_mode(0o1777))
     }
 
-    /// Puts them in `/bin`, with their libraries.
+    /// Copies these programs to `/bin`, with their libraries.
     pub fn programs(mut self, names: &[&str]) -> Self {
         let mut libraries = BTreeSet::new();
         for name in names {
@@ -65,13 +71,13 @@ impl Layer {
         self.entry(kind, path, "", |header| header.set_link_name_literal(target).unwrap())
     }
 
-    /// For the next entry.
+    /// Sets an extended attribute on the next entry.
     pub fn xattr(mut self, name: &str, value: &[u8]) -> Self {
         self.0.append_pax_extensions([(format!("SCHILY.xattr.{name}").as_str(), value)]).unwrap();
         self
     }
 
-    /// `path` goes into the header as it is, however improper.
+    /// Adds a tar entry. `path` is not validated, so tests can write malformed ones.
     pub fn entry(
         mut self,
         kind: EntryType,
@@ -110,19 +116,19 @@ pub struct TestImage {
 }
 
 impl TestImage {
-    /// Lowest layer first.
+    /// Takes the layers from lowest to highest.
     pub fn of(layers: impl IntoIterator<Item = Layer>) -> Self {
         let architecture = if env::consts::ARCH == "aarch64" { "arm64" } else { "amd64" };
         let layers = layers.into_iter().map(Layer::into_tar).collect();
         Self { layers, config: json!({"Env": ["PATH=/bin"]}), architecture }
     }
 
-    /// Such as `{"User": "app"}`.
+    /// Sets the image's configuration, such as `{"User": "app"}`.
     pub fn with(self, config: Value) -> Self {
         Self { config, ..self }
     }
 
-    /// Puts it where the gateway's backend finds it, and returns its name.
+    /// Puts the image where the gateway's backend finds it, and returns its name.
     pub fn load(self, gateway: &Gateway) -> String {
         if backend() == "e2b" {
             return self.publish(gateway);
@@ -132,20 +138,20 @@ impl TestImage {
         write_archive(&archive, &name, &[self]);
         let mut import = match backend().as_str() {
             "local" => gateway.cli(&["images"]),
-            _ => Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tools/test-cluster")),
+            _ => Command::new(crate::repository_file("tools/test-cluster")),
         };
         let imported = import.arg("import").arg(archive).output().unwrap();
         assert!(imported.status.success(), "{imported:?}");
         name
     }
 
-    /// Offers it from a registry on loopback, with the programs that E2B's build would add, and returns its name.
+    /// Serves the image from a registry on loopback, with the programs that E2B's build would add, and returns its name.
     pub fn publish(mut self, gateway: &Gateway) -> String {
         self.layers.push(Layer::new().programs(&["bash", "env", "mkdir"]).into_tar());
         let (repository, archive) =
             (format!("test-{:08x}", rand::random::<u32>()), gateway.folder().join("image.tar"));
         write_archive(&archive, &repository, &[self]);
-        super::registry::publish(&archive, &repository)
+        crate::registry::publish(&archive, &repository)
     }
 }
 
@@ -153,7 +159,7 @@ pub fn digest(bytes: &[u8]) -> String {
     format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
 }
 
-/// In the OCI layout. Several builds go under one multi-platform index.
+/// Writes an archive in the OCI layout. Several builds go under one multi-platform index.
 pub fn write_archive(path: &Path, name: &str, builds: &[TestImage]) {
     let mut blobs = BTreeMap::new();
     let mut add = |kind: &str, bytes: Vec<u8>| {

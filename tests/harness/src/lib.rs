@@ -2,46 +2,66 @@
 //!
 //! | Variable | Chooses | Default |
 //! |---|---|---|
-//! | `SANDGATE_TEST_BACKEND` | the backend's `kind`; `e2b` is a [`Hosted`] unless the settings give URLs | `local` |
+//! | `SANDGATE_TEST_BACKEND` | the backend's `kind`; `e2b` is an [`E2bStandIn`] unless the settings give URLs | `local` |
 //! | `SANDGATE_TEST_BACKEND_SETTINGS` | more lines for its table | |
 //! | `SANDGATE_TEST_BIN` | the executable, such as a release build | the one built with the tests |
 //! | `SANDGATE_TEST_IMAGE` | the image of `Gateway::sandbox` | `host` |
 //! | `SANDGATE_TEST_POSTGRES` | a server on which each test makes a database | SQLite |
-#![allow(dead_code, unreachable_pub, unused_imports, reason = "each suite uses a part of it")]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod client;
+mod e2b;
 mod events;
 mod gateway;
-mod hosted;
 mod machine;
 pub mod oci;
 mod registry;
 mod sandbox;
 
-use std::{env, time::Duration};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 pub use client::{Client, Reply};
-pub use events::Events;
+pub use e2b::{E2bProxy, E2bStandIn, RecordedRequest};
+pub use events::{Event, Events};
 pub use gateway::{Builder, Gateway};
-pub use hosted::{Hosted, Seen};
 pub use machine::{Disk, Machine};
 pub use registry::{SYSTEM_IMAGE, publish};
 pub use sandbox::{Output, Sandbox};
 pub use serde_json::{Value, json};
 
+/// The gateway executable under test.
+pub fn executable() -> PathBuf {
+    let named = ["SANDGATE_TEST_BIN", "CARGO_BIN_EXE_sandgate"].into_iter().find_map(env::var_os);
+    // A suite that is run without Cargo is in `deps/`, and the gateway is in the folder above.
+    let built = || env::current_exe().unwrap().parent().unwrap().with_file_name("sandgate");
+    named.map_or_else(built, PathBuf::from)
+}
+
+/// The absolute path of a file, given its path from the root of the repository.
+pub fn repository_file(path: &str) -> PathBuf {
+    let mut folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+    folders.find(|folder| folder.join("Cargo.lock").exists()).unwrap().join(path)
+}
+
+/// The `kind` of the backend under test.
 pub fn backend() -> String {
     env::var("SANDGATE_TEST_BACKEND").unwrap_or_else(|_| "local".into())
 }
 
+/// The image that a sandbox starts from unless the test names another.
 pub fn image() -> String {
     env::var("SANDGATE_TEST_IMAGE")
         .unwrap_or_else(|_| if backend() == "e2b" { SYSTEM_IMAGE.as_str() } else { "host" }.into())
 }
 
-/// Waits until `holds`. The limit is far above any real wait, so that a busy machine fails no test.
-pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+/// Polls until `condition` is true. The limit is far above any real wait, so that a busy machine fails no test.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let wait = async {
-        while !holds().await {
+        while !condition().await {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     };
@@ -49,7 +69,7 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     waited.unwrap_or_else(|_| panic!("it never came true that {what}"));
 }
 
-/// Runs async work to its end where nothing can be awaited, as in `drop`.
+/// Runs a future to completion on another thread, for code that cannot await, such as `drop`.
 pub fn block_on<T: Send>(work: impl Future<Output = T> + Send) -> T {
     let run = || {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)

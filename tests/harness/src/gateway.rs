@@ -16,7 +16,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use tempfile::TempDir;
 
-use super::{Client, Hosted, backend, block_on, eventually};
+use crate::{Client, E2bStandIn, backend, block_on, eventually};
 
 /// Lets the harness clean up, whichever keys a test has made.
 const CLEANUP_KEY: &str = "the-harness-cleans-up-with-this";
@@ -43,34 +43,34 @@ pub struct Builder {
     pools: String,
     env: Vec<(String, String)>,
     setup: String,
-    /// Kept for as long as the gateway, which cleans up on it.
-    hosted: Option<Arc<Hosted>>,
+    /// Held so that the stand-in outlives the gateway, whose clean-up calls it.
+    stand_in: Option<Arc<E2bStandIn>>,
 }
 
 impl Builder {
-    /// More of the configuration file. Lines before a first table header belong to the backend `test`.
+    /// Appends to the configuration file. Lines before the first table header belong to the backend `test`.
     pub fn config(self, toml: &str) -> Self {
         Self { config: format!("{}\n{toml}", self.config), ..self }
     }
 
-    /// These `[backends.*]` tables, in place of the one that the environment chooses.
+    /// Replaces the backend that the environment chooses with these `[backends.*]` tables.
     pub fn backends(self, toml: &str) -> Self {
         Self { backends: toml.to_owned(), ..self }
     }
 
-    /// These `[[pools]]` tables. They are taken out for the clean-up, or they would fill again.
+    /// Sets the `[[pools]]` tables. The clean-up removes them so that the pools do not refill.
     pub fn pools(self, toml: &str) -> Self {
         Self { pools: toml.to_owned(), ..self }
     }
 
     /// Adds an E2B backend after the others.
-    pub fn e2b(self, name: &str, hosted: &Arc<Hosted>) -> Self {
+    pub fn e2b(self, name: &str, stand_in: &Arc<E2bStandIn>) -> Self {
         let backends =
-            format!("{}\n[backends.{name}]\nkind = 'e2b'\n{}", self.backends, hosted.settings());
-        Self { backends, hosted: Some(hosted.clone()), ..self }.env("E2B_API_KEY", "any")
+            format!("{}\n[backends.{name}]\nkind = 'e2b'\n{}", self.backends, stand_in.settings());
+        Self { backends, stand_in: Some(stand_in.clone()), ..self }.env("E2B_API_KEY", "any")
     }
 
-    /// Every flag has a variable, and the harness itself sets nothing but variables.
+    /// Sets an environment variable. Use it for flags too: each has a variable, and this overrides the harness's.
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.to_owned(), value.to_owned()));
         self
@@ -78,14 +78,14 @@ impl Builder {
 
     /// Runs this bash script before the executable and before any earlier script, in a mount namespace of
     /// their own. `$scratch` is the folder that holds the configuration. It needs root.
-    pub fn first(self, script: &str) -> Self {
+    pub fn setup_script(self, script: &str) -> Self {
         Self { setup: format!("{script}\n{}", self.setup), ..self }
     }
 
     pub async fn start(mut self) -> Gateway {
-        // An E2B backend without URLs would be the hosted one, which only `tools/live-e2b` asks for, by its URLs.
+        // Without URLs the backend would call the real E2B, so use the stand-in. `tools/live-e2b` gives URLs.
         if self.backends.contains("kind = \"e2b\"") && !self.backends.contains("api_url") {
-            self = self.backends("").e2b("test", &Hosted::start().await);
+            self = self.backends("").e2b("test", &E2bStandIn::start().await);
         }
         sqlx::any::install_default_drivers();
         let folder = TempDir::with_prefix("sandgate-").unwrap();
@@ -105,15 +105,14 @@ impl Builder {
     fn command(&self, shared: &Shared) -> Command {
         let config = shared.folder.path().join(format!("{:08x}.toml", rand::random::<u32>()));
         fs::write(&config, format!("{}\n{}\n{}", self.backends, self.config, self.pools)).unwrap();
-        let executable = env::var("SANDGATE_TEST_BIN");
-        let executable = executable.as_deref().unwrap_or(env!("CARGO_BIN_EXE_sandgate"));
-        let mut command = Command::new(executable);
+        let executable = crate::executable();
+        let mut command = Command::new(&executable);
         if !self.setup.is_empty() {
             let setup = &self.setup;
             let script =
                 format!("scratch=$(dirname \"$SANDGATE_CONFIG\")\n{setup}\nexec \"$0\" \"$@\"");
             command = Command::new("unshare");
-            command.args(["--mount", "bash", "-ec", &script, executable]);
+            command.args(["--mount", "bash", "-ec", &script]).arg(executable);
         }
         command
             .env("SANDGATE_LISTEN", "127.0.0.1:0")
@@ -157,7 +156,7 @@ impl Gateway {
             pools: String::new(),
             env: Vec::new(),
             setup: String::new(),
-            hosted: None,
+            stand_in: None,
         }
     }
 
@@ -165,7 +164,7 @@ impl Gateway {
         Self::builder().start().await
     }
 
-    /// Another process on the same database and data folder.
+    /// Starts another gateway process on the same database and data folder.
     pub fn replica(&self) -> Self {
         self.builder.clone().start_on(self.shared.clone())
     }
@@ -188,7 +187,7 @@ impl Gateway {
         AnyConnection::connect(self.database_url()).await.unwrap()
     }
 
-    /// The one number that a query gives.
+    /// Runs a query that returns a single integer.
     pub async fn count(&self, query: &str) -> i64 {
         sqlx::query_scalar(AssertSqlSafe(query))
             .fetch_one(&mut self.database().await)
@@ -196,9 +195,9 @@ impl Gateway {
             .unwrap()
     }
 
-    /// The stand-in behind its E2B backend, if it has one.
-    pub fn hosted(&self) -> Option<&Hosted> {
-        self.builder.hosted.as_deref()
+    /// The stand-in that the gateway's E2B backend calls, if there is one.
+    pub fn e2b_stand_in(&self) -> Option<&E2bStandIn> {
+        self.builder.stand_in.as_deref()
     }
 
     pub fn pid(&self) -> u32 {
@@ -237,13 +236,13 @@ impl Gateway {
         self.process.wait().unwrap()
     }
 
-    /// As `kill -9` would.
+    /// Sends `SIGKILL` and waits for the process to exit.
     pub fn kill(&mut self) {
         self.process.kill().unwrap();
         self.wait();
     }
 
-    /// Kills it if it runs, and starts it again at the same address.
+    /// Kills the gateway if it is running, and starts it again at the same address.
     pub fn restart(&mut self) {
         self.restart_with(|builder| builder);
     }
@@ -255,14 +254,14 @@ impl Gateway {
         self.process = self.builder.serve(&self.shared, &self.log_file, &listen).0;
     }
 
-    /// Returns how many sandboxes' machines and open intervals are left.
+    /// Stops every sandbox. Returns how many still have a machine or an open cost interval.
     async fn stop_sandboxes(&mut self) -> i64 {
         const LEFT: &str = "SELECT id FROM sandboxes WHERE check_at IS NOT NULL
                             UNION SELECT sandbox_id FROM cost_intervals WHERE ended_at IS NULL";
         let mut database = self.database().await;
         let mut left =
             async || sqlx::query_scalar::<_, String>(LEFT).fetch_all(&mut database).await.unwrap();
-        // A client of its own, since the test's connections belong to a runtime that is now blocked.
+        // Use a new client, since the test's connections belong to a runtime that is now blocked.
         let mut client = Client::new(&self.url);
         let exited = self.process.try_wait().unwrap().is_some();
         let had_pools = !std::mem::take(&mut self.builder.pools).is_empty();
@@ -278,7 +277,7 @@ impl Gateway {
         }
         let stop = async |id: String| client.delete(&format!("/v1/sandboxes/{id}")).await;
         futures::future::join_all(left().await.into_iter().map(stop)).await;
-        // One that had just ended by itself, or under a gateway that was killed, is removed by upkeep.
+        // A background job removes sandboxes that had just ended, or whose gateway was killed.
         for _ in 0..600 {
             if left().await.is_empty() {
                 break;

@@ -3,7 +3,7 @@
 use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
 
-use super::{Client, Reply, Value, eventually, json};
+use crate::{Client, Reply, Value, eventually, json};
 
 #[derive(Clone)]
 pub struct Sandbox {
@@ -47,7 +47,7 @@ impl Sandbox {
         self.client.delete(&self.path("")).await.ok()
     }
 
-    /// Waits for its end, and returns its status then.
+    /// Waits until the sandbox has ended, and returns its status.
     pub async fn ended(&self) -> Value {
         eventually("the sandbox ended", async || !self.status().await["ended_at"].is_null()).await;
         self.status().await
@@ -80,7 +80,7 @@ impl Sandbox {
 }
 
 impl Output {
-    /// Checks that it exited with 0, and returns its trimmed output.
+    /// Asserts that the command exited with 0, and returns its trimmed output.
     #[track_caller]
     pub fn success(&self) -> &str {
         assert_eq!(self.exit_code, Some(0), "{self:?}");

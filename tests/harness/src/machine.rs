@@ -8,7 +8,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::{Builder, Gateway};
+use crate::{Builder, Gateway};
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
@@ -22,21 +22,21 @@ const ENTER_CGROUPS: &str = r#"
 /// A mounted file system.
 pub struct Disk(TempDir);
 
-/// Drop it after its gateways.
+/// Limits on memory, process ids and disk. Drop this after the gateways that use it.
 pub struct Machine {
     pub disk: Disk,
     cgroups: Vec<PathBuf>,
 }
 
 impl Disk {
-    /// `script` mounts it on the folder `disk`.
+    /// `script` must mount the file system on the folder `disk`.
     pub fn mount(script: &str) -> Self {
         let disk = Self(TempDir::new().unwrap());
         disk.sh(&format!("chmod 755 .; mkdir disk; {script}; chmod 777 disk"));
         disk
     }
 
-    /// Its image is the file `image`, beside the folder `disk`.
+    /// Makes an ext4 disk. Its image is the file `image`, beside the folder `disk`.
     pub fn ext4(size: &str) -> Self {
         Self::mount(&format!(
             "truncate -s {size} image; mkfs.ext4 -q -b 4096 image; mount -o loop image disk"
@@ -57,8 +57,8 @@ impl Disk {
         (disk.f_bavail * disk.f_frsize) >> 20
     }
 
-    /// Puts the gateway's data folder on it.
-    pub fn holding(&self, builder: Builder) -> Builder {
+    /// Puts the gateway's data folder on this disk.
+    pub fn apply_to(&self, builder: Builder) -> Builder {
         builder.env("SANDGATE_DATA_DIR", self.path("data").to_str().unwrap())
     }
 }
@@ -89,13 +89,16 @@ impl Machine {
         Self { disk: Disk::ext4(disk), cgroups }
     }
 
-    pub fn holding(&self, builder: Builder) -> Builder {
+    pub fn apply_to(&self, builder: Builder) -> Builder {
         let cgroups = Vec::from_iter(self.cgroups.iter().map(|cgroup| cgroup.to_str().unwrap()));
-        self.disk.holding(builder).env("MACHINE_CGROUPS", &cgroups.join(" ")).first(ENTER_CGROUPS)
+        self.disk
+            .apply_to(builder)
+            .env("MACHINE_CGROUPS", &cgroups.join(" "))
+            .setup_script(ENTER_CGROUPS)
     }
 
     pub async fn gateway(&self) -> Gateway {
-        self.holding(Gateway::builder()).start().await
+        self.apply_to(Gateway::builder()).start().await
     }
 }
 

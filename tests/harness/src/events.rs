@@ -2,7 +2,7 @@
 
 use reqwest::{RequestBuilder, Response};
 
-use super::Value;
+use crate::Value;
 
 pub struct Events {
     response: Response,
@@ -44,7 +44,7 @@ impl Events {
         }
     }
 
-    /// The output up to and with `end`, and the id of the event that completed it.
+    /// Reads output until it contains `end`. Returns the output and the id of the last event read.
     pub async fn stdout_until(&mut self, end: &str) -> (String, String) {
         let mut text = String::new();
         loop {

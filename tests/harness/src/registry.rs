@@ -1,4 +1,4 @@
-//! A read-only registry on loopback, for the images of a backend that can import none.
+//! A read-only registry on loopback, for the images of a backend that cannot import images.
 
 use std::{
     collections::HashMap,
@@ -14,7 +14,7 @@ use axum::{
     response::IntoResponse,
 };
 
-use super::{Value, json, oci, serve_in_background};
+use crate::{Value, json, oci, serve_in_background};
 
 /// Blobs by digest, and manifests by repository too.
 static CONTENT: LazyLock<Mutex<HashMap<String, Vec<u8>>>> = LazyLock::new(Mutex::default);
@@ -34,7 +34,7 @@ pub static SYSTEM_IMAGE: LazyLock<String> = LazyLock::new(|| {
     publish(archive.path(), "system")
 });
 
-/// Offers the image of an OCI archive, and returns its name.
+/// Serves the image of an OCI archive, and returns its name.
 pub fn publish(archive: &Path, repository: &str) -> String {
     let mut content = CONTENT.lock().unwrap();
     for entry in tar::Archive::new(std::fs::File::open(archive).unwrap()).entries().unwrap() {

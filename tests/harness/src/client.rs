@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use reqwest::{Method, RequestBuilder, header::HeaderMap};
 
-use super::{Sandbox, Value, image, json};
+use crate::{Sandbox, Value, image, json};
 
 #[derive(Clone)]
 pub struct Client {
@@ -37,7 +37,7 @@ impl Client {
         Self { key: Some(key.to_owned()), ..self.clone() }
     }
 
-    /// Finish it with [`Reply::to`].
+    /// Builds a request with this client's key. Send it with [`Reply::to`].
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.http.request(method, format!("{}{path}", self.url));
         self.key.iter().fold(request, RequestBuilder::bearer_auth)
@@ -98,7 +98,7 @@ impl Reply {
         self.json()
     }
 
-    /// Checks that it is this problem, and returns its `detail`.
+    /// Asserts that the reply is an error with this status and code, and returns its `detail`.
     #[track_caller]
     pub fn problem(&self, status: u16, code: &str) -> String {
         let problem = self.json();

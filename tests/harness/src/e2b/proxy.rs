@@ -1,4 +1,4 @@
-//! How hosted E2B differs from a sandgate.
+//! A proxy that adds the limits, delays and faults of hosted E2B to the replies of a sandgate.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -19,31 +19,32 @@ use axum::{
 use hyper_util::rt::TokioIo;
 use tokio_util::sync::CancellationToken;
 
-use crate::harness::{Client, Value, json};
+use crate::{Client, Value, json};
 
 /// How long a new sandbox is missing from lists.
 const LIST_LAG: Duration = Duration::from_secs(2);
 
-/// Shared by all tests of a suite, so that each meets its faults at other requests.
+/// Shared by all tests of a suite, so that the faults hit different requests in each test.
 static API_REQUESTS: AtomicU64 = AtomicU64::new(0);
 static CREATES: AtomicU64 = AtomicU64::new(0);
 
-/// The public fields are for tests to change.
-pub struct Habits {
-    peer: Client,
-    /// Now and then a request is throttled, and the answer to a create is lost.
+/// Tests set the public fields to choose limits and faults.
+pub struct E2bProxy {
+    upstream: Client,
+    /// If set, some requests are throttled and some replies to a create are lost.
     pub flaky: AtomicBool,
     pub loses_next_create: AtomicBool,
     pub honours_idempotency_keys: AtomicBool,
     pub fails_builds: AtomicBool,
     pub max_sandboxes: AtomicU64,
     pub max_run_s: AtomicU64,
-    pub seen: Mutex<Vec<Seen>>,
+    /// Every request so far, with the first 64 KiB of its body.
+    pub requests: Mutex<Vec<RecordedRequest>>,
     sandboxes: Mutex<HashMap<String, Sandbox>>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct RecordedRequest {
     pub method: Method,
     pub uri: Uri,
     pub headers: HeaderMap,
@@ -53,27 +54,27 @@ pub struct Seen {
 struct Sandbox {
     template: String,
     created: Instant,
-    run_began: Instant,
+    run_started: Instant,
     links: CancellationToken,
-    written: HashSet<String>,
+    uploaded_files: HashSet<String>,
 }
 
-impl Habits {
-    pub(super) fn new(peer: &str) -> Self {
+impl E2bProxy {
+    pub(super) fn new(upstream: &str) -> Self {
         Self {
-            peer: Client::new(peer),
+            upstream: Client::new(upstream),
             flaky: true.into(),
             loses_next_create: false.into(),
             honours_idempotency_keys: true.into(),
             fails_builds: false.into(),
             max_sandboxes: 1000.into(),
             max_run_s: 86_400.into(),
-            seen: Mutex::default(),
+            requests: Mutex::default(),
             sandboxes: Mutex::default(),
         }
     }
 
-    /// Cuts every WebSocket into a sandbox, or into all.
+    /// Closes the WebSockets to the sandbox `only`, or to every sandbox.
     pub fn drop_links(&self, only: Option<&str>) {
         let mut sandboxes = self.sandboxes.lock().unwrap();
         for (_, sandbox) in
@@ -83,42 +84,42 @@ impl Habits {
         }
     }
 
-    fn with<T>(&self, id: &str, change: impl FnOnce(&mut Sandbox) -> T) -> Option<T> {
+    fn with_sandbox<T>(&self, id: &str, change: impl FnOnce(&mut Sandbox) -> T) -> Option<T> {
         self.sandboxes.lock().unwrap().get_mut(id).map(change)
     }
 
-    async fn forward(&self, request: &Seen) -> reqwest::Response {
+    async fn forward(&self, request: &RecordedRequest) -> reqwest::Response {
         let mut headers = request.headers.clone();
         headers.remove(header::HOST);
         headers.remove(header::CONTENT_LENGTH);
-        let forwarded = self.peer.request(request.method.clone(), &request.uri.to_string());
+        let forwarded = self.upstream.request(request.method.clone(), &request.uri.to_string());
         forwarded.headers(headers).body(request.body.clone()).send().await.unwrap()
     }
 
-    async fn create(&self, mut request: Seen, body: &Value) -> Response {
+    async fn create(&self, mut request: RecordedRequest, body: &Value) -> Response {
         if body["timeout"].as_u64() > Some(self.max_run_s.load(Relaxed)) {
-            return refusal(400, "Timeout cannot be greater than the plan's limit");
+            return error_reply(400, "Timeout cannot be greater than the plan's limit");
         }
         if self.sandboxes.lock().unwrap().len() as u64 >= self.max_sandboxes.load(Relaxed) {
-            return refusal(429, "You have reached the maximum number of concurrent sandboxes");
+            return error_reply(429, "You have reached the maximum number of concurrent sandboxes");
         }
         if !self.honours_idempotency_keys.load(Relaxed) {
             request.headers.remove("idempotency-key");
         }
-        // Sets these apart from the sandboxes in which the peer builds templates.
+        // Sets these apart from the sandboxes in which the upstream gateway builds templates.
         request.headers.insert("x-experiment-id", "customer".parse().unwrap());
         let reply = self.forward(&request).await;
         if !reply.status().is_success() {
-            return passed_on(reply);
+            return relay(reply);
         }
         let (made, now) = (reply.json::<Value>().await.unwrap(), Instant::now());
         let template = body["templateID"].as_str().unwrap().to_owned();
         let sandbox = Sandbox {
             template,
             created: now,
-            run_began: now,
+            run_started: now,
             links: Default::default(),
-            written: HashSet::new(),
+            uploaded_files: HashSet::new(),
         };
         self.sandboxes
             .lock()
@@ -132,21 +133,23 @@ impl Habits {
         }
     }
 
-    async fn list(&self, request: &Seen) -> Response {
+    async fn list(&self, request: &RecordedRequest) -> Response {
         let reply = self.forward(request).await;
         let next =
             reply.headers().get("x-next-token").map(|token| [("x-next-token", token.clone())]);
         let mut listed: Vec<Value> = reply.json().await.unwrap();
-        let shows = |sandbox: &mut Sandbox| sandbox.created.elapsed() > LIST_LAG;
-        listed.retain(|item| self.with(item["sandboxID"].as_str().unwrap(), shows) == Some(true));
+        let is_listed = |sandbox: &mut Sandbox| sandbox.created.elapsed() > LIST_LAG;
+        listed.retain(|item| {
+            self.with_sandbox(item["sandboxID"].as_str().unwrap(), is_listed) == Some(true)
+        });
         (next, Json(listed)).into_response()
     }
 
-    async fn api(&self, mut request: Seen) -> Response {
+    async fn api(&self, mut request: RecordedRequest) -> Response {
         match API_REQUESTS.fetch_add(1, Relaxed) % 23 {
             _ if !self.flaky.load(Relaxed) => {}
             3 => {
-                return ([(header::RETRY_AFTER, "1")], refusal(429, "Rate limit exceeded"))
+                return ([(header::RETRY_AFTER, "1")], error_reply(429, "Rate limit exceeded"))
                     .into_response();
             }
             9 | 16 => return (StatusCode::TOO_MANY_REQUESTS, "<html>429</html>").into_response(),
@@ -159,7 +162,7 @@ impl Habits {
             ("GET", ["v2", "sandboxes"]) => return self.list(&request).await,
             ("POST", ["sandboxes", id, "timeout"]) => {
                 let ran = self
-                    .with(id, |sandbox| sandbox.run_began.elapsed().as_secs_f64())
+                    .with_sandbox(id, |sandbox| sandbox.run_started.elapsed().as_secs_f64())
                     .unwrap_or_default();
                 let left = (self.max_run_s.load(Relaxed) as f64 - ran).max(0.01);
                 request.body = json!({"timeout": body["timeout"].as_f64().unwrap().min(left)})
@@ -169,16 +172,16 @@ impl Habits {
             ("POST", ["sandboxes", id, "pause" | "snapshots"]) => {
                 let reply = self.forward(&request).await;
                 self.drop_links(Some(id));
-                return passed_on(reply);
+                return relay(reply);
             }
             ("POST", ["v2", "sandboxes", id, "connect"]) => {
-                self.with(id, |sandbox| sandbox.run_began = Instant::now());
+                self.with_sandbox(id, |sandbox| sandbox.run_started = Instant::now());
             }
             ("DELETE", ["sandboxes", id]) => drop(self.sandboxes.lock().unwrap().remove(*id)),
             ("DELETE", ["templates", name])
                 if self.sandboxes.lock().unwrap().values().any(|made| made.template == *name) =>
             {
-                return refusal(400, "cannot delete a template that sandboxes use");
+                return error_reply(400, "cannot delete a template that sandboxes use");
             }
             ("GET", ["templates", _, "builds", _, "status"]) if self.fails_builds.load(Relaxed) => {
                 let reason = json!({"message": "unsupported base image: no /etc/os-release"});
@@ -189,46 +192,47 @@ impl Habits {
             }
             _ => {}
         }
-        passed_on(self.forward(&request).await)
+        relay(self.forward(&request).await)
     }
 
     /// The kernel's `protected_regular` stops envd from opening a user's file in a sticky folder.
-    fn refuses_upload(&self, id: &str, request: &Seen) -> bool {
+    fn refuses_upload(&self, id: &str, request: &RecordedRequest) -> bool {
         let query = request.uri.query().unwrap_or_default();
         let is_in_tmp = request.method == Method::POST
             && request.uri.path() == "/files"
             && query.contains("path=%2Ftmp%2F");
         is_in_tmp
-            && self.with(id, |sandbox| !sandbox.written.insert(query.to_owned())) == Some(true)
+            && self.with_sandbox(id, |sandbox| !sandbox.uploaded_files.insert(query.to_owned()))
+                == Some(true)
     }
 }
 
-pub(super) async fn answer(State(habits): State<Arc<Habits>>, mut request: Request) -> Response {
+pub(super) async fn handle(State(proxy): State<Arc<E2bProxy>>, mut request: Request) -> Response {
     let upgrade = hyper::upgrade::on(&mut request);
     let (head, body) = request.into_parts();
-    let request = Seen {
+    let request = RecordedRequest {
         method: head.method,
         uri: head.uri,
         headers: head.headers,
         body: to_bytes(body, usize::MAX).await.unwrap(),
     };
-    habits.seen.lock().unwrap().push(Seen {
+    proxy.requests.lock().unwrap().push(RecordedRequest {
         body: Bytes::copy_from_slice(&request.body[..request.body.len().min(1 << 16)]),
         ..request.clone()
     });
 
     let Some(id) = request.headers.get("e2b-sandbox-id").map(|id| id.to_str().unwrap()) else {
-        return habits.api(request).await;
+        return proxy.api(request).await;
     };
-    if habits.refuses_upload(id, &request) {
-        return refusal(500, "error opening file: permission denied");
+    if proxy.refuses_upload(id, &request) {
+        return error_reply(500, "error opening file: permission denied");
     }
-    let reply = habits.forward(&request).await;
+    let reply = proxy.forward(&request).await;
     if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
-        return passed_on(reply);
+        return relay(reply);
     }
     let accepted = (reply.status(), reply.headers().clone()).into_response();
-    let links = habits.with(id, |sandbox| sandbox.links.clone()).unwrap_or_default();
+    let links = proxy.with_sandbox(id, |sandbox| sandbox.links.clone()).unwrap_or_default();
     tokio::spawn(links.run_until_cancelled_owned(async move {
         let (mut near, mut far) = (TokioIo::new(upgrade.await.ok()?), reply.upgrade().await.ok()?);
         tokio::io::copy_bidirectional_with_sizes(&mut near, &mut far, 1 << 17, 1 << 17).await.ok()
@@ -236,12 +240,12 @@ pub(super) async fn answer(State(habits): State<Arc<Habits>>, mut request: Reque
     accepted
 }
 
-fn passed_on(reply: reqwest::Response) -> Response {
+fn relay(reply: reqwest::Response) -> Response {
     (reply.status(), reply.headers().clone(), Body::from_stream(reply.bytes_stream()))
         .into_response()
 }
 
-fn refusal(code: u16, message: &str) -> Response {
+fn error_reply(code: u16, message: &str) -> Response {
     (StatusCode::from_u16(code).unwrap(), Json(json!({"code": code, "message": message})))
         .into_response()
 }
