@@ -1,6 +1,7 @@
 //! What a sandbox does, whichever backend it is on.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod capabilities;
 mod commands;
 mod dialogue;
 mod dropped_links;
@@ -9,9 +10,11 @@ mod folders;
 mod images;
 mod lifecycle;
 mod output;
+mod pause;
 mod ports;
 mod processes;
 mod rock;
 mod sessions;
 mod shell_state;
+mod snapshots;
 mod steps;

@@ -60,29 +60,6 @@ async fn a_start_waits_for_room_under_the_plans_limit() {
 }
 
 #[tokio::test]
-async fn a_command_runs_once_through_a_snapshot_and_a_session_survives_a_pause() {
-    let (gateway, _stand_in) = on_e2b("").await;
-    let sandbox = sandbox(&gateway).await;
-    let command = sandbox.run_in(
-        "main",
-        "A=kept; echo x >>/tmp/n; until [ -e /tmp/go ]; do sleep 0.05; done; cat /tmp/n",
-    );
-    let interfere = async {
-        eventually("it began", async || sandbox.read("/tmp/n").await.status == 200).await;
-        sandbox.post("/snapshots", json!({})).await.ok();
-        sandbox.write("/tmp/go", "").await.ok();
-    };
-    assert_eq!(tokio::join!(command, interfere).0.success(), "x");
-
-    sandbox.post("/pause", json!({})).await.ok();
-    // Another replica has only the stored handle to go by.
-    let replica = gateway.replica();
-    let sandbox = replica.attach(&json!(sandbox.id));
-    sandbox.post("/resume", json!({})).await.ok();
-    assert_eq!(sandbox.run_in("main", "echo $A").await.success(), "kept");
-}
-
-#[tokio::test]
 async fn a_fork_has_its_own_secret_and_its_snapshot_goes_with_the_last_copy() {
     let (gateway, stand_in) = on_e2b("").await;
     let original = sandbox(&gateway).await;

@@ -2,9 +2,6 @@
 
 import time
 
-import pytest
-
-from client import RefusedError
 from cluster import eventually, get, tool
 
 
@@ -44,10 +41,3 @@ def test_the_workspace_starts_with_the_images_files_for_its_user(connect, tmp_pa
     sandbox.post("pause")
     sandbox.post("resume")
     assert sandbox.sh("cat task") == "edited"
-
-
-def test_a_plain_pod_refuses_to_pause(connect):
-    sandbox = connect().start()
-    with pytest.raises(RefusedError, match="cannot pause"):
-        sandbox.post("pause")
-    assert sandbox.sh("echo unharmed") == "unharmed"

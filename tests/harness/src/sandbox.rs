@@ -47,6 +47,12 @@ impl Sandbox {
         self.client.delete(&self.path("")).await.ok()
     }
 
+    /// Makes `N` running copies.
+    pub async fn fork<const N: usize>(&self) -> [Self; N] {
+        let forked = self.post("/fork", json!({"count": N})).await.ok();
+        std::array::from_fn(|index| self.client.attach(&forked["sandboxes"][index]["id"]))
+    }
+
     /// Waits until the sandbox has ended, and returns its status.
     pub async fn ended(&self) -> Value {
         eventually("the sandbox ended", async || !self.status().await["ended_at"].is_null()).await;

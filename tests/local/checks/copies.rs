@@ -1,13 +1,8 @@
 //! Snapshots and forks.
 
-use sandgate_harness::{Gateway, Sandbox, eventually, json};
+use sandgate_harness::{Gateway, eventually, json};
 
 use super::stored;
-
-async fn fork<const N: usize>(original: &Sandbox) -> [Sandbox; N] {
-    let forked = original.post("/fork", json!({"count": N})).await.ok();
-    std::array::from_fn(|index| original.client.attach(&forked["sandboxes"][index]["id"]))
-}
 
 pub(crate) async fn a_fork_has_the_files_exactly(gateway: Gateway) {
     let original = gateway.sandbox_with(json!({"env": {"TASK": "7"}})).await;
@@ -26,27 +21,11 @@ pub(crate) async fn a_fork_has_the_files_exactly(gateway: Gateway) {
     original.sh(prepare).await;
     let expected = original.sh(describe).await;
 
-    let [child] = fork(&original).await;
-    let [grandchild] = fork(&child).await;
+    let [child] = original.fork().await;
+    let [grandchild] = child.fork().await;
     for sandbox in [original, child, grandchild] {
         assert_eq!(sandbox.sh(describe).await, expected);
     }
-}
-
-pub(crate) async fn copies_are_independent(gateway: Gateway) {
-    let original = gateway.sandbox().await;
-    original.run_in("main", "exec 7>>/log; echo shared >&7").await.success();
-    let [appends, deletes, waits] = fork(&original).await;
-    original.run_in("main", "echo original >&7").await.success();
-    appends.sh("echo copy >> /log").await;
-    deletes.sh("rm /log").await;
-
-    assert_eq!(original.sh("cat /log").await, "shared\noriginal");
-    original.stop().await;
-    assert_eq!(appends.sh("cat /log").await, "shared\ncopy");
-    assert_eq!(waits.sh("cat /log").await, "shared");
-    let [later] = fork(&deletes).await;
-    later.sh("test ! -e /log").await;
 }
 
 pub(crate) async fn a_snapshot_is_stored_once_and_goes_with_its_last_user(gateway: Gateway) {

@@ -27,7 +27,6 @@ macro_rules! every_check {
             lifecycle::a_stop_leaves_no_process_and_no_file,
             lifecycle::a_sandbox_killed_from_outside_is_reported_lost,
             copies::a_fork_has_the_files_exactly,
-            copies::copies_are_independent,
             copies::a_snapshot_is_stored_once_and_goes_with_its_last_user,
         );
     };
