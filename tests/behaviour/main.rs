@@ -8,6 +8,7 @@ mod dropped_links;
 mod files;
 mod folders;
 mod images;
+mod inherited_variables;
 mod lifecycle;
 mod output;
 mod pause;

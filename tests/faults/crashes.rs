@@ -5,27 +5,20 @@ use std::time::Duration;
 use futures::future::join_all;
 use reqwest::Method;
 use sandgate_harness::{Gateway, Sandbox, Value, eventually, json};
-use sqlx::AssertSqlSafe;
 
-use crate::{machine_count, machines, on_local};
-
-const OPEN_INTERVALS: &str = "SELECT COUNT(*) FROM cost_intervals WHERE ended_at IS NULL";
-
-async fn execute(gateway: &Gateway, sql: &str) {
-    sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut gateway.database().await).await.unwrap();
-}
+use crate::{OPEN_INTERVALS, machine_count, machines, on_local};
 
 /// Makes a call, kills the gateway just as it tries to write a row like `row`, and starts it again.
 async fn crash_at(gateway: &mut Gateway, row: &str, method: Method, path: &str, body: Value) {
     // A sequence counts although its transaction fails.
     let trap = format!("CASE WHEN {row} THEN nextval('sprung') < 0 ELSE true END");
     let set = format!("ALTER TABLE sandboxes ADD CONSTRAINT trap CHECK ({trap}) NOT VALID");
-    execute(gateway, &format!("CREATE SEQUENCE sprung; {set}")).await;
+    gateway.execute(&format!("CREATE SEQUENCE sprung; {set}")).await;
     tokio::spawn(gateway.request(method, path).json(&body).send());
     let sprung = "SELECT COUNT(*) FROM sprung WHERE is_called";
     eventually("it tried", async || gateway.count(sprung).await == 1).await;
     gateway.kill();
-    execute(gateway, "ALTER TABLE sandboxes DROP CONSTRAINT trap").await;
+    gateway.execute("ALTER TABLE sandboxes DROP CONSTRAINT trap").await;
     gateway.restart();
 }
 
@@ -92,7 +85,7 @@ async fn a_fork_that_was_not_recorded_leaves_only_the_original() {
     assert_eq!(gateway.get("/v1/snapshots").await.ok()["snapshots"], json!([]));
     assert_eq!(gateway.count(snapshots).await, 1);
     // As a quarter of an hour later.
-    execute(&gateway, "UPDATE snapshots SET expires_at = expires_at - 900000").await;
+    gateway.execute("UPDATE snapshots SET expires_at = expires_at - 900000").await;
     eventually("its snapshot is gone", async || gateway.count(snapshots).await == 0).await;
 }
 
@@ -118,7 +111,7 @@ async fn a_machine_without_a_row_is_swept() {
     // As after the database was restored from a backup.
     let forget =
         "DELETE FROM cost_intervals WHERE sandbox_id = 'ID'; DELETE FROM sandboxes WHERE id = 'ID'";
-    execute(&gateway, &forget.replace("ID", &orphan.id)).await;
+    gateway.execute(&forget.replace("ID", &orphan.id)).await;
     gateway.restart();
     eventually("it is gone", async || !machines(&gateway).join(&orphan.id).exists()).await;
     assert_eq!(known.sh("echo ok").await, "ok");

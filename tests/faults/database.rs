@@ -1,14 +1,22 @@
 //! A relay in front of Postgres, through which it can go away.
 
-use std::{pin::pin, thread};
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+};
 
 use reqwest::Url;
 use sandgate_harness::{Gateway, block_on};
 use tokio::{
-    io::copy_bidirectional,
+    io::{copy_bidirectional, join},
     net::{TcpListener, TcpStream},
     sync::watch,
 };
+use tokio_util::io::InspectReader;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Condition {
@@ -20,7 +28,10 @@ pub(crate) enum Condition {
 }
 
 /// Postgres is up again when this is dropped, so that a gateway that is dropped after it can clean up.
-pub(crate) struct Database(watch::Sender<Condition>);
+pub(crate) struct Database {
+    switch: watch::Sender<Condition>,
+    bytes_sent: Arc<AtomicU64>,
+}
 
 impl Database {
     /// Restarts the gateway behind the relay. [`Gateway::database`] still goes straight to Postgres.
@@ -35,19 +46,26 @@ impl Database {
 
         let (switch, condition) = watch::channel(Condition::Up);
         let kept_open = switch.clone();
+        let bytes_sent = Arc::new(AtomicU64::new(0));
+        let counter = bytes_sent.clone();
         let accept = async move {
             let (listener, _kept_open) = (TcpListener::from_std(listener).unwrap(), kept_open);
             while let Ok((near, _)) = listener.accept().await {
-                tokio::spawn(relay(near, postgres.clone(), condition.clone()));
+                tokio::spawn(relay(near, postgres.clone(), condition.clone(), counter.clone()));
             }
         };
         thread::spawn(|| block_on(accept));
         gateway.restart_with(|builder| builder.env("SANDGATE_DATABASE_URL", url.as_str()));
-        Self(switch)
+        Self { switch, bytes_sent }
+    }
+
+    /// How many bytes Postgres has sent through the relay.
+    pub(crate) fn bytes_sent(&self) -> u64 {
+        self.bytes_sent.load(Relaxed)
     }
 
     pub(crate) fn set(&self, condition: Condition) {
-        self.0.send_replace(condition);
+        self.switch.send_replace(condition);
     }
 }
 
@@ -57,9 +75,19 @@ impl Drop for Database {
     }
 }
 
-async fn relay(mut near: TcpStream, postgres: String, mut condition: watch::Receiver<Condition>) {
+async fn relay(
+    mut near: TcpStream,
+    postgres: String,
+    mut condition: watch::Receiver<Condition>,
+    bytes_sent: Arc<AtomicU64>,
+) {
     let mut far = TcpStream::connect(postgres).await.unwrap();
     near.set_nodelay(true).and(far.set_nodelay(true)).ok();
+    let (replies, queries) = far.split();
+    let count = |bytes: &[u8]| {
+        bytes_sent.fetch_add(bytes.len() as u64, Relaxed);
+    };
+    let mut far = join(InspectReader::new(replies, count), queries);
     let mut copy = pin!(copy_bidirectional(&mut near, &mut far));
     loop {
         let now = *condition.borrow_and_update();

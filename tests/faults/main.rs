@@ -3,21 +3,36 @@
 
 mod crashes;
 mod database;
+mod database_copies;
 mod impostors;
+mod nodes;
 mod outages;
+mod signed_urls;
+mod silent_reads;
 mod soak;
+mod unfinished_snapshots;
 mod workloads;
 
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
-use sandgate_harness::{Builder, Gateway};
+use sandgate_harness::{Builder, E2bStandIn, Gateway};
+
+const OPEN_INTERVALS: &str = "SELECT COUNT(*) FROM cost_intervals WHERE ended_at IS NULL";
 
 fn on_local() -> Builder {
     Gateway::builder().backends("[backends.local]\nkind = 'local'")
+}
+
+/// The stand-in adds no faults of its own.
+async fn on_e2b() -> (Builder, Arc<E2bStandIn>) {
+    let stand_in = E2bStandIn::start().await;
+    stand_in.proxy.flaky.store(false, Relaxed);
+    (Gateway::builder().backends("").e2b("cloud", &stand_in), stand_in)
 }
 
 /// The local backend's folder, which has one for each machine.

@@ -4,9 +4,11 @@
 mod access;
 mod bench;
 mod command_line;
+mod e2b_forks;
 mod examples;
 mod input;
 mod limits;
+mod newer_records;
 mod openapi;
 mod placement;
 mod process;

@@ -7,6 +7,7 @@ mod import;
 mod layers;
 mod pull;
 mod registry;
+mod slow_commit;
 mod strangers;
 mod tokens;
 

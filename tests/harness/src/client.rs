@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use reqwest::{Method, RequestBuilder, header::HeaderMap};
 
-use crate::{Sandbox, Value, image, json};
+use crate::{Sandbox, Value, eventually, image, json};
 
 #[derive(Clone)]
 pub struct Client {
@@ -69,6 +69,19 @@ impl Client {
             fields["image"] = image().into();
         }
         self.attach(&self.post("/v1/sandboxes", fields).await.ok()["id"])
+    }
+
+    /// Builds a template from the image `host` through the E2B dialect, and waits until it is ready.
+    pub async fn build_template(&self, name: &str, steps: Value) {
+        let added = self.post("/v3/templates", json!({"name": name})).await.ok();
+        let build = format!("/templates/{name}/builds/{}", added["buildID"].as_str().unwrap());
+        self.post(&format!("/v2{build}"), json!({"fromImage": "host", "steps": steps})).await.ok();
+        eventually("the template is ready", async || {
+            let status = self.get(&format!("{build}/status")).await.ok();
+            assert_ne!(status["status"], "error", "{status}");
+            status["status"] == "ready"
+        })
+        .await;
     }
 
     pub fn attach(&self, id: &Value) -> Sandbox {

@@ -11,12 +11,11 @@ use std::{
     thread,
 };
 
-use reqwest::Url;
 use rustix::process::{Pid, Signal, kill_process};
-use sqlx::{AnyConnection, AssertSqlSafe, Connection};
+use sqlx::{AnyConnection, AssertSqlSafe, Connection, Executor};
 use tempfile::TempDir;
 
-use crate::{Client, E2bStandIn, backend, block_on, eventually};
+use crate::{Client, E2bStandIn, backend, block_on, database, eventually};
 
 /// Lets the harness clean up, whichever keys a test has made.
 const CLEANUP_KEY: &str = "the-harness-cleans-up-with-this";
@@ -31,9 +30,13 @@ pub struct Gateway {
     log_file: PathBuf,
 }
 
+/// What the replicas of a gateway have in common.
 struct Shared {
-    folder: TempDir,
+    folder: Arc<TempDir>,
     database_url: String,
+    /// Set if the database belongs to a gateway with another data folder. That gateway cleans up the
+    /// sandboxes that are not on this node.
+    is_added_node: bool,
 }
 
 #[derive(Clone)]
@@ -43,6 +46,8 @@ pub struct Builder {
     pools: String,
     env: Vec<(String, String)>,
     setup: String,
+    executable: PathBuf,
+    postgres_server: Option<String>,
     /// Held so that the stand-in outlives the gateway, whose clean-up calls it.
     stand_in: Option<Arc<E2bStandIn>>,
 }
@@ -82,18 +87,28 @@ impl Builder {
         Self { setup: format!("{script}\n{}", self.setup), ..self }
     }
 
+    /// Runs this executable in place of the one under test.
+    pub fn executable(self, path: impl Into<PathBuf>) -> Self {
+        Self { executable: path.into(), ..self }
+    }
+
+    /// Uses SQLite even if the environment names a Postgres server.
+    pub fn sqlite(self) -> Self {
+        Self { postgres_server: None, ..self }
+    }
+
     pub async fn start(mut self) -> Gateway {
         // Without URLs the backend would call the real E2B, so use the stand-in. `tools/live-e2b` gives URLs.
         if self.backends.contains("kind = \"e2b\"") && !self.backends.contains("api_url") {
             self = self.backends("").e2b("test", &E2bStandIn::start().await);
         }
         sqlx::any::install_default_drivers();
-        let folder = TempDir::with_prefix("sandgate-").unwrap();
-        let database_url = match env::var("SANDGATE_TEST_POSTGRES") {
-            Ok(server) => new_database(&server).await,
-            Err(_) => format!("sqlite://{}/sandgate.db?mode=rwc", folder.path().display()),
+        let folder = scratch_folder();
+        let database_url = match &self.postgres_server {
+            Some(server) => database::create_on_postgres(server, "template1").await,
+            None => database::sqlite_url(&folder.path().join("sandgate.db")),
         };
-        self.start_on(Arc::new(Shared { folder, database_url }))
+        self.start_on(Arc::new(Shared { folder, database_url, is_added_node: false }))
     }
 
     fn start_on(self, shared: Arc<Shared>) -> Gateway {
@@ -105,14 +120,13 @@ impl Builder {
     fn command(&self, shared: &Shared) -> Command {
         let config = shared.folder.path().join(format!("{:08x}.toml", rand::random::<u32>()));
         fs::write(&config, format!("{}\n{}\n{}", self.backends, self.config, self.pools)).unwrap();
-        let executable = crate::executable();
-        let mut command = Command::new(&executable);
+        let mut command = Command::new(&self.executable);
         if !self.setup.is_empty() {
             let setup = &self.setup;
             let script =
                 format!("scratch=$(dirname \"$SANDGATE_CONFIG\")\n{setup}\nexec \"$0\" \"$@\"");
             command = Command::new("unshare");
-            command.args(["--mount", "bash", "-ec", &script]).arg(executable);
+            command.args(["--mount", "bash", "-ec", &script]).arg(&self.executable);
         }
         command
             .env("SANDGATE_LISTEN", "127.0.0.1:0")
@@ -156,6 +170,8 @@ impl Gateway {
             pools: String::new(),
             env: Vec::new(),
             setup: String::new(),
+            executable: crate::executable(),
+            postgres_server: database::postgres_server(),
             stand_in: None,
         }
     }
@@ -166,7 +182,39 @@ impl Gateway {
 
     /// Starts another gateway process on the same database and data folder.
     pub fn replica(&self) -> Self {
-        self.builder.clone().start_on(self.shared.clone())
+        self.replica_with(|builder| builder)
+    }
+
+    pub fn replica_with(&self, change: impl FnOnce(Builder) -> Builder) -> Self {
+        change(self.builder.clone()).start_on(self.shared.clone())
+    }
+
+    /// Starts a gateway on the same database with a data folder of its own. Drop it before this gateway.
+    pub fn another_node(&self) -> Self {
+        let (folder, database_url) = (scratch_folder(), self.database_url().to_owned());
+        self.builder.clone().start_on(Arc::new(Shared {
+            folder,
+            database_url,
+            is_added_node: true,
+        }))
+    }
+
+    /// Starts a gateway with the same configuration and data folder on another database.
+    pub fn on_database(&self, url: &str) -> Self {
+        let (folder, database_url) = (self.shared.folder.clone(), url.to_owned());
+        self.builder.clone().start_on(Arc::new(Shared {
+            folder,
+            database_url,
+            is_added_node: false,
+        }))
+    }
+
+    /// Kills the gateway, copies its database and starts the gateway again. Returns the copy's URL.
+    pub async fn copy_database(&mut self) -> String {
+        self.kill();
+        let url = database::copy(self.database_url()).await;
+        self.restart();
+        url
     }
 
     /// A scratch folder, which holds the data folder.
@@ -179,12 +227,24 @@ impl Gateway {
         chosen.map_or_else(|| self.folder().join("data"), |(_, folder)| folder.into())
     }
 
+    /// The ids of the machines that local backends have in the data folder.
+    pub fn local_machines(&self) -> Vec<String> {
+        let backends = fs::read_dir(self.data_dir().join("local/sandboxes")).unwrap();
+        let machines = backends.flat_map(|backend| fs::read_dir(backend.unwrap().path()).unwrap());
+        machines.map(|machine| machine.unwrap().file_name().into_string().unwrap()).collect()
+    }
+
     pub fn database_url(&self) -> &str {
         &self.shared.database_url
     }
 
     pub async fn database(&self) -> AnyConnection {
         AnyConnection::connect(self.database_url()).await.unwrap()
+    }
+
+    /// Runs SQL statements on the gateway's database.
+    pub async fn execute(&self, sql: &str) {
+        self.database().await.execute(AssertSqlSafe(sql)).await.unwrap();
     }
 
     /// Runs a query that returns a single integer.
@@ -256,11 +316,18 @@ impl Gateway {
 
     /// Stops every sandbox. Returns how many still have a machine or an open cost interval.
     async fn stop_sandboxes(&mut self) -> i64 {
-        const LEFT: &str = "SELECT id FROM sandboxes WHERE check_at IS NOT NULL
-                            UNION SELECT sandbox_id FROM cost_intervals WHERE ended_at IS NULL";
+        let mut query = "SELECT id FROM sandboxes WHERE (check_at IS NOT NULL
+                         OR id IN (SELECT sandbox_id FROM cost_intervals WHERE ended_at IS NULL))"
+            .to_owned();
+        if self.shared.is_added_node {
+            let node = fs::read_to_string(self.data_dir().join("node")).unwrap();
+            query += &format!(" AND node = '{}'", node.trim());
+        }
         let mut database = self.database().await;
-        let mut left =
-            async || sqlx::query_scalar::<_, String>(LEFT).fetch_all(&mut database).await.unwrap();
+        let mut left = async || {
+            let ids = sqlx::query_scalar::<_, String>(AssertSqlSafe(query.clone()));
+            ids.fetch_all(&mut database).await.unwrap()
+        };
         // Use a new client, since the test's connections belong to a runtime that is now blocked.
         let mut client = Client::new(&self.url);
         let exited = self.process.try_wait().unwrap().is_some();
@@ -312,14 +379,6 @@ impl Drop for Gateway {
     }
 }
 
-async fn new_database(server: &str) -> String {
-    let name = format!("sandgate_{:016x}", rand::random::<u64>());
-    let mut connection = AnyConnection::connect(server).await.unwrap();
-    sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name}")))
-        .execute(&mut connection)
-        .await
-        .unwrap();
-    let mut url = Url::parse(server).unwrap();
-    url.set_path(&name);
-    url.into()
+fn scratch_folder() -> Arc<TempDir> {
+    Arc::new(TempDir::with_prefix("sandgate-").unwrap())
 }

@@ -10,6 +10,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod client;
+mod database;
 mod e2b;
 mod events;
 mod gateway;
@@ -59,14 +60,28 @@ pub fn image() -> String {
 }
 
 /// Polls until `condition` is true. The limit is far above any real wait, so that a busy machine fails no test.
-pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+pub async fn eventually(what: &str, condition: impl AsyncFnMut() -> bool) {
+    eventually_within(Duration::from_secs(90), what, condition).await;
+}
+
+/// Like [`eventually`], for a time limit that the gateway promises.
+pub async fn eventually_within(
+    limit: Duration,
+    what: &str,
+    mut condition: impl AsyncFnMut() -> bool,
+) {
     let wait = async {
         while !condition().await {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     };
-    let waited = tokio::time::timeout(Duration::from_secs(90), wait).await;
-    waited.unwrap_or_else(|_| panic!("it never came true that {what}"));
+    within(limit, what, wait).await;
+}
+
+/// Fails the test if `work` takes longer than `limit`.
+pub async fn within<T>(limit: Duration, what: &str, work: impl Future<Output = T>) -> T {
+    let finished = tokio::time::timeout(limit, work).await;
+    finished.unwrap_or_else(|_| panic!("expected within {limit:?}: {what}"))
 }
 
 /// Runs a future to completion on another thread, for code that cannot await, such as `drop`.

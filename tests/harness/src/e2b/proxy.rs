@@ -36,6 +36,8 @@ pub struct E2bProxy {
     pub loses_next_create: AtomicBool,
     pub honours_idempotency_keys: AtomicBool,
     pub fails_builds: AtomicBool,
+    /// If set, a snapshot is taken but its request gets no reply.
+    pub holds_snapshot_replies: AtomicBool,
     pub max_sandboxes: AtomicU64,
     pub max_run_s: AtomicU64,
     /// Every request so far, with the first 64 KiB of its body.
@@ -67,6 +69,7 @@ impl E2bProxy {
             loses_next_create: false.into(),
             honours_idempotency_keys: true.into(),
             fails_builds: false.into(),
+            holds_snapshot_replies: false.into(),
             max_sandboxes: 1000.into(),
             max_run_s: 86_400.into(),
             requests: Mutex::default(),
@@ -169,9 +172,12 @@ impl E2bProxy {
                     .to_string()
                     .into();
             }
-            ("POST", ["sandboxes", id, "pause" | "snapshots"]) => {
+            ("POST", ["sandboxes", id, action @ ("pause" | "snapshots")]) => {
                 let reply = self.forward(&request).await;
                 self.drop_links(Some(id));
+                if *action == "snapshots" && self.holds_snapshot_replies.load(Relaxed) {
+                    std::future::pending::<()>().await;
+                }
                 return relay(reply);
             }
             ("POST", ["v2", "sandboxes", id, "connect"]) => {
