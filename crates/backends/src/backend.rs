@@ -12,9 +12,7 @@ use tokio::{
     sync::watch,
 };
 
-use crate::BackendError;
-
-type Result<T> = std::result::Result<T, BackendError>;
+use crate::{BackendError, error::Result};
 
 /// Manages machines. Every method is safe to repeat, and safe to cancel as long as `destroy` follows.
 ///

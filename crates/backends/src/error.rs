@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+pub(crate) type Result<T, E = BackendError> = std::result::Result<T, E>;
+
 /// The message is shown to the sandbox's owner, so it names the cause and holds no secret.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]

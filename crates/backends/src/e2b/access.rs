@@ -6,8 +6,8 @@
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use sha2::{Digest, Sha256};
 
-use super::{Result, api::Remote};
-use crate::BackendError;
+use super::api::Remote;
+use crate::{BackendError, error::Result};
 
 #[derive(Clone)]
 pub(super) struct Access {

@@ -16,11 +16,10 @@ use tokio_tungstenite::{
 use tokio_util::io::StreamReader;
 
 use super::{
-    Result,
     access::Access,
     http::{self, Endpoint, Fault, send},
 };
-use crate::{AGENT, BackendError};
+use crate::{AGENT, BackendError, error::Result};
 
 const ENVD_PORT: u16 = 49983;
 const AGENT_PORT: u16 = 49970;
@@ -83,7 +82,7 @@ impl Proxy {
         await_listening(send(start).await?).await
     }
 
-    async fn open_socket(&self, access: &Access) -> std::result::Result<Socket, Fault> {
+    async fn open_socket(&self, access: &Access) -> Result<Socket, Fault> {
         // Not `/ws`, which E2B throttles for all sandboxes together.
         let request = self
             .request(access, AGENT_PORT, Method::GET, &["link"])

@@ -11,11 +11,8 @@ use tokio::{
     time::{Interval, MissedTickBehavior},
 };
 
-use super::{
-    Result,
-    http::{self, Endpoint, Fault, found, send},
-};
-use crate::BackendError;
+use super::http::{self, Endpoint, Fault, found, send};
+use crate::{BackendError, error::Result};
 
 pub(super) struct Api {
     endpoint: Endpoint,

@@ -2,11 +2,10 @@
 
 use std::num::NonZeroU32;
 
-use sandgate_model::{ByteSize, HttpUrl, Seconds};
+use sandgate_model::{ByteSize, HttpUrl, Resources, Seconds};
 use serde::Deserialize;
 
-use super::Result;
-use crate::{BackendError, registry::Registries};
+use crate::{BackendError, error::Result, registry::Registries};
 
 const HOSTED: [&str; 2] = ["https://api.e2b.app", "https://sandbox.e2b.app"];
 
@@ -71,6 +70,25 @@ impl E2bConfig {
         let missing =
             || BackendError::permanent(format_args!("set {} to an E2B API key", self.api_key_env));
         Some(key).filter(|key| !key.is_empty()).ok_or_else(missing)
+    }
+
+    /// The next size up that E2B has: 1 vCPU or an even number, and an even number of MiB from 128.
+    pub(super) fn size_for(&self, asked: &Resources) -> Result<Resources> {
+        let cpus = match asked.burst_millicpus.unwrap_or(asked.millicpus).div_ceil(1000) {
+            ..=1 => 1,
+            more => more.next_multiple_of(2),
+        };
+        let memory = ByteSize::mib(asked.memory.0.div_ceil(1 << 20).max(128).next_multiple_of(2));
+        let (max_cpus, max_memory) = (self.max_cpus, self.max_memory);
+        if asked.gpus > 0 {
+            Err(BackendError::permanent("E2B has no GPUs"))
+        } else if cpus > max_cpus || memory > max_memory {
+            Err(BackendError::permanent(format_args!(
+                "the E2B plan allows {max_cpus} vCPUs and {max_memory} at most"
+            )))
+        } else {
+            Ok(Resources { millicpus: cpus * 1000, memory, ..Resources::default() })
+        }
     }
 
     /// In whole seconds. E2B refuses a timeout above the plan's longest run.

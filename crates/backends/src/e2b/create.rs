@@ -1,6 +1,6 @@
 //! Making one sandbox, and only one, through an API whose answers can be lost.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use backon::{ExponentialBuilder, Retryable};
 use sandgate_model::{ByteSize, PullPolicy, Resources};
@@ -8,45 +8,25 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{
-    BACKEND_LABEL, E2bBackend, MACHINE_LABEL, Result, access::Access, api::Remote,
-    templates::Template,
+    access::Access,
+    api::{Api, Remote},
+    labels::Labels,
+    templates::{Template, Templates},
 };
-use crate::{BackendError, ErrorKind, Launch, Progress, Source};
+use crate::{BackendError, ErrorKind, Launch, Progress, error::Result};
 
 /// A sandbox's first timeout, in seconds. A second sandbox from a lost answer never gets a link, and so ends then.
 const UNTIL_LINKED: u64 = 120;
 
-impl E2bBackend {
-    /// The next size up that E2B has: 1 vCPU or an even number, and an even number of MiB from 128.
-    pub(super) fn size_for(&self, asked: &Resources) -> Result<Resources> {
-        let cpus = match asked.burst_millicpus.unwrap_or(asked.millicpus).div_ceil(1000) {
-            ..=1 => 1,
-            more => more.next_multiple_of(2),
-        };
-        let memory = ByteSize::mib(asked.memory.0.div_ceil(1 << 20).max(128).next_multiple_of(2));
-        let (max_cpus, max_memory) = (self.config.max_cpus, self.config.max_memory);
-        if asked.gpus > 0 {
-            Err(BackendError::permanent("E2B has no GPUs"))
-        } else if cpus > max_cpus || memory > max_memory {
-            Err(BackendError::permanent(format_args!(
-                "the E2B plan allows {max_cpus} vCPUs and {max_memory} at most"
-            )))
-        } else {
-            Ok(Resources { millicpus: cpus * 1000, memory, ..Resources::default() })
-        }
-    }
+pub(super) struct Creator {
+    pub api: Arc<Api>,
+    pub templates: Arc<Templates>,
+    pub labels: Labels,
+    /// E2B's timeout for a sandbox, in seconds.
+    pub timeout: u64,
+}
 
-    pub(super) fn template_for(&self, launch: &Launch) -> Result<Template> {
-        match &launch.source {
-            Source::Snapshot(name) => Ok(Template::Existing(name.clone())),
-            Source::Image(image) => Template::of(
-                image,
-                launch.owner.as_deref(),
-                &self.size_for(&launch.spec.resources)?,
-            ),
-        }
-    }
-
+impl Creator {
     /// Tries the template first, so that one that is there costs no extra request.
     pub(super) async fn make(
         &self,
@@ -82,20 +62,24 @@ impl E2bBackend {
         template: &Template,
         round: u8,
     ) -> Result<Option<Remote>> {
-        let timeout = self.config.timeout().min(UNTIL_LINKED);
+        let timeout = self.timeout.min(UNTIL_LINKED);
+        let labels = self.labels.of_sandbox(&launch.sandbox);
         let body = json!({
             "templateID": template.name(),
             "timeout": timeout,
             "allow_internet_access": launch.spec.network,
             "network": {"allowPublicTraffic": false},
-            "metadata": {BACKEND_LABEL: self.label, MACHINE_LABEL: launch.sandbox},
+            "metadata": BTreeMap::from(labels),
         });
-        let key = hex::encode(Sha256::digest(format!("{} {} {round}", self.label, launch.sandbox)));
+        let key = hex::encode(Sha256::digest(format!(
+            "{} {} {round}",
+            self.labels.backend, launch.sandbox
+        )));
         let attempt = || async {
             match self.api.create(&body, &key).await {
                 // Not every account has idempotency keys switched on, so the label is looked for first.
                 Err(lost) if lost.kind == ErrorKind::Undetermined => {
-                    match self.labelled(&launch.sandbox).await?.first() {
+                    match self.api.list(&labels).await?.first() {
                         Some(made) => self.api.connect(&made.id, timeout).await,
                         None => Err(lost),
                     }

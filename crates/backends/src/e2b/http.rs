@@ -7,8 +7,7 @@ use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, header::Head
 use sandgate_model::HttpUrl;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::Result;
-use crate::{BackendError, ErrorKind, http};
+use crate::{BackendError, ErrorKind, error::Result, http};
 
 /// E2B gives itself 70 s for a request.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(80);
@@ -52,7 +51,7 @@ impl Endpoint {
 }
 
 /// Sends it again only when the answer says that it was not carried out.
-pub(super) async fn send(request: RequestBuilder) -> std::result::Result<Response, Fault> {
+pub(super) async fn send(request: RequestBuilder) -> Result<Response, Fault> {
     let mut delays = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(100))
         .with_max_times(RETRIES)
@@ -122,7 +121,7 @@ pub(super) async fn json<T: DeserializeOwned>(response: Response) -> Result<T> {
 }
 
 /// `None` for a definite "not found".
-pub(super) fn found<T>(outcome: std::result::Result<T, Fault>) -> Result<Option<T>> {
+pub(super) fn found<T>(outcome: Result<T, Fault>) -> Result<Option<T>> {
     match outcome {
         Err(Fault { status: Some(StatusCode::NOT_FOUND), .. }) => Ok(None),
         other => Ok(Some(other?)),

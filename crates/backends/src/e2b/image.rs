@@ -5,9 +5,9 @@ use std::error::Error;
 use sandgate_model::Image;
 use serde::Deserialize;
 
-use super::Result;
 use crate::{
     BackendError,
+    error::Result,
     registry::{self, Access, Process, Reference, Registries, Repository},
 };
 

@@ -10,6 +10,7 @@ mod config;
 mod create;
 mod http;
 mod image;
+mod labels;
 mod templates;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -25,28 +26,26 @@ use self::{
     access::Access,
     agent::Proxy,
     api::{Api, Remote},
+    create::Creator,
     http::Endpoint,
+    labels::Labels,
     templates::{Template, Templates, snapshot_name},
 };
 use crate::{
     Backend, BackendError, Capabilities, Connection, Context, Created, Health, Launch, Machine,
-    Progress,
+    Progress, Source, error::Result,
 };
 
-type Result<T> = std::result::Result<T, BackendError>;
-
-const BACKEND_LABEL: &str = "sandgate-backend";
-const MACHINE_LABEL: &str = "sandgate-machine";
 /// How long after its last known timeout a sandbox's tokens stay in memory.
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
 
 pub struct E2bBackend {
     config: E2bConfig,
-    /// Sets this deployment's and this backend's sandboxes apart from all others on the account.
-    label: String,
+    labels: Labels,
     api: Arc<Api>,
     proxy: Proxy,
     templates: Arc<Templates>,
+    creator: Creator,
     known: Mutex<HashMap<SandboxId, Arc<Known>>>,
 }
 
@@ -61,11 +60,32 @@ impl E2bBackend {
     pub fn new(config: E2bConfig, context: &Context) -> Result<Self> {
         let [api, proxy] = Endpoint::pair(config.urls()?)?;
         let api = Arc::new(Api::new(api, config.api_key()?, config.creates_per_second));
-        let (label, templates) = (
-            format!("{}.{}", context.deployment, context.name),
-            Templates::new(api.clone(), &config),
-        );
-        Ok(Self { config, label, api, proxy: Proxy(proxy), templates, known: Mutex::default() })
+        let (labels, templates) = (Labels::new(context), Templates::new(api.clone(), &config));
+        let creator = Creator {
+            api: api.clone(),
+            templates: templates.clone(),
+            labels: labels.clone(),
+            timeout: config.timeout(),
+        };
+        Ok(Self {
+            config,
+            labels,
+            api,
+            proxy: Proxy(proxy),
+            templates,
+            creator,
+            known: Mutex::default(),
+        })
+    }
+
+    fn template_for(&self, launch: &Launch) -> Result<Template> {
+        match &launch.source {
+            Source::Snapshot(name) => Ok(Template::Existing(name.clone())),
+            Source::Image(image) => {
+                let size = self.config.size_for(&launch.spec.resources)?;
+                Template::of(image, launch.owner.as_deref(), &size)
+            }
+        }
     }
 
     fn recall(&self, sandbox: &SandboxId) -> Option<Arc<Known>> {
@@ -80,7 +100,7 @@ impl E2bBackend {
     }
 
     async fn labelled(&self, sandbox: &SandboxId) -> Result<Vec<Remote>> {
-        self.api.list(&[(BACKEND_LABEL, &self.label), (MACHINE_LABEL, sandbox.as_str())]).await
+        self.api.list(&self.labels.of_sandbox(sandbox)).await
     }
 
     /// Keeps E2B's timeout ahead for as long as the task is kept.
@@ -117,7 +137,7 @@ impl Backend for E2bBackend {
 
     fn allocate(&self, launch: &Launch) -> Result<Resources> {
         self.template_for(launch)?;
-        self.size_for(&launch.spec.resources)
+        self.config.size_for(&launch.spec.resources)
     }
 
     async fn must_build(&self, launch: &Launch) -> bool {
@@ -135,13 +155,13 @@ impl Backend for E2bBackend {
             Some(made_before) => made_before,
             None => self.remember(
                 &launch.sandbox,
-                Access::new(&self.make(launch, &template, progress).await?)?,
+                Access::new(&self.creator.make(launch, &template, progress).await?)?,
             ),
         };
         progress.send_replace("starting the agent on E2B".into());
         let size = async {
             match template {
-                Template::Existing(_) => self.size_of(&known.access).await,
+                Template::Existing(_) => self.creator.size_of(&known.access).await,
                 Template::Built(_) => Ok(None),
             }
         };
@@ -196,12 +216,12 @@ impl Backend for E2bBackend {
             .lock()
             .retain(|_, known| *known.ends_at.lock() + REMEMBERED_FOR > Timestamp::now());
         let machine = |remote: Remote| {
-            let sandbox = remote.metadata?.get(MACHINE_LABEL)?.parse().ok()?;
+            let sandbox = labels::sandbox_id(&remote)?;
             Some(Machine { sandbox, handle: Some(remote.id) })
         };
         Ok(self
             .api
-            .list(&[(BACKEND_LABEL, &self.label)])
+            .list(&self.labels.of_backend())
             .await?
             .into_iter()
             .filter_map(machine)
@@ -225,7 +245,7 @@ impl Backend for E2bBackend {
     }
 
     async fn prepare(&self, image: &Image, size: &Resources, progress: &Progress) -> Result<()> {
-        let template = Template::of(image, None, &self.size_for(size)?)?;
+        let template = Template::of(image, None, &self.config.size_for(size)?)?;
         match (self.templates.exists(template.name()).await?, &template) {
             (true, _) => Ok(()),
             (false, Template::Built(recipe)) => self.templates.build(recipe, progress).await,

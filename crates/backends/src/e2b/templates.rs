@@ -15,12 +15,12 @@ use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, watch};
 
 use super::{
-    E2bConfig, Result,
     api::Api,
+    config::E2bConfig,
     http::{self, found, send},
     image,
 };
-use crate::{BackendError, ErrorKind, Progress, registry::Registries};
+use crate::{BackendError, ErrorKind, Progress, error::Result, registry::Registries};
 
 /// Names an existing template where an image is expected.
 const NAMED: &str = "template:";

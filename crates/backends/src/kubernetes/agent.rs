@@ -10,8 +10,8 @@ use kube::{Api, ResourceExt};
 use sandgate_link::calls::exit_status;
 use tokio::io::AsyncWriteExt;
 
-use super::{Result, client, exec};
-use crate::{AGENT, BackendError};
+use super::{client, exec};
+use crate::{AGENT, BackendError, error::Result};
 
 /// A volume of the pod's own, which any user of any image can write.
 pub(super) const HOME: &str = "/.sandgate";

@@ -13,9 +13,10 @@ use kube::{
 };
 use tower::{BoxError, ServiceBuilder};
 
-use super::{Result, config::KubernetesConfig};
+use super::config::KubernetesConfig;
 use crate::{
     BackendError,
+    error::Result,
     http::{causes, root_cause},
 };
 

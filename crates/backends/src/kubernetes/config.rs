@@ -2,14 +2,12 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
+use k8s_openapi::api::core::v1::PodTemplateSpec;
 use sandgate_model::{ByteSize, Resources, Spec};
 use serde::Deserialize;
 
-use super::{
-    Result,
-    template::{Profile, Template},
-};
-use crate::BackendError;
+use super::template::{self, Profile, Template};
+use crate::{BackendError, error::Result};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -115,6 +113,20 @@ impl KubernetesConfig {
             ))),
             None => Ok(()),
         }
+    }
+
+    /// The pod template for `image` when the API key named `key` asks for it.
+    pub(super) fn pod_template(&self, image: &str, key: Option<&str>) -> PodTemplateSpec {
+        let profiles = self.profiles.values().filter(|profile| profile.matches(image, key));
+        template::merge(&self.template, profiles)
+    }
+
+    /// Whether two images, each with the key that asks for it, get the same profiles.
+    pub(super) fn same_profiles(&self, pair: [(&str, Option<&str>); 2]) -> bool {
+        self.profiles.values().all(|profile| {
+            let [first, second] = pair.map(|(image, key)| profile.matches(image, key));
+            first == second
+        })
     }
 
     /// What a sandbox would get, unless it asks for something that this cluster was not said to have.

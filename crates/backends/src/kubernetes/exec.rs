@@ -15,7 +15,7 @@ use kube::{
 };
 use sandgate_link::websocket;
 
-use super::pod::CONTAINER;
+use super::names::CONTAINER;
 use crate::Connection;
 
 const STDIN: u8 = 0;

@@ -5,10 +5,14 @@
 //! but a watch's copy, so any replica can serve any sandbox.
 
 mod agent;
+mod bootstrap;
 mod client;
 mod config;
 mod exec;
 mod identity;
+mod manifest;
+mod names;
+mod objects;
 mod observer;
 mod pod;
 mod prepare;
@@ -17,82 +21,85 @@ mod rights;
 mod sandbox;
 mod seen;
 mod start;
-mod stop;
 mod template;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 pub use config::KubernetesConfig;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, ResourceExt, api::ListParams};
-use sandgate_model::{Image, Keeps, Resources, SandboxId};
-use serde::de::DeserializeOwned;
+use kube::{Api, ResourceExt};
+use sandgate_model::{Image, Keeps, Resources};
 
 use self::{
-    config::Resource, identity::Identity, observer::Observer, registry::Logins, sandbox::Sandbox,
-    seen::Seen,
+    bootstrap::Bootstrapper, config::Resource, identity::Identity, objects::Objects,
+    observer::Observer, prepare::Prepuller, registry::Logins, start::Starter,
 };
 use crate::{
     Backend, BackendError, Capabilities, Connection, Context, Created, ErrorKind, Health, Launch,
-    Machine, Progress, Source,
+    Machine, Progress, Source, error::Result,
 };
 
-type Result<T, E = BackendError> = std::result::Result<T, E>;
-
 pub struct KubernetesBackend {
-    config: KubernetesConfig,
+    config: Arc<KubernetesConfig>,
     identity: Identity,
     pods: Api<Pod>,
-    sandboxes: Api<Sandbox>,
     logins: Logins,
-    observer: Observer,
+    observer: Arc<Observer>,
+    objects: Arc<Objects>,
+    bootstrapper: Arc<Bootstrapper>,
+    starter: Starter,
+    prepuller: Prepuller,
 }
 
 impl KubernetesBackend {
-    /// Fails on a cluster that refuses the gateway, but not on one that is only away: the other
-    /// backends can serve meanwhile.
+    /// Fails if the cluster refuses the gateway. An unreachable cluster only causes a warning, so that the
+    /// other backends can serve in the meantime.
     pub async fn new(config: KubernetesConfig, context: Context) -> Result<Self> {
         config.check()?;
         let client = client::connect(&config).await?;
+        let config = Arc::new(config);
         let identity = Identity::new(&context);
-        let backend = Self {
-            pods: Api::default_namespaced(client.clone()),
-            sandboxes: Api::default_namespaced(client.clone()),
-            logins: Logins::new(&client),
-            observer: Observer::start(&client, &identity, config.resource),
-            identity,
-            config,
+        let pods = Api::<Pod>::default_namespaced(client.clone());
+        let logins = Logins::new(&client);
+        let observer = Arc::new(Observer::start(&client, &identity, config.resource));
+        let objects =
+            Arc::new(Objects::new(&client, config.resource, identity.clone(), observer.clone()));
+        let bootstrapper = Arc::new(Bootstrapper {
+            pods: pods.clone(),
+            objects: objects.clone(),
+            observer: observer.clone(),
+            autoscaled: config.autoscaled,
+        });
+        let starter = Starter {
+            config: config.clone(),
+            identity: identity.clone(),
+            logins: logins.clone(),
+            objects: objects.clone(),
+            bootstrapper: bootstrapper.clone(),
         };
-        match backend.check_access().await {
+        let prepuller = Prepuller {
+            config: config.clone(),
+            identity: identity.clone(),
+            logins: logins.clone(),
+            pods: pods.clone(),
+        };
+        match objects.check_access().await {
             Err(error) if error.kind == ErrorKind::Permanent => return Err(error),
             Err(error) => tracing::warn!(backend = context.name, %error, "the cluster is away"),
             Ok(()) => {}
         }
-        Ok(backend)
-    }
-
-    async fn check_access(&self) -> Result<()> {
-        let one = ListParams::default().limit(1);
-        self.pods.list(&one).await.map_err(client::refusal)?;
-        if self.config.resource == Resource::Pod {
-            return Ok(());
-        }
-        match self.sandboxes.list(&one).await {
-            Err(kube::Error::Api(status)) if status.code == 404 => Err(BackendError::permanent(
-                "`resource = \"sandbox\"` needs agent-sandbox, but the cluster has no \
-                 agents.x-k8s.io/v1beta1",
-            )),
-            outcome => outcome.map(drop).map_err(client::refusal),
-        }
-    }
-
-    /// Good news comes from the watch. Anything else is asked of the API server.
-    async fn look(&self, id: &SandboxId) -> Result<Seen> {
-        match self.observer.recall(id) {
-            Some(seen) if seen.health() == Health::Running => Ok(seen),
-            _ => self.observer.read(id).await,
-        }
+        Ok(Self {
+            config,
+            identity,
+            pods,
+            logins,
+            observer,
+            objects,
+            bootstrapper,
+            starter,
+            prepuller,
+        })
     }
 
     fn require_volume(&self) -> Result<()> {
@@ -121,15 +128,15 @@ impl Backend for KubernetesBackend {
         let (Ok(one), Ok(other)) = (image_of(first), image_of(second)) else { return false };
         let pair = [(one, first), (other, second)];
         let pair = pair.map(|(image, launch)| (image.reference.as_str(), launch.owner.as_deref()));
-        template::same_profiles(&self.config, pair)
+        self.config.same_profiles(pair)
     }
 
     async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created> {
-        self.start(launch, image_of(launch)?, progress).await
+        self.starter.start(launch, image_of(launch)?, progress).await
     }
 
     async fn connect(&self, machine: &Machine) -> Result<Connection> {
-        let seen = self.look(&machine.sandbox).await?;
+        let seen = self.observer.look(&machine.sandbox).await?;
         let Some(pod) = seen.pod.as_ref().filter(|_| seen.health() == Health::Running) else {
             return Err(BackendError::permanent("the sandbox's pod is not running"));
         };
@@ -140,7 +147,7 @@ impl Backend for KubernetesBackend {
     }
 
     async fn inspect(&self, machine: &Machine) -> Result<Health> {
-        Ok(self.look(&machine.sandbox).await?.health())
+        Ok(self.observer.look(&machine.sandbox).await?.health())
     }
 
     async fn list(&self) -> Result<Vec<Machine>> {
@@ -151,7 +158,7 @@ impl Backend for KubernetesBackend {
     async fn destroy(&self, machine: &Machine) -> Result<()> {
         // The secret goes first, because only the pod or Sandbox is listed for another try.
         self.logins.forget(&self.identity.name(&machine.sandbox)).await?;
-        self.remove(&machine.sandbox).await
+        self.objects.remove(&machine.sandbox).await
     }
 
     async fn check(&self) -> Result<()> {
@@ -159,12 +166,12 @@ impl Backend for KubernetesBackend {
     }
 
     async fn prepare(&self, image: &Image, _: &Resources, progress: &Progress) -> Result<()> {
-        self.pull_everywhere(image, progress).await
+        self.prepuller.pull_everywhere(image, progress).await
     }
 
     async fn pause(&self, machine: &Machine) -> Result<()> {
         self.require_volume()?;
-        self.suspend(&machine.sandbox).await
+        self.objects.suspend(&machine.sandbox).await
     }
 
     async fn halt(&self, machine: &Machine) -> Result<()> {
@@ -178,7 +185,7 @@ impl Backend for KubernetesBackend {
         progress: &Progress,
     ) -> Result<()> {
         self.require_volume()?;
-        self.wake(&machine.sandbox, lifetime_left, progress).await
+        self.bootstrapper.resume(&machine.sandbox, lifetime_left, progress).await
     }
 }
 
@@ -188,9 +195,4 @@ fn image_of(launch: &Launch) -> Result<&Image> {
         Source::Image(image) => Ok(image),
         Source::Snapshot(_) => Err(BackendError::unsupported("start from a snapshot")),
     }
-}
-
-/// An object written out as in a manifest, which reads far better than nested `Option`s.
-fn manifest<T: DeserializeOwned>(written: serde_json::Value) -> T {
-    serde_json::from_value(written).expect("the manifest has the shape of its type")
 }

@@ -33,11 +33,12 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Result, client, config,
+    client, config,
     identity::{Identity, SANDBOX_LABEL, sandbox_of},
     sandbox::Sandbox,
     seen::Seen,
 };
+use crate::{Health, error::Result};
 
 /// A watch can stall without an error, so one who has heard nothing for this long reads for itself.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
@@ -68,6 +69,14 @@ impl Observer {
         match &self.sandboxes {
             Some(sandboxes) => sandboxes.list(&ours).await,
             None => self.pods.list(&ours).await,
+        }
+    }
+
+    /// Good news comes from the watch. Anything else is asked of the API server.
+    pub(super) async fn look(&self, id: &SandboxId) -> Result<Seen> {
+        match self.recall(id) {
+            Some(seen) if seen.health() == Health::Running => Ok(seen),
+            _ => self.read(id).await,
         }
     }
 

@@ -10,17 +10,15 @@ use sandgate_model::{Image, Resources};
 use serde_json::{Value, json};
 
 use super::{
-    Result,
     agent::{self, Delivery},
     config::{KubernetesConfig, Resource},
     identity::{Identity, digest},
-    manifest, registry, template,
+    manifest::manifest,
+    names::{CONTAINER, SEEDER, WORKSPACE_VOLUME},
+    registry,
 };
-use crate::{Launch, registry::architecture};
+use crate::{Launch, error::Result, registry::architecture};
 
-pub(super) const CONTAINER: &str = "sandbox";
-pub(super) const WORKSPACE_VOLUME: &str = "workspace";
-pub(super) const SEEDER: &str = "sandgate-workspace";
 /// A digest of what was asked for, by which a repeated create knows its own object.
 pub(super) const FINGERPRINT: &str = "sandgate/fingerprint";
 const ARCHITECTURE: &str = "kubernetes.io/arch";
@@ -47,7 +45,7 @@ impl<'a> Blueprint<'a> {
         launch: &'a Launch,
         image: &'a Image,
     ) -> Result<Self> {
-        let template = template::layered(config, &image.reference, launch.owner.as_deref());
+        let template = config.pod_template(&image.reference, launch.owner.as_deref());
         Ok(Self { config, launch, image, resources: config.allocate(&launch.spec)?, template })
     }
 

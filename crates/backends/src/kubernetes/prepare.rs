@@ -1,6 +1,6 @@
 //! Pulls an image on every node that could run it, through a short-lived DaemonSet.
 
-use std::{mem, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod};
@@ -13,18 +13,27 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    KubernetesBackend, Result, client, manifest,
+    client,
+    config::KubernetesConfig,
+    identity::Identity,
+    manifest::manifest,
     registry::{self, Logins},
     seen::{containers, is_hopeless, said},
-    template,
 };
-use crate::{BackendError, Progress};
+use crate::{BackendError, Progress, error::Result};
 
 const PULL_LABEL: &str = "sandgate/pull";
 const LONGEST_PULL: Duration = Duration::from_secs(3600);
 const POLL: Duration = Duration::from_millis(500);
 
-impl KubernetesBackend {
+pub(super) struct Prepuller {
+    pub config: Arc<KubernetesConfig>,
+    pub identity: Identity,
+    pub logins: Logins,
+    pub pods: Api<Pod>,
+}
+
+impl Prepuller {
     pub(super) async fn pull_everywhere(&self, image: &Image, progress: &Progress) -> Result<()> {
         let sets = Api::<DaemonSet>::default_namespaced(self.pods.clone().into());
         self.clear_abandoned_pulls(&sets).await?;
@@ -46,7 +55,7 @@ impl KubernetesBackend {
 
     /// Goes where this image's sandboxes would. Its command does not exist, so nothing in the image runs.
     fn puller(&self, image: &Image, metadata: ObjectMeta) -> DaemonSet {
-        let like = template::layered(&self.config, &image.reference, None).spec.unwrap_or_default();
+        let like = self.config.pod_template(&image.reference, None).spec.unwrap_or_default();
         let small = json!({"cpu": "10m", "memory": "32Mi"});
         let mut spec = manifest(json!({
             "affinity": like.affinity,

@@ -9,8 +9,11 @@ use kube::{
 use sandgate_model::{Image, PullPolicy};
 use serde_json::json;
 
-use super::{Result, client, identity::digest, manifest};
-use crate::registry::{Reference, parse};
+use super::{client, identity::digest, manifest::manifest};
+use crate::{
+    error::Result,
+    registry::{Reference, parse},
+};
 
 #[derive(Clone)]
 pub(super) struct Logins {

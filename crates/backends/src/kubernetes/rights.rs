@@ -4,8 +4,8 @@ use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, core::v1::Pod
 use kube::{Api, Client, api::PostParams};
 use serde_json::json;
 
-use super::{Resource, Result, client, manifest};
-use crate::BackendError;
+use super::{client, config::Resource, manifest::manifest};
+use crate::{BackendError, error::Result};
 
 /// Group, resource, subresource and verbs.
 type Rule = (&'static str, &'static str, &'static str, &'static [&'static str]);

@@ -11,7 +11,7 @@ use kube::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{config::Workspace, manifest, pod::WORKSPACE_VOLUME};
+use super::{config::Workspace, manifest::manifest, names::WORKSPACE_VOLUME};
 
 /// The pod in which the gateway started the agent. The controller replaces a pod that is deleted,
 /// and this is what keeps the empty replacement from passing for the sandbox.

@@ -12,7 +12,7 @@ use sandgate_model::EndReason;
 
 use super::{
     client,
-    pod::{CONTAINER, SEEDER},
+    names::{CONTAINER, SEEDER},
     sandbox::{STARTED_POD, Sandbox},
 };
 use crate::Health;

@@ -5,7 +5,7 @@ use sandgate_model::glob;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{config::KubernetesConfig, manifest, pod::CONTAINER};
+use super::{manifest::manifest, names::CONTAINER};
 
 /// A pod template in which every field is one that Kubernetes has. Dropping a misspelt
 /// `runtimeClassName` in silence would leave sandboxes less isolated than the operator believes.
@@ -65,29 +65,20 @@ impl Profile {
         self.images.is_empty() && self.keys.is_empty()
     }
 
-    fn matches(&self, image: &str, key: Option<&str>) -> bool {
+    pub(super) fn matches(&self, image: &str, key: Option<&str>) -> bool {
         (self.images.is_empty() || self.images.iter().any(|pattern| glob(pattern, image)))
             && (self.keys.is_empty() || self.keys.iter().any(|name| Some(name.as_str()) == key))
     }
 }
 
-/// Whether two images, each with the key that asks for it, get the same profiles.
-pub(super) fn same_profiles(config: &KubernetesConfig, pair: [(&str, Option<&str>); 2]) -> bool {
-    config.profiles.values().all(|profile| {
-        let [first, second] = pair.map(|(image, key)| profile.matches(image, key));
-        first == second
-    })
-}
-
-/// Safe defaults, then the operator's template, then each profile that matches.
-pub(super) fn layered(
-    config: &KubernetesConfig,
-    image: &str,
-    key: Option<&str>,
+/// Merges safe defaults, the operator's template and then each of `profiles`, in that order.
+pub(super) fn merge<'a>(
+    base: &Template,
+    profiles: impl Iterator<Item = &'a Profile>,
 ) -> PodTemplateSpec {
     let mut template = safe_defaults();
-    template.merge_from(*config.template.0.clone());
-    for profile in config.profiles.values().filter(|profile| profile.matches(image, key)) {
+    template.merge_from(*base.0.clone());
+    for profile in profiles {
         if profile.docker {
             template.merge_from(docker_in_docker());
         }

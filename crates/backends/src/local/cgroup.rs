@@ -18,7 +18,6 @@ use tokio::time::{sleep, timeout};
 
 use super::{storage::if_present, supplies};
 
-pub(super) const MOUNT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "sandgate";
 const CPU_PERIOD_US: u64 = 100_000;
 const MIN_CPU_QUOTA_US: u64 = 1000;
@@ -34,7 +33,7 @@ pub(super) struct Cgroups {
 impl Cgroups {
     pub(super) fn find(owner: String) -> Self {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let mount = Path::new(MOUNT);
+        let mount = Path::new(supplies::CGROUP_MOUNT);
         let unified = mount.join("cgroup.controllers").exists();
         let parent = if unified { parent_v2(mount, &own) } else { parent_v1(mount, &own) };
         let parent =

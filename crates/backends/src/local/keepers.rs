@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{
-    blocking,
+    blocking::blocking,
     jail::{Jail, sealed},
 };
 use crate::AGENT;

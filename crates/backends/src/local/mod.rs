@@ -3,8 +3,10 @@
 //! All that is known about a sandbox is in its folder, so any gateway on the same data folder can take
 //! over. Work that needs a process of its own is done by the `sandgate-jail` helper.
 
+mod blocking;
 mod cgroup;
 mod config;
+mod error;
 mod host;
 mod ids;
 mod images;
@@ -17,7 +19,7 @@ mod sandbox;
 mod storage;
 mod supplies;
 
-use std::{io, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 pub use config::LocalConfig;
@@ -27,6 +29,7 @@ use sandgate_jail::{Ids, Overlay, Root};
 use sandgate_model::{ByteSize, Image, Keeps, Resources, SnapshotId};
 
 use self::{
+    error::cannot,
     host::Host,
     images::Images,
     jail::Jail,
@@ -38,10 +41,8 @@ use self::{
 };
 use crate::{
     Backend, BackendError, Capabilities, Connection, Context, Created, Health, Launch, Machine,
-    Progress, Source,
+    Progress, Source, error::Result,
 };
-
-type Result<T> = std::result::Result<T, BackendError>;
 
 /// Below this, not even a shell starts.
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
@@ -61,8 +62,8 @@ impl LocalBackend {
         let storage = Storage::open(&context.data_dir.join("local"), jail.clone())
             .map_err(cannot(format_args!("use the data folder {}", context.data_dir.display())))?;
         let storage = Arc::new(storage);
-        let images = Images::open(storage.folder.join("images"), &config, jail.clone())?;
-        let network = Network::new(&config, jail.clone()).await;
+        let images = Images::open(storage.folder.join("images"), &config.images, jail.clone())?;
+        let network = Network::new(&config.network, jail.clone()).await;
         let host = Host::new(&context.data_dir, storage.clone(), jail.clone());
         let runtime = Runtime::new(&config, &context, jail, storage.clone(), network)
             .map_err(cannot("set up the local backend"))?;
@@ -242,27 +243,4 @@ fn snapshot_not_found() -> BackendError {
 
 fn snapshot_id(handle: &str) -> Result<SnapshotId> {
     handle.parse().map_err(BackendError::permanent)
-}
-
-/// Says what failed, and tells a machine that is full from one that is set up wrongly.
-fn cannot(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> BackendError {
-    const SHORTAGES: [i32; 6] =
-        [libc::EAGAIN, libc::ENOMEM, libc::ENOSPC, libc::EDQUOT, libc::EMFILE, libc::ENFILE];
-    let action = action.to_string();
-    move |error| {
-        let message = format!("cannot {action}: {error}");
-        // The helper's errors arrive as text.
-        if SHORTAGES.iter().any(|errno| message.ends_with(&format!("(os error {errno})"))) {
-            BackendError::no_capacity(message)
-        } else {
-            BackendError::permanent(message)
-        }
-    }
-}
-
-/// Runs file system work off the threads that serve requests.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
 }

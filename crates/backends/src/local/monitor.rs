@@ -19,12 +19,11 @@ use sandgate_link::calls::shortage_signal;
 use tokio::runtime::Handle;
 
 use super::{
-    Result,
     runtime::Runtime,
     sandbox::{Mark, Sandbox},
     supplies,
 };
-use crate::BackendError;
+use crate::{BackendError, error::Result};
 
 const SHORTEST_WAIT: Duration = Duration::from_millis(5);
 const LONGEST_WAIT: Duration = Duration::from_millis(500);

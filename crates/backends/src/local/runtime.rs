@@ -7,15 +7,17 @@ use sandgate_model::{SandboxId, SnapshotId};
 use tokio::time::timeout;
 
 use super::{
-    LocalConfig, Result, blocking, cannot,
+    blocking::blocking,
     cgroup::{self, Cgroups},
+    config::LocalConfig,
+    error::cannot,
     jail::Jail,
     keepers::Keepers,
     network::Network,
     sandbox::{Init, Mark, Record, Sandbox, eviction_cause},
     storage::{self, Storage, if_present},
 };
-use crate::{BackendError, Context, KeyedMutex};
+use crate::{BackendError, Context, KeyedMutex, error::Result};
 
 /// Killed processes take longer only if they are stuck in the kernel.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);

@@ -21,7 +21,7 @@ use std::{
 use sandgate_jail::{Root, Supply, Task, entry};
 use sandgate_model::SnapshotId;
 
-use super::{blocking, jail::Jail};
+use super::{blocking::blocking, jail::Jail};
 
 pub(super) const PINS: &str = "pins";
 const ROOT: &str = "root.json";

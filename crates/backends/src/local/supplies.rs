@@ -6,6 +6,8 @@ use std::{fs, path::Path};
 
 use sandgate_jail::{Cgroup, MemoryUse, Resource, Supply, number_after, read_number};
 
+pub(super) const CGROUP_MOUNT: &str = "/sys/fs/cgroup";
+
 /// `parent` is the cgroup that holds all sandboxes.
 pub(super) fn memory(parent: Option<&Cgroup>) -> Vec<Supply> {
     let resource = Resource::Memory;
@@ -47,5 +49,5 @@ pub(super) fn pids(folder: Option<&Path>) -> Vec<Supply> {
 }
 
 fn and_above(cgroup: &Path) -> impl Iterator<Item = &Path> {
-    cgroup.ancestors().take_while(|folder| folder.starts_with(super::cgroup::MOUNT))
+    cgroup.ancestors().take_while(|folder| folder.starts_with(CGROUP_MOUNT))
 }

@@ -4,7 +4,7 @@ use reqwest::StatusCode;
 use serde::Deserialize;
 use tokio::task::JoinError;
 
-use super::{MAX_DOCUMENT_BYTES, architecture, reach::Inside};
+use super::{limits::MAX_DOCUMENT_BYTES, platform::architecture};
 use crate::http;
 
 pub(super) type Result<T, E = RegistryError> = std::result::Result<T, E>;
@@ -47,6 +47,14 @@ pub(crate) enum RegistryError {
     #[error(transparent)]
     Crashed(#[from] JoinError),
 }
+
+/// A request was about to go to an address that is not on the internet.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "it leads to an address that is not on the internet, and the backend's `private_registries` does \
+     not list its registry"
+)]
+pub(crate) struct Inside;
 
 /// The distribution specification's codes that say more than their HTTP status does.
 #[derive(Debug, Deserialize)]

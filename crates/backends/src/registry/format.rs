@@ -10,7 +10,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-use super::error::{RegistryError, Result};
+use super::{
+    error::{RegistryError, Result},
+    platform::Platform,
+};
 
 pub(crate) mod media_type {
     pub(crate) const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
@@ -20,15 +23,6 @@ pub(crate) mod media_type {
         application/vnd.oci.image.index.v1+json, \
         application/vnd.docker.distribution.manifest.v2+json, \
         application/vnd.docker.distribution.manifest.list.v2+json, */*";
-}
-
-/// This machine's, and so the embedded agent's, as images and Kubernetes spell it.
-pub(crate) fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
 }
 
 /// An image's, with `config` and `layers`, or an index, whose `manifests` are builds of one image.
@@ -67,20 +61,6 @@ pub(crate) struct Descriptor {
     pub platform: Option<Platform>,
     #[serde(skip_serializing)]
     pub annotations: Option<BTreeMap<String, String>>,
-}
-
-/// What is left unsaid is taken to fit.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct Platform {
-    os: String,
-    architecture: String,
-}
-
-impl Platform {
-    pub(crate) fn is_this_machine(&self) -> bool {
-        ["", "linux"].contains(&&*self.os) && ["", architecture()].contains(&&*self.architecture)
-    }
 }
 
 /// What an image's configuration says about the processes that run in it.

@@ -5,6 +5,8 @@
 
 mod error;
 mod format;
+mod limits;
+mod platform;
 mod reach;
 mod session;
 
@@ -19,21 +21,18 @@ use serde_json::json;
 
 pub(crate) use self::{
     error::RegistryError,
-    format::{
-        Descriptor, Digest, Digesting, Manifest, Platform, Process, architecture, media_type,
-    },
+    format::{Descriptor, Digest, Digesting, Manifest, Process, media_type},
+    limits::MAX_DOCUMENT_BYTES,
+    platform::{Platform, architecture},
     reach::Registries,
     session::Access,
 };
 use self::{
     error::Result,
+    limits::DOCUMENT_TIMEOUT,
     session::{Session, success, whole},
 };
 use crate::{BackendError, http};
-
-/// For a token, a manifest or an image's configuration, which are held in memory.
-pub(crate) const MAX_DOCUMENT_BYTES: usize = 8 << 20;
-const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) fn parse(image: &Image) -> std::result::Result<Reference, BackendError> {
     let name = &image.reference;

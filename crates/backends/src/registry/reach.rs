@@ -12,6 +12,7 @@ use std::{
 };
 
 use hyper_util::client::proxy::matcher::Matcher;
+use oci_spec::distribution::Reference;
 use reqwest::{
     Client, ClientBuilder, Method, Request, RequestBuilder, Response, Url,
     dns::{Addrs, Name, Resolve, Resolving},
@@ -20,10 +21,7 @@ use reqwest::{
 use sandgate_model::{HttpUrl, glob};
 use tokio::{net::lookup_host, task::spawn_blocking};
 
-use super::{
-    Reference,
-    error::{RegistryError, Result},
-};
+use super::error::{Inside, RegistryError, Result};
 use crate::http;
 
 /// The hosts in `HTTPS_PROXY` and `HTTP_PROXY`. They are often private, and yet the way to the internet.
@@ -46,13 +44,6 @@ pub(super) struct Route {
     client: Client,
     internet_only: bool,
 }
-
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "it leads to an address that is not on the internet, and the backend's `private_registries` does \
-     not list its registry"
-)]
-pub(crate) struct Inside;
 
 impl Registries {
     pub(super) async fn route(

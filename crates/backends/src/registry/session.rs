@@ -6,8 +6,8 @@ use sandgate_model::{Credentials, HttpUrl};
 use serde::Deserialize;
 
 use super::{
-    DOCUMENT_TIMEOUT, MAX_DOCUMENT_BYTES,
     error::{RegistryError, Result},
+    limits::{DOCUMENT_TIMEOUT, MAX_DOCUMENT_BYTES},
     reach::Route,
 };
 use crate::http;

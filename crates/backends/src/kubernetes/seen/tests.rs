@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::kubernetes::manifest;
+use crate::kubernetes::manifest::manifest;
 
 fn pod(status: Value) -> Seen {
     let pod = manifest(json!({"metadata": {"uid": "first"}, "status": status}));

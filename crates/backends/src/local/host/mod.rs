@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
 use self::survey::{Entry, Survey};
-use super::{blocking, jail::Jail, storage::Storage};
+use super::{blocking::blocking, jail::Jail, storage::Storage};
 
 const SNAPSHOT_PREFIX: &str = "host.";
 

@@ -32,6 +32,8 @@ pub(super) const NAMES: &str = "names";
 pub(super) const LAYERS: &str = "layers";
 pub(super) const SCRATCH: &str = "scratch";
 const IMPORTED: &str = "imported";
+/// The name of the link, in a sandbox's or snapshot's folder of pins, that keeps its image.
+pub(super) const PIN: &str = "image";
 
 /// Who may use something that was fetched.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -15,14 +15,13 @@ use tokio::task::spawn_blocking;
 use tokio_util::io::ReaderStream;
 
 use super::{
-    Images, PIN,
-    cache::SCRATCH,
+    cache::{Cache, PIN, SCRATCH},
+    config::ImagesConfig,
     error::{ImageError, Result},
     layer::Room,
     record::Record,
 };
 use crate::{
-    BackendError,
     local::{jail, storage::if_present},
     registry::{Access, Descriptor, Digest, Digesting, Reference, Repository, media_type},
 };
@@ -38,64 +37,54 @@ struct Packed {
     content: File,
 }
 
-impl Images {
-    /// Pushes the image that `pins` keeps, with what else is in `layers`, the topmost first.
-    pub(in crate::local) async fn commit(
-        &self,
-        pins: &Path,
-        layers: &[PathBuf],
-        target: &Image,
-    ) -> std::result::Result<(), BackendError> {
-        self.push(pins, layers, target).await.map_err(|error| {
-            error.report(|cause| format!("cannot push the image `{}`: {cause}", target.reference))
-        })
+/// Pushes an image made of `layers`, given topmost first, based on the image that is pinned in `pins`.
+pub(super) async fn push(
+    cache: &Cache,
+    config: &ImagesConfig,
+    pins: &Path,
+    layers: &[PathBuf],
+    target: &Image,
+) -> Result<()> {
+    let base = if_present(fs::read(pins.join(PIN)))?.ok_or_else(|| {
+        ImageError::invalid("the sandbox runs on `host`, whose files stay on this machine")
+    })?;
+    let name: Reference = target.reference.trim().parse()?;
+    let repository = Repository::open(target, Access::Push, &config.registries()).await?;
+
+    let inherited = cache.stack(&Record::parse(&base)?);
+    let mut room = Room { limit: config.max_size, used: 0 };
+    let (mut blobs, mut diff_ids) = (Vec::new(), Vec::new());
+    for folder in layers.iter().rev() {
+        let left_out = if inherited.contains(folder) { &[][..] } else { &RUNTIME_FILES };
+        let packed = pack(cache, folder, left_out, room).await?;
+        let pieces = ReaderStream::with_capacity(tokio::fs::File::from(packed.content), 1 << 18);
+        repository.push_blob(&packed.blob, Body::wrap_stream(pieces)).await?;
+        room.used += packed.size;
+        diff_ids.push(packed.uncompressed.to_string());
+        blobs.push(packed.blob);
     }
 
-    async fn push(&self, pins: &Path, layers: &[PathBuf], target: &Image) -> Result<()> {
-        let base = if_present(fs::read(pins.join(PIN)))?.ok_or_else(|| {
-            ImageError::invalid("the sandbox runs on `host`, whose files stay on this machine")
-        })?;
-        let name: Reference = target.reference.trim().parse()?;
-        let config = &self.puller.config;
-        let repository = Repository::open(target, Access::Push, &config.registries()).await?;
+    let mut config: Map<String, Value> = serde_json::from_slice(&base)?;
+    config.insert("rootfs".into(), json!({ "type": "layers", "diff_ids": diff_ids }));
+    config.insert("created".into(), json!(jiff::Timestamp::now()));
+    // It would have to list the same layers.
+    config.remove("history");
+    let content = serde_json::to_vec(&config)?;
+    let config = describe(media_type::CONFIG, Digest::of(&content), content.len() as u64);
+    repository.push_blob(&config, content.into()).await?;
+    repository.push_manifest(&config, &blobs).await?;
+    Ok(cache.forget_pulled(&name)?)
+}
 
-        let inherited = self.stack(&Record::parse(&base)?);
-        let mut room = Room { limit: config.max_size, used: 0 };
-        let (mut blobs, mut diff_ids) = (Vec::new(), Vec::new());
-        for folder in layers.iter().rev() {
-            let left_out = if inherited.contains(folder) { &[][..] } else { &RUNTIME_FILES };
-            let packed = self.pack(folder, left_out, room).await?;
-            let pieces =
-                ReaderStream::with_capacity(tokio::fs::File::from(packed.content), 1 << 18);
-            repository.push_blob(&packed.blob, Body::wrap_stream(pieces)).await?;
-            room.used += packed.size;
-            diff_ids.push(packed.uncompressed.to_string());
-            blobs.push(packed.blob);
-        }
-
-        let mut config: Map<String, Value> = serde_json::from_slice(&base)?;
-        config.insert("rootfs".into(), json!({ "type": "layers", "diff_ids": diff_ids }));
-        config.insert("created".into(), json!(jiff::Timestamp::now()));
-        // It would have to list the same layers.
-        config.remove("history");
-        let content = serde_json::to_vec(&config)?;
-        let config = describe(media_type::CONFIG, Digest::of(&content), content.len() as u64);
-        repository.push_blob(&config, content.into()).await?;
-        repository.push_manifest(&config, &blobs).await?;
-        Ok(self.puller.cache.forget_pulled(&name)?)
-    }
-
-    async fn pack(&self, folder: &Path, left_out: &[&str], room: Room) -> Result<Packed> {
-        let cache = &self.puller.cache;
-        let content = tempfile::tempfile_in(cache.folder.join(SCRATCH))?;
-        let task = Task::PackLayer { left_out: left_out.iter().map(PathBuf::from).collect() };
-        let mut helper = cache.start_helper(folder, task)?;
-        let pipe = helper.stdout.take().ok_or(io::Error::from(ErrorKind::BrokenPipe))?;
-        let tar = File::from(pipe.into_owned_fd()?);
-        let packed = spawn_blocking(move || compress(tar, content, room)).await??;
-        jail::printed(helper.wait_with_output().await?)?;
-        Ok(packed)
-    }
+async fn pack(cache: &Cache, folder: &Path, left_out: &[&str], room: Room) -> Result<Packed> {
+    let content = tempfile::tempfile_in(cache.folder.join(SCRATCH))?;
+    let task = Task::PackLayer { left_out: left_out.iter().map(PathBuf::from).collect() };
+    let mut helper = cache.start_helper(folder, task)?;
+    let pipe = helper.stdout.take().ok_or(io::Error::from(ErrorKind::BrokenPipe))?;
+    let tar = File::from(pipe.into_owned_fd()?);
+    let packed = spawn_blocking(move || compress(tar, content, room)).await??;
+    jail::printed(helper.wait_with_output().await?)?;
+    Ok(packed)
 }
 
 fn compress(tar: File, content: File, room: Room) -> Result<Packed> {

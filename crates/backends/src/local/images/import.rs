@@ -5,9 +5,9 @@ use std::{fs::File, io::Seek, path::Path, sync::Arc};
 use tokio::task::spawn_blocking;
 
 use super::{
-    ImagesConfig,
     archive::{Archive, ArchivedImage},
     cache::{Audience, Cache, Scratch},
+    config::ImagesConfig,
     error::{ImageError, Result},
     layer::{self, Room},
 };

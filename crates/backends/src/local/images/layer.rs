@@ -1,6 +1,7 @@
 //! Getting one layer into the cache.
 
 use std::{
+    collections::HashSet,
     fs::{self, File},
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     path::{Path, PathBuf},
@@ -15,6 +16,7 @@ use tokio::{process::Child, task::spawn_blocking};
 use super::{
     cache::{Audience, Cache, Scratch},
     error::{ImageError, Result},
+    record::Record,
 };
 use crate::{
     local::jail,
@@ -56,7 +58,7 @@ pub(super) fn size_of(layer: &Path) -> u64 {
     fs::read_to_string(layer.join(SIZE)).ok().and_then(|size| size.parse().ok()).unwrap_or(0)
 }
 
-pub(super) fn files_of(layer: &Path) -> PathBuf {
+fn files_of(layer: &Path) -> PathBuf {
     layer.join(FILES)
 }
 
@@ -80,6 +82,13 @@ pub(super) fn is_compressed(file: &File) -> io::Result<bool> {
 }
 
 impl Cache {
+    /// Topmost first. An overlay takes no folder twice, and a lower copy of a layer adds nothing.
+    pub(super) fn stack(&self, record: &Record) -> Vec<PathBuf> {
+        let mut seen = HashSet::new();
+        let distinct = record.layers().iter().rev().filter(|digest| seen.insert(**digest));
+        distinct.map(|digest| files_of(&self.layer(digest))).collect()
+    }
+
     /// The layer's size, if `audience` may use the cached copy. Knowing a digest gives no right to
     /// the content, or a manifest that lists a private image's layers would open that image.
     pub(super) fn reusable_layer(&self, digest: &Digest, audience: &Audience) -> Option<u64> {

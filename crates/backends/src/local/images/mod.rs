@@ -3,6 +3,7 @@
 mod archive;
 mod cache;
 mod commit;
+mod config;
 mod error;
 mod evict;
 mod import;
@@ -11,7 +12,6 @@ mod pull;
 mod record;
 
 use std::{
-    collections::HashSet,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -21,55 +21,20 @@ use futures::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
-use sandgate_model::{ByteSize, Image, PullPolicy};
-use serde::Deserialize;
+use sandgate_model::{Image, PullPolicy};
 use tokio::sync::watch;
 
-pub use self::import::{import_image, remove_imported_image};
 use self::{
-    cache::{Audience, Cache, Held},
+    cache::{Audience, Cache, Held, PIN},
     error::ImageError,
     pull::{Puller, Request},
-    record::Record,
 };
-use super::{LocalConfig, jail::Jail};
-use crate::{
-    BackendError, Progress,
-    registry::{Reference, Registries},
+pub use self::{
+    config::ImagesConfig,
+    import::{import_image, remove_imported_image},
 };
-
-/// The name of the link, in a sandbox's or snapshot's folder of pins, that keeps its image.
-const PIN: &str = "image";
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ImagesConfig {
-    /// Past this, images that nothing uses are evicted.
-    pub cache_size: ByteSize,
-    /// The most that one image may take when unpacked.
-    pub max_size: ByteSize,
-    /// Registries, as `host` or `host:port`, to reach without TLS.
-    pub plain_http: Vec<String>,
-    /// Further registries that any key may name, although they are not on the internet.
-    pub private_registries: Vec<String>,
-}
-
-impl ImagesConfig {
-    fn registries(&self) -> Registries {
-        Registries { plain_http: self.plain_http.clone(), private: self.private_registries.clone() }
-    }
-}
-
-impl Default for ImagesConfig {
-    fn default() -> Self {
-        Self {
-            cache_size: ByteSize::gib(50),
-            max_size: ByteSize::gib(64),
-            plain_http: Vec::new(),
-            private_registries: Vec::new(),
-        }
-    }
-}
+use super::jail::Jail;
+use crate::{BackendError, Progress, registry::Reference};
 
 /// An image that is ready to be mounted.
 pub(super) struct Unpacked {
@@ -100,13 +65,13 @@ impl Images {
     /// `folder` is the cache's own, and may not exist yet.
     pub(super) fn open(
         folder: PathBuf,
-        config: &LocalConfig,
+        config: &ImagesConfig,
         jail: Arc<Jail>,
     ) -> Result<Self, BackendError> {
         let cache = Cache::open(&folder, jail).map_err(|error| {
             BackendError::permanent(format_args!("cannot open {}: {error}", folder.display()))
         })?;
-        let puller = Arc::new(Puller::new(cache, config.images.clone()));
+        let puller = Arc::new(Puller::new(cache, config.clone()));
         let tidier = puller.clone();
         tokio::spawn(async move { tidier.cache.evict(tidier.config.cache_size).await });
         Ok(Self { puller, flights: Arc::default() })
@@ -135,18 +100,25 @@ impl Images {
         }
         let process = held.record.process();
         Ok(Unpacked {
-            layers: self.stack(&held.record),
+            layers: self.puller.cache.stack(&held.record),
             env: process.env.unwrap_or_default(),
             workdir: process.working_dir.filter(|folder| !folder.is_empty()),
             user: process.user.filter(|user| !user.is_empty()),
         })
     }
 
-    /// Topmost first. An overlay takes no folder twice, and a lower copy of a layer adds nothing.
-    fn stack(&self, record: &Record) -> Vec<PathBuf> {
-        let mut seen = HashSet::new();
-        let distinct = record.layers().iter().rev().filter(|digest| seen.insert(**digest));
-        distinct.map(|digest| layer::files_of(&self.puller.cache.layer(digest))).collect()
+    /// Pushes an image made of `layers`, given topmost first. Its configuration comes from the image that
+    /// is pinned in the folder `pins`.
+    pub(super) async fn commit(
+        &self,
+        pins: &Path,
+        layers: &[PathBuf],
+        target: &Image,
+    ) -> Result<(), BackendError> {
+        let Puller { cache, config, .. } = &*self.puller;
+        commit::push(cache, config, pins, layers, target).await.map_err(|error| {
+            error.report(|cause| format!("cannot push the image `{}`: {cause}", target.reference))
+        })
     }
 
     async fn find_or_pull(

@@ -16,8 +16,8 @@ use tokio::{io::AsyncReadExt, sync::Semaphore};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{
-    ImagesConfig,
     cache::{Audience, Cache, Held, Scratch},
+    config::ImagesConfig,
     error::{ImageError, Result},
     layer::Room,
 };

@@ -12,7 +12,7 @@ use sandgate_jail::{Destination, NetworkPlan, Task};
 use serde::Deserialize;
 
 use self::dns::Dns;
-use super::{LocalConfig, jail::Jail};
+use super::jail::Jail;
 
 const REMEDY: &str = "for outbound internet, install the package `passt`, let the gateway's user \
     open /dev/net/tun, give the machine an IPv4 default route, and restart the gateway";
@@ -34,10 +34,10 @@ pub(super) struct Network {
 }
 
 impl Network {
-    pub(super) async fn new(config: &LocalConfig, jail: Arc<Jail>) -> Self {
+    pub(super) async fn new(config: &NetworkConfig, jail: Arc<Jail>) -> Self {
         let dns = Dns::of_this_machine();
         let plan = async {
-            let NetworkConfig { mut allow, deny } = config.network.clone();
+            let NetworkConfig { mut allow, deny } = config.clone();
             allow.extend(dns.servers().map(Destination::from));
             let plan = NetworkPlan { passt: find_passt()?, allow, deny };
             jail.run(Path::new("/"), Task::ProbeNetwork { plan: plan.clone() }).await?;

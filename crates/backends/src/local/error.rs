@@ -1,0 +1,21 @@
+//! Turns I/O errors into backend errors.
+
+use std::io;
+
+use crate::BackendError;
+
+/// Says what failed, and tells a machine that is full from one that is set up wrongly.
+pub(super) fn cannot(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> BackendError {
+    const SHORTAGES: [i32; 6] =
+        [libc::EAGAIN, libc::ENOMEM, libc::ENOSPC, libc::EDQUOT, libc::EMFILE, libc::ENFILE];
+    let action = action.to_string();
+    move |error| {
+        let message = format!("cannot {action}: {error}");
+        // The helper's errors arrive as text.
+        if SHORTAGES.iter().any(|errno| message.ends_with(&format!("(os error {errno})"))) {
+            BackendError::no_capacity(message)
+        } else {
+            BackendError::permanent(message)
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! The `images` section of a local backend's configuration.
+
+use sandgate_model::ByteSize;
+use serde::Deserialize;
+
+use crate::registry::Registries;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ImagesConfig {
+    /// Past this, images that nothing uses are evicted.
+    pub cache_size: ByteSize,
+    /// The most that one image may take when unpacked.
+    pub max_size: ByteSize,
+    /// Registries, as `host` or `host:port`, to reach without TLS.
+    pub plain_http: Vec<String>,
+    /// Further registries that any key may name, although they are not on the internet.
+    pub private_registries: Vec<String>,
+}
+
+impl ImagesConfig {
+    pub(super) fn registries(&self) -> Registries {
+        Registries { plain_http: self.plain_http.clone(), private: self.private_registries.clone() }
+    }
+}
+
+impl Default for ImagesConfig {
+    fn default() -> Self {
+        Self {
+            cache_size: ByteSize::gib(50),
+            max_size: ByteSize::gib(64),
+            plain_http: Vec::new(),
+            private_registries: Vec::new(),
+        }
+    }
+}

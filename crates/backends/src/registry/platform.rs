@@ -1,0 +1,26 @@
+//! The operating system and architecture that an image is built for.
+
+use serde::Deserialize;
+
+/// This machine's, and so the embedded agent's, as images and Kubernetes spell it.
+pub(crate) fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+/// What is left unsaid is taken to fit.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Platform {
+    os: String,
+    architecture: String,
+}
+
+impl Platform {
+    pub(crate) fn is_this_machine(&self) -> bool {
+        ["", "linux"].contains(&&*self.os) && ["", architecture()].contains(&&*self.architecture)
+    }
+}
