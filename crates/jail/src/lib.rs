@@ -1,10 +1,11 @@
 //! The requests that the gateway can make of the `sandgate-jail` helper, and code that both share.
 //!
 //! The kernel lets only a single-threaded process enter a user namespace, so the gateway hands such
-//! work to the helper. The helper takes one [`Request`] as JSON, and explains a failure on standard
-//! error.
+//! work to the helper. The helper takes one [`Request`] as JSON, and writes any [`Failure`] to
+//! standard error.
 
 mod cgroup;
+mod failure;
 mod ids;
 mod network;
 mod plan;
@@ -15,6 +16,7 @@ mod reserve;
 use std::path::PathBuf;
 
 pub use cgroup::{Cgroup, MemoryUse, number_after, read_number};
+pub use failure::{Failure, errno_of, with_context};
 pub use ids::{Ids, Range};
 pub use network::{Destination, NetworkPlan, RESOLVER, is_public, is_routable};
 pub use plan::{Overlay, Plan, Root, entry};

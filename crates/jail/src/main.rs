@@ -14,7 +14,7 @@ use std::{env, fs::File, io, process::ExitCode};
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
-use sandgate_jail::{Processes, Request, Task, entry, remove_tree};
+use sandgate_jail::{Failure, Processes, Request, Task, entry, errno_of, remove_tree};
 
 use crate::namespaces::path_of;
 
@@ -22,7 +22,8 @@ fn main() -> ExitCode {
     match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{error:#}");
+            let failure = Failure { message: format!("{error:#}"), errno: errno_of(&*error) };
+            eprint!("{}", failure.to_line());
             ExitCode::FAILURE
         }
     }

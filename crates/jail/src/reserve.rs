@@ -10,6 +10,8 @@ use rustix::{
     io::Errno,
 };
 
+use crate::failure::with_context;
+
 /// On a full disk, overlayfs mounts read-only instead of failing. So a start must always have this
 /// many bytes free.
 const MIN_DISK_RESERVE: u64 = 8 << 20;
@@ -83,9 +85,8 @@ impl Supply {
             let needed = if supply.resource == Resource::Disk { bytes } else { 1 };
             Self { free: supply.free.saturating_sub(needed), ..supply }.allows_starts()
         });
-        let cause =
-            || format!("the data folder's disk must keep two reserves free: {}", Errno::NOSPC);
-        if fits { Ok(()) } else { Err(io::Error::new(io::ErrorKind::StorageFull, cause())) }
+        let context = "the data folder's disk must keep two reserves free";
+        if fits { Ok(()) } else { Err(with_context(context, Errno::NOSPC.into())) }
     }
 
     /// Returns the amount that lasts a tenth of a second at the top rate, which is enough time to

@@ -12,7 +12,7 @@ use std::{
 };
 
 use rustix::fs::{Access, access};
-use sandgate_jail::{Cgroup, number_after, read_number};
+use sandgate_jail::{Cgroup, number_after, read_number, with_context};
 use sandgate_model::{Resources, SandboxId};
 use tokio::time::{sleep, timeout};
 
@@ -214,9 +214,7 @@ pub(super) fn oom_kill_was_at_own_limit(cgroup: &Cgroup) -> Option<bool> {
 
 fn set(folder: &Path, file: &str, value: impl Display) -> io::Result<()> {
     let mut control = OpenOptions::new().write(true).open(folder.join(file))?;
-    control
-        .write_all(value.to_string().as_bytes())
-        .map_err(|error| io::Error::new(error.kind(), format!("{file}: {error}")))
+    control.write_all(value.to_string().as_bytes()).map_err(|error| with_context(file, error))
 }
 
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use sandgate_jail::errno_of;
+
 use crate::BackendError;
 
 /// Says what failed, and tells a machine that is full from one that is set up wrongly.
@@ -11,8 +13,7 @@ pub(super) fn cannot(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -
     let action = action.to_string();
     move |error| {
         let message = format!("cannot {action}: {error}");
-        // The helper's errors arrive as text.
-        if SHORTAGES.iter().any(|errno| message.ends_with(&format!("(os error {errno})"))) {
+        if errno_of(&error).is_some_and(|errno| SHORTAGES.contains(&errno)) {
             BackendError::no_capacity(message)
         } else {
             BackendError::permanent(message)

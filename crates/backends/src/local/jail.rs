@@ -10,7 +10,7 @@ use std::{
 };
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
-use sandgate_jail::{Ids, Request, Task, remove_tree};
+use sandgate_jail::{Failure, Ids, Request, Task, remove_tree};
 use tokio::{process::Command, sync::oneshot};
 
 use super::ids;
@@ -84,11 +84,13 @@ impl Jail {
 
 /// What the helper printed, or why it failed.
 pub(super) fn printed(output: Output) -> io::Result<Vec<u8>> {
-    match String::from_utf8_lossy(&output.stderr).trim() {
-        _ if output.status.success() => Ok(output.stdout),
-        "" => Err(io::Error::other(format!("the helper ended with {}", output.status))),
-        reason => Err(io::Error::other(reason)),
+    if output.status.success() {
+        return Ok(output.stdout);
     }
+    Err(match Failure::from_stderr(&String::from_utf8_lossy(&output.stderr)) {
+        Some(failure) => io::Error::other(failure),
+        None => io::Error::other(format!("the helper ended with {}", output.status)),
+    })
 }
 
 /// An executable in memory that nobody can change, so that no sandbox can plant code in the next.

@@ -5,7 +5,7 @@
 use std::{fs::File, io, path::PathBuf, process::Stdio, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use sandgate_jail::{Plan, Task};
+use sandgate_jail::{Failure, Plan, Task};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     process::Child,
@@ -52,10 +52,7 @@ impl Keepers {
         }
         tokio::spawn(async move { keeper.wait().await });
         tokio::spawn(self.clone().replace_spare());
-        match complaint.trim() {
-            "" => Ok(()),
-            complaint => Err(io::Error::other(complaint)),
-        }
+        Failure::from_stderr(&complaint).map_or(Ok(()), |failure| Err(io::Error::other(failure)))
     }
 
     async fn replace_spare(self: Arc<Self>) -> io::Result<()> {

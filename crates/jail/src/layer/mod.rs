@@ -32,5 +32,5 @@ fn confine_to(folder: &Path) -> io::Result<()> {
 }
 
 fn with_path(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{:.200}: {error}", path.to_string_lossy()))
+    move |error| sandgate_jail::with_context(format_args!("{:.200}", path.to_string_lossy()), error)
 }

@@ -111,7 +111,7 @@ fn drop_root() -> io::Result<()> {
 
 fn open_tun() -> io::Result<File> {
     let opened = File::options().read(true).write(true).open("/dev/net/tun");
-    opened.map_err(|error| io::Error::other(format!("cannot open /dev/net/tun: {error}")))
+    opened.map_err(|error| sandgate_jail::with_context("cannot open /dev/net/tun", error))
 }
 
 #[expect(unsafe_code)]
