@@ -10,7 +10,11 @@ use kube::{Api, ResourceExt};
 use sandgate_link::calls::exit_status;
 use tokio::io::AsyncWriteExt;
 
-use super::{client, exec};
+use super::{
+    client,
+    error::{COMMAND_NOT_FOUND, StartFailure},
+    exec,
+};
 use crate::{AGENT, BackendError, error::Result};
 
 /// A volume of the pod's own, which any user of any image can write.
@@ -52,7 +56,7 @@ pub(super) fn is_streamed(pod: &Pod) -> bool {
 }
 
 /// Streams the agent in and waits until it is PID 1. Safe to repeat.
-pub(super) async fn stream_into(pods: &Api<Pod>, pod: &Pod) -> Result<()> {
+pub(super) async fn stream_into(pods: &Api<Pod>, pod: &Pod) -> Result<(), StartFailure> {
     // The length frames the input, since servers before 1.30 cannot pass on its end.
     let script = format!(
         "PATH=$PATH:/usr/bin:/bin part={EXECUTABLE}.$$ size={}
@@ -78,6 +82,10 @@ pub(super) async fn stream_into(pods: &Api<Pod>, pod: &Pod) -> Result<()> {
         never = async { send.await.ok(); std::future::pending().await } => never,
     };
     outcome.map(drop).map_err(|error| {
-        BackendError::retryable(format_args!("cannot copy the agent into the pod: {error}"))
+        let message = format!("cannot copy the agent into the pod: {error}");
+        match exec::exit_code(&error) {
+            Some(COMMAND_NOT_FOUND) => StartFailure::NoShell(message),
+            _ => BackendError::retryable(message).into(),
+        }
     })
 }

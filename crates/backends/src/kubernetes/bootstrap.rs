@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     agent,
+    error::StartFailure,
     objects::Objects,
     observer::Observer,
     seen::{self, Seen, Stage},
@@ -20,30 +21,6 @@ const DELIVERY_ATTEMPTS: u32 = 5;
 const DELIVERY_PAUSE: Duration = Duration::from_millis(300);
 /// After this long without room, the caller decides whether to go on waiting or to go elsewhere.
 const CAPACITY_WAIT: Duration = Duration::from_secs(5);
-
-pub(super) enum StartFailure {
-    /// The image lacks the shell or the tools that streaming the agent in takes.
-    NoShell(String),
-    Other(BackendError),
-}
-
-impl From<BackendError> for StartFailure {
-    fn from(error: BackendError) -> Self {
-        Self::Other(error)
-    }
-}
-
-impl From<StartFailure> for BackendError {
-    fn from(failure: StartFailure) -> Self {
-        match failure {
-            StartFailure::Other(error) => error,
-            StartFailure::NoShell(said) => Self::permanent(format_args!(
-                "the image has no shell at /bin/sh, or lacks the basic tools, so this backend needs \
-                 `agent_image` to run it: {said}"
-            )),
-        }
-    }
-}
 
 pub(super) struct Bootstrapper {
     pub pods: Api<Pod>,
@@ -83,23 +60,21 @@ impl Bootstrapper {
             let pod = self.running_pod(id, progress).await?;
             progress.send_replace("starting the agent".into());
             match self.take_over(id, &pod).await {
-                Ok(()) => return Ok(()),
-                Err(error) if error.message.contains("exit code 127") => {
-                    return Err(StartFailure::NoShell(error.message));
+                Err(StartFailure::Other(error))
+                    if error.kind != ErrorKind::Permanent && attempts.next().is_some() =>
+                {
+                    sleep(DELIVERY_PAUSE).await;
                 }
-                Err(error) if error.kind == ErrorKind::Permanent || attempts.next().is_none() => {
-                    return Err(error.into());
-                }
-                Err(_) => sleep(DELIVERY_PAUSE).await,
+                outcome => return outcome,
             }
         }
     }
 
-    async fn take_over(&self, id: &SandboxId, pod: &Pod) -> Result<()> {
+    async fn take_over(&self, id: &SandboxId, pod: &Pod) -> Result<(), StartFailure> {
         if agent::is_streamed(pod) {
             agent::stream_into(&self.pods, pod).await?;
         }
-        self.objects.record_started_pod(id, pod).await
+        Ok(self.objects.record_started_pod(id, pod).await?)
     }
 
     async fn running_pod(

@@ -24,6 +24,19 @@ const STDERR: u8 = 2;
 const STATUS: u8 = 3;
 const MAX_STDERR: usize = 1024;
 
+/// The process failed, or could not be started.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct ExecFailure {
+    message: String,
+    exit_code: Option<i32>,
+}
+
+/// The process's exit code, if `error` came from reading the stream of a process that failed.
+pub(super) fn exit_code(error: &io::Error) -> Option<i32> {
+    error.get_ref()?.downcast_ref::<ExecFailure>()?.exit_code
+}
+
 /// Reading the stream ends cleanly only if the process exits with 0.
 pub(super) async fn open(pods: &Api<Pod>, pod: &str, command: &[&str]) -> kube::Result<Connection> {
     let params = AttachParams::default().container(CONTAINER).stdin(true);
@@ -59,7 +72,11 @@ fn ending(status: &[u8], stderr: &[u8]) -> io::Result<()> {
         return Ok(());
     }
     let said = format!("{} {}", status.message, String::from_utf8_lossy(stderr));
-    Err(io::Error::other(said.trim_end()))
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
+    let exit_code = causes
+        .find(|cause| cause.reason == "ExitCode")
+        .and_then(|cause| cause.message.parse().ok());
+    Err(io::Error::other(ExecFailure { message: said.trim_end().into(), exit_code }))
 }
 
 #[cfg(test)]
@@ -84,5 +101,15 @@ mod tests {
         for last in ["\x01cut short", "\x03{}", "\x03{"] {
             assert!(read(&[last]).await.is_err(), "{last:?}");
         }
+    }
+
+    #[tokio::test]
+    async fn the_exit_code_comes_from_the_status_and_not_from_the_output() {
+        let failure = "\x03{\"status\":\"Failure\",\"reason\":\"NonZeroExitCode\",\
+            \"details\":{\"causes\":[{\"reason\":\"ExitCode\",\"message\":\"2\"}]}}";
+        let frames = stream::iter(["\x02exit code 127", failure]).map(|frame| Ok(frame.into()));
+        let mut output = tokio_util::io::StreamReader::new(Box::pin(stdout(frames)));
+        let error = tokio::io::copy(&mut output, &mut tokio::io::sink()).await.unwrap_err();
+        assert_eq!(exit_code(&error), Some(2));
     }
 }

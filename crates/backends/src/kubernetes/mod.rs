@@ -8,6 +8,7 @@ mod agent;
 mod bootstrap;
 mod client;
 mod config;
+mod error;
 mod exec;
 mod identity;
 mod manifest;

@@ -12,6 +12,7 @@ use sandgate_model::EndReason;
 
 use super::{
     client,
+    error::COMMAND_NOT_FOUND,
     names::{CONTAINER, SEEDER},
     sandbox::{STARTED_POD, Sandbox},
 };
@@ -157,7 +158,8 @@ fn pod_stage(pod: &Arc<Pod>) -> Stage {
             Some(ContainerState { terminated: Some(exit), .. }) if exit.exit_code != 0 => {
                 let said = exit_words(exit);
                 let ours = [CONTAINER, SEEDER].contains(&container.name.as_str());
-                let no_shell = ours && (exit.exit_code == 127 || said.contains("\"/bin/sh\""));
+                let no_shell =
+                    ours && (exit.exit_code == COMMAND_NOT_FOUND || said.contains("\"/bin/sh\""));
                 return if no_shell { Stage::NoShell(said) } else { Stage::Failed(said) };
             }
             Some(ContainerState { waiting: Some(wait), .. }) => {
@@ -171,13 +173,12 @@ fn pod_stage(pod: &Arc<Pod>) -> Stage {
         }
     }
     let unscheduled = condition(pod, "PodScheduled").filter(|it| it.status == "False");
+    let unschedulable = unscheduled.is_some_and(|it| it.reason.as_deref() == Some("Unschedulable"));
     match (pod_health(pod), unscheduled.map(|it| said(it.reason.as_ref(), it.message.as_ref()))) {
         (Health::Running, _) => Stage::Running(pod.clone()),
         (Health::Ended { detail, .. }, _) => Stage::Failed(detail),
         // The scheduler also says `Unschedulable` while a volume is being made.
-        (_, Some(said)) if said.starts_with("Unschedulable") && !said.contains("unbound") => {
-            Stage::Crowded(said)
-        }
+        (_, Some(said)) if unschedulable && !said.contains("unbound") => Stage::Crowded(said),
         (_, said) => Stage::Waiting(said.or(waiting).unwrap_or_else(|| "Pending".into())),
     }
 }

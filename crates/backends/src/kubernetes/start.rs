@@ -6,8 +6,9 @@ use sandgate_model::Image;
 
 use super::{
     agent::Delivery,
-    bootstrap::{Bootstrapper, StartFailure},
+    bootstrap::Bootstrapper,
     config::{KubernetesConfig, Resource},
+    error::StartFailure,
     identity::Identity,
     objects::Objects,
     pod::Blueprint,
