@@ -1,6 +1,7 @@
 //! Builds the static executables that run inside sandboxes, so that they can be embedded.
 //!
-//! They need flags of their own, which Cargo cannot give to one dependency, hence the nested build.
+//! They need their own compiler flags, which Cargo cannot give to a single dependency. That is why
+//! this script runs a nested build.
 
 use std::{env, error::Error, fs, path::PathBuf, process::Command};
 
@@ -11,7 +12,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let target = env::var("TARGET")?;
     let profile = if env::var("PROFILE")? == "release" { "guest" } else { "guest-dev" };
-    // Beside `build/`, so that `cargo build` and `cargo clippy`, whose OUT_DIRs differ, share the work.
+    // The folder is next to `build/`, so that `cargo build` and `cargo clippy` share the work
+    // although their OUT_DIRs differ.
     let target_dir =
         out_dir.ancestors().nth(3).ok_or("OUT_DIR is not in a target folder")?.join("guests");
 

@@ -1,4 +1,4 @@
-//! The seam between the gateway and a place that runs sandboxes.
+//! The interface between the gateway and a service that runs sandboxes.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -14,56 +14,64 @@ use tokio::{
 
 use crate::{BackendError, error::Result};
 
-/// Manages machines. Every method is safe to repeat, and safe to cancel as long as `destroy` follows.
+/// Manages machines: the pods, VMs or sets of namespaces that sandboxes run in. Every method is
+/// safe to repeat. Every method is also safe to cancel, as long as `destroy` is called afterwards.
 ///
-/// The optional operations refuse by default; a backend that has one also declares it in [`Capabilities`].
+/// The optional operations fail by default. A backend that implements an optional operation also
+/// declares it in [`Capabilities`].
 #[async_trait]
 pub trait Backend: Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
-    /// What a machine for this launch would really get, which is what is billed and reported. Refuses what
-    /// the backend can never provide, such as a GPU. Does no I/O.
+    /// Returns the resources that a machine for this launch would really get, which are the ones
+    /// billed and reported. Fails if the backend can never provide them, as with a GPU. Does no
+    /// I/O.
     fn allocate(&self, launch: &Launch) -> Result<Resources>;
 
-    /// Whether the image would first have to be built into a form of the backend's own, which takes far
-    /// longer than a pull. Other backends are then tried first.
+    /// Whether the image would first have to be converted to the backend's own format, which takes
+    /// much longer than a pull. If so, the gateway tries other backends first.
     async fn must_build(&self, _launch: &Launch) -> bool {
         false
     }
 
-    /// Whether launches of the same image and size get the same machine, although their owners differ.
-    /// Only then is one served from a pool. Does no I/O.
+    /// Whether two launches with the same image and size get identical machines, even if their
+    /// owners differ. Only then can a machine pooled for the first launch serve the second. Does no
+    /// I/O.
     fn interchangeable(&self, _first: &Launch, _second: &Launch) -> bool {
         true
     }
 
-    /// Makes a machine, and returns once `connect` can reach its agent. If this is cancelled, an image pull
-    /// that it set off goes on, for the next start.
+    /// Creates a machine, and returns once `connect` can reach its sandbox agent. If this call is
+    /// cancelled, any image pull that it started continues, so that the next start can use the
+    /// image.
     async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created>;
 
-    /// Opens a byte stream to the agent. Several may be open at once, from different replicas.
+    /// Opens a byte stream to the sandbox agent. Several streams may be open at once, from
+    /// different replicas.
     async fn connect(&self, machine: &Machine) -> Result<Connection>;
 
     /// Reports [`Health::Gone`] or [`Health::Ended`] only on a definite, current answer.
     async fn inspect(&self, machine: &Machine) -> Result<Health>;
 
-    /// This deployment's machines, in any health. It may lag, so absence from it proves nothing.
+    /// Lists this deployment's machines, whatever their health. The list may be out of date, so a
+    /// machine that is missing from it may still exist.
     async fn list(&self) -> Result<Vec<Machine>>;
 
-    /// Removes a machine with all that belongs to it. One that is gone, or half made, is no error.
+    /// Removes a machine and everything that belongs to it. Also succeeds if the machine is already
+    /// gone or was only partly created.
     async fn destroy(&self, machine: &Machine) -> Result<()>;
 
-    /// Tries its credentials and rights, and says how to get what is missing.
+    /// Checks the backend's credentials and permissions. The error says how to get what is missing.
     async fn check(&self) -> Result<()> {
         self.list().await.map(drop)
     }
 
-    /// Fetches an image ahead of the starts that will want it, for every key's use.
+    /// Fetches an image before any start needs it. Every API key may then use the image.
     async fn prepare(&self, _image: &Image, _size: &Resources, _progress: &Progress) -> Result<()> {
         Err(BackendError::unsupported("prepare an image"))
     }
 
-    /// Stops the machine from running, keeping what [`Capabilities::pause`] says.
+    /// Suspends the machine, keeping what [`Capabilities::pause`] says.
     async fn pause(&self, _machine: &Machine) -> Result<()> {
         Err(BackendError::unsupported("pause a sandbox"))
     }
@@ -73,7 +81,7 @@ pub trait Backend: Send + Sync {
         Err(BackendError::unsupported("keep a stopped sandbox"))
     }
 
-    /// Undoes `pause` or `halt`, and returns once `connect` can reach the agent.
+    /// Undoes `pause` or `halt`, and returns once `connect` can reach the sandbox agent.
     async fn resume(
         &self,
         _machine: &Machine,
@@ -93,7 +101,8 @@ pub trait Backend: Send + Sync {
         Err(BackendError::unsupported("take a snapshot"))
     }
 
-    /// Returns once the snapshot would outlast a power cut. It is not called for a fork's.
+    /// Returns once the snapshot would survive a power cut. The gateway does not call this for a
+    /// temporary snapshot, such as the one that a fork starts from.
     async fn flush_snapshot(&self, _handle: &str) -> Result<()> {
         Ok(())
     }
@@ -120,7 +129,7 @@ pub trait Backend: Send + Sync {
     }
 }
 
-/// What every backend is told when it is set up.
+/// The information that every backend gets when it is constructed.
 #[derive(Clone, Debug)]
 pub struct Context {
     /// The operator's name for this backend. Two backends never list each other's machines.
@@ -131,26 +140,31 @@ pub struct Context {
 
 #[derive(Clone, Debug, Default)]
 pub struct Capabilities {
-    /// Only the gateway process that made a machine, or its successor on the same data folder, can reach it.
+    /// A machine can be reached only by the gateway process that created it, or by a later process
+    /// that uses the same data folder.
     pub bound_to_node: bool,
     pub pause: Option<Keeps>,
     pub halt: Option<Keeps>,
     pub snapshot: Option<Keeps>,
     pub commit: bool,
-    /// The limit on disk is set when the agent is configured, so a pool's machine can take any.
+    /// The disk limit is set when the sandbox agent is configured, so a pooled machine can serve
+    /// any disk size.
     pub limits_disk_through_agent: bool,
-    /// What sandboxes here must do without, each with its remedy. Logged at start-up.
+    /// The features that sandboxes lack on this backend, each with its remedy. They are logged at
+    /// start-up.
     pub limitations: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub sandbox: SandboxId,
-    /// The name of the caller's key, if keys are on. An image pulled with its credentials is for it alone.
+    /// The name of the caller's API key, if keys are enabled. Only this key may use an image that
+    /// was pulled with the caller's credentials.
     pub owner: Option<String>,
     pub source: Source,
     pub spec: Spec,
-    /// After this long the gateway gives up, so a machine whose agent nobody has configured may end itself.
+    /// The gateway abandons the start after this long. A machine may then shut itself down if its
+    /// sandbox agent has not been configured.
     pub startup_timeout: Duration,
 }
 
@@ -163,18 +177,19 @@ pub enum Source {
 
 #[derive(Clone, Debug, Default)]
 pub struct Created {
-    /// Whatever the backend needs beyond the sandbox's id to find the machine. It is stored.
+    /// Anything besides the sandbox's id that the backend needs to find the machine. The gateway
+    /// stores it in the database.
     pub handle: Option<String>,
-    /// The machine's size, if it turned out not to be what `allocate` said.
+    /// The machine's size, if it differs from what `allocate` returned.
     pub resources: Option<Resources>,
-    /// What this sandbox must do without, for its status.
+    /// The features that this sandbox lacks. They are shown in its status.
     pub limitations: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Machine {
     pub sandbox: SandboxId,
-    /// From [`Created`]; missing if `create` did not finish.
+    /// The handle from [`Created`], or `None` if `create` did not finish.
     pub handle: Option<String>,
 }
 
@@ -187,19 +202,20 @@ pub enum Health {
     /// The machine no longer runs, or is being deleted by somebody else.
     Ended {
         reason: EndReason,
-        /// The backend's own words.
+        /// The backend's description of the cause.
         detail: String,
         at: Option<Timestamp>,
     },
     Gone,
 }
 
-/// Why an agent exited with [`sandgate_link::calls::exit_status::MACHINE_OUT_OF_MEMORY`].
+/// The explanation for a sandbox agent that exited with
+/// [`sandgate_link::calls::exit_status::MACHINE_OUT_OF_MEMORY`].
 pub(crate) const MACHINE_OUT_OF_MEMORY: &str =
     "the machine ran out of memory, and the kernel killed one of this sandbox's processes";
 
-/// Where slow work says what it is waiting for, such as `pulling layer 2 of 5`. The last message
-/// explains a start that times out.
+/// The channel on which a slow operation reports what it is waiting for, such as
+/// `pulling layer 2 of 5`. If a start times out, the last message is given as the reason.
 pub type Progress = watch::Sender<String>;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}

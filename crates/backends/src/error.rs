@@ -1,10 +1,10 @@
-//! A backend's failures, by what the caller should do about them.
+//! Backend errors, classified by what the caller should do next.
 
 use std::fmt::Display;
 
 pub(crate) type Result<T, E = BackendError> = std::result::Result<T, E>;
 
-/// The message is shown to the sandbox's owner, so it names the cause and holds no secret.
+/// The message is shown to the sandbox's owner, so it must name the cause and contain no secret.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct BackendError {
@@ -18,9 +18,10 @@ pub enum ErrorKind {
     Permanent,
     /// The request had no effect, and may work later.
     Retryable,
-    /// There is no room now.
+    /// The backend has no capacity at the moment.
     NoCapacity,
-    /// No answer came. Nothing may be deleted or reported ready on this.
+    /// The outcome is unknown, usually because no answer came. The caller must not delete anything
+    /// or report it as ready because of this error.
     Undetermined,
 }
 

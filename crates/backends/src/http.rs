@@ -1,4 +1,4 @@
-//! What the backends' HTTP clients share.
+//! Helpers shared by the backends' HTTP clients.
 
 use std::{error::Error, iter, time::Duration};
 
@@ -11,8 +11,8 @@ pub(crate) fn client() -> ClientBuilder {
     ClientBuilder::new().connect_timeout(CONNECT_TIMEOUT).user_agent(user_agent)
 }
 
-/// `None` as soon as the body passes `limit` bytes.
-pub(crate) async fn body_within(
+/// Reads the response's body. Returns `None` as soon as the body exceeds `limit` bytes.
+pub(crate) async fn read_limited_body(
     limit: usize,
     mut response: Response,
 ) -> reqwest::Result<Option<Vec<u8>>> {
@@ -26,14 +26,15 @@ pub(crate) async fn body_within(
     Ok(Some(body))
 }
 
-/// The error, and then each one that led to it.
+/// Iterates over the error and its chain of sources.
 pub(crate) fn causes<'a>(
     error: &'a (dyn Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     iter::successors(Some(error), |&cause| cause.source())
 }
 
-/// The layers above it only say that a request failed, and may quote its URL.
+/// Returns the innermost error's message. The outer errors only say that a request failed, and may
+/// quote its URL.
 pub(crate) fn root_cause(error: &(dyn Error + 'static)) -> String {
     causes(error).last().unwrap_or(error).to_string()
 }

@@ -1,7 +1,8 @@
-//! Where sandboxes run.
+//! The backends, which provide the machines that sandboxes run on.
 //!
-//! A backend only manages machines and opens a byte stream to the agent in each. All work inside a
-//! sandbox is the agent's, which is why commands and files behave alike everywhere.
+//! A backend only manages machines and opens a byte stream to the sandbox agent, our own program in
+//! each machine. The sandbox agent does all work inside a sandbox, so commands and files behave the
+//! same on every backend.
 
 mod backend;
 pub mod e2b;
@@ -20,5 +21,5 @@ pub use backend::{
 pub use error::{BackendError, ErrorKind};
 pub use keyed_mutex::KeyedMutex;
 
-/// The agent, as one static executable for this architecture.
+/// The sandbox agent, as a static executable for this architecture.
 pub static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));

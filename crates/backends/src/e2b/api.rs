@@ -11,19 +11,20 @@ use tokio::{
     time::{Interval, MissedTickBehavior},
 };
 
-use super::http::{self, Endpoint, Fault, found, send};
+use super::http::{self, Endpoint, RequestError, if_found, send};
 use crate::{BackendError, error::Result};
 
 pub(super) struct Api {
     endpoint: Endpoint,
     key: String,
-    create_pace: Mutex<Interval>,
+    create_interval: Mutex<Interval>,
 }
 
-/// What create, connect, get and list say of a sandbox. Each gives a part of it.
+/// E2B's description of a sandbox. The create, connect, get and list calls each return only some of
+/// the fields.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Remote {
+pub(super) struct SandboxInfo {
     #[serde(rename = "sandboxID")]
     pub id: String,
     pub envd_access_token: Option<String>,
@@ -36,7 +37,7 @@ pub(super) struct Remote {
     pub metadata: Option<BTreeMap<String, String>>,
 }
 
-impl Remote {
+impl SandboxInfo {
     pub(super) fn is_paused(&self) -> bool {
         self.state.as_deref() == Some("paused")
     }
@@ -44,11 +45,11 @@ impl Remote {
 
 impl Api {
     pub(super) fn new(endpoint: Endpoint, key: String, creates_per_second: NonZeroU32) -> Self {
-        let mut pace = tokio::time::interval(
+        let mut interval = tokio::time::interval(
             (Duration::from_secs(1) / creates_per_second.get()).max(Duration::from_micros(1)),
         );
-        pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self { endpoint, key, create_pace: pace.into() }
+        interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self { endpoint, key, create_interval: interval.into() }
     }
 
     pub(super) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
@@ -58,34 +59,35 @@ impl Api {
             .timeout(http::REQUEST_TIMEOUT)
     }
 
-    /// `None` if there is no such template.
+    /// Creates a sandbox. Returns `None` if the template does not exist.
     pub(super) async fn create(
         &self,
         body: &Value,
         idempotency_key: &str,
-    ) -> Result<Option<Remote>> {
-        self.create_pace.lock().await.tick().await;
+    ) -> Result<Option<SandboxInfo>> {
+        self.create_interval.lock().await.tick().await;
         let request = self
             .request(Method::POST, &["v2", "sandboxes"])
             .header("idempotency-key", idempotency_key);
-        remote(request.json(body)).await
+        fetch_info(request.json(body)).await
     }
 
-    pub(super) async fn get(&self, id: &str) -> Result<Option<Remote>> {
-        remote(self.request(Method::GET, &["sandboxes", id])).await
+    pub(super) async fn get(&self, id: &str) -> Result<Option<SandboxInfo>> {
+        fetch_info(self.request(Method::GET, &["sandboxes", id])).await
     }
 
-    /// Wakes a paused sandbox, so it is no probe.
-    pub(super) async fn connect(&self, id: &str, timeout: u64) -> Result<Option<Remote>> {
-        remote(
+    /// Resumes the sandbox if it is paused, so this must not be used to check a sandbox's state.
+    pub(super) async fn connect(&self, id: &str, timeout: u64) -> Result<Option<SandboxInfo>> {
+        fetch_info(
             self.request(Method::POST, &["v2", "sandboxes", id, "connect"])
                 .json(&json!({"timeout": timeout})),
         )
         .await
     }
 
-    /// The labels must need no escaping, of which E2B would undo three rounds.
-    pub(super) async fn list(&self, labels: &[(&str, &str)]) -> Result<Vec<Remote>> {
+    /// Lists the sandboxes that have all of `labels`. The labels must not contain characters that
+    /// need escaping, because E2B unescapes them three times.
+    pub(super) async fn list(&self, labels: &[(&str, &str)]) -> Result<Vec<SandboxInfo>> {
         let metadata =
             Vec::from_iter(labels.iter().map(|(name, value)| format!("{name}={value}"))).join("&");
         let (mut all, mut next) = (Vec::new(), None::<String>);
@@ -101,7 +103,7 @@ impl Api {
                 .get("x-next-token")
                 .and_then(|token| token.to_str().ok())
                 .map(String::from);
-            all.extend(http::json::<Vec<Remote>>(page).await?);
+            all.extend(http::json::<Vec<SandboxInfo>>(page).await?);
             if next.as_ref().is_none_or(String::is_empty) {
                 return Ok(all);
             }
@@ -109,10 +111,10 @@ impl Api {
     }
 
     pub(super) async fn kill(&self, id: &str) -> Result<()> {
-        found(send(self.request(Method::DELETE, &["sandboxes", id])).await).map(drop)
+        if_found(send(self.request(Method::DELETE, &["sandboxes", id])).await).map(drop)
     }
 
-    /// E2B cuts it to the plan's longest run, without saying so.
+    /// E2B silently reduces the timeout to the longest run that the plan allows.
     pub(super) async fn set_timeout(&self, id: &str, timeout: u64) -> Result<()> {
         send(
             self.request(Method::POST, &["sandboxes", id, "timeout"])
@@ -125,9 +127,9 @@ impl Api {
     pub(super) async fn pause(&self, id: &str) -> Result<()> {
         match send(self.request(Method::POST, &["sandboxes", id, "pause"]).json(&json!({}))).await {
             Ok(_) => Ok(()),
-            // It was paused already, or only the answer was lost.
-            Err(_) if self.get(id).await?.is_some_and(|remote| remote.is_paused()) => Ok(()),
-            Err(fault) => Err(fault.into()),
+            // The sandbox was already paused, or the request succeeded and its response was lost.
+            Err(_) if self.get(id).await?.is_some_and(|info| info.is_paused()) => Ok(()),
+            Err(failure) => Err(failure.into()),
         }
     }
 
@@ -139,29 +141,30 @@ impl Api {
         idempotency_key: &str,
     ) -> Result<String> {
         #[derive(Deserialize)]
-        struct Taken {
+        struct SnapshotInfo {
             #[serde(rename = "snapshotID")]
             id: String,
         }
         let request = self
             .request(Method::POST, &["sandboxes", id, "snapshots"])
             .header("idempotency-key", idempotency_key);
-        Ok(http::json::<Taken>(send(request.json(&json!({"name": name}))).await?).await?.id)
+        Ok(http::json::<SnapshotInfo>(send(request.json(&json!({"name": name}))).await?).await?.id)
     }
 
     pub(super) async fn delete_template(&self, name: &str) -> Result<()> {
         match send(self.request(Method::DELETE, &["templates", name])).await {
-            // So E2B answers for as long as a sandbox that came from it lives.
-            Err(Fault { status: Some(StatusCode::BAD_REQUEST), error }) => {
+            // E2B answers with 400 while any sandbox that was started from the template still
+            // exists.
+            Err(RequestError { status: Some(StatusCode::BAD_REQUEST), error }) => {
                 Err(BackendError::retryable(error))
             }
-            other => found(other).map(drop),
+            other => if_found(other).map(drop),
         }
     }
 }
 
-async fn remote(request: RequestBuilder) -> Result<Option<Remote>> {
-    match found(send(request).await)? {
+async fn fetch_info(request: RequestBuilder) -> Result<Option<SandboxInfo>> {
+    match if_found(send(request).await)? {
         Some(response) => http::json(response).await,
         None => Ok(None),
     }

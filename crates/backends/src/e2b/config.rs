@@ -12,19 +12,20 @@ const HOSTED: [&str; 2] = ["https://api.e2b.app", "https://sandbox.e2b.app"];
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct E2bConfig {
-    /// Both or neither, for a self-hosted E2B.
+    /// The URLs of a self-hosted E2B. Set both `api_url` and `sandbox_url`, or neither.
     api_url: Option<HttpUrl>,
     sandbox_url: Option<HttpUrl>,
-    /// The variable that holds the API key.
+    /// The environment variable that holds the API key.
     api_key_env: String,
-    /// E2B's own timeout. It is renewed while a gateway is linked, so it is how long a sandbox outlives them all.
+    /// The sandbox's timeout on E2B. A connected gateway keeps renewing it, so this is how long a
+    /// sandbox keeps running after the last gateway has gone.
     pub(super) backstop_s: Seconds,
-    /// Registries, beside loopback, that have no TLS.
+    /// Registries to reach without TLS, in addition to those on loopback.
     plain_http: Vec<String>,
-    /// Further registries that any key may name, although they are not on the internet.
+    /// Registries that any API key may use although they are not on the internet.
     private_registries: Vec<String>,
 
-    // The plan's limits. The defaults are those of Pro.
+    // The plan's limits. The defaults are those of E2B's Pro plan.
     pub(super) creates_per_second: NonZeroU32,
     pub(super) max_run_s: Seconds,
     pub(super) max_cpus: u32,
@@ -51,8 +52,8 @@ impl Default for E2bConfig {
 }
 
 impl E2bConfig {
-    /// The API's URL, and that of the proxy in front of the sandboxes. `E2B_API_URL` is not read, since
-    /// a user of the gateway has it set to the gateway.
+    /// Returns the URLs of the API and of the proxy in front of the sandboxes. `E2B_API_URL` is
+    /// ignored, because the gateway's users set it to the gateway's own address.
     pub(super) fn urls(&self) -> Result<[HttpUrl; 2]> {
         match (&self.api_url, &self.sandbox_url) {
             (None, None) => Ok(HOSTED.map(|url| url.parse().expect("it is a URL"))),
@@ -72,7 +73,8 @@ impl E2bConfig {
         Some(key).filter(|key| !key.is_empty()).ok_or_else(missing)
     }
 
-    /// The next size up that E2B has: 1 vCPU or an even number, and an even number of MiB from 128.
+    /// Rounds up to a size that E2B offers: 1 vCPU or an even number of them, and an even number of
+    /// MiB, at least 128.
     pub(super) fn size_for(&self, asked: &Resources) -> Result<Resources> {
         let cpus = match asked.burst_millicpus.unwrap_or(asked.millicpus).div_ceil(1000) {
             ..=1 => 1,
@@ -91,7 +93,8 @@ impl E2bConfig {
         }
     }
 
-    /// In whole seconds. E2B refuses a timeout above the plan's longest run.
+    /// The sandbox's timeout in whole seconds. It is capped because E2B refuses a timeout above the
+    /// plan's longest run.
     pub(super) fn timeout(&self) -> u64 {
         self.backstop_s.0.min(self.max_run_s.0).as_secs().max(1)
     }

@@ -1,4 +1,4 @@
-//! Making one sandbox, and only one, through an API whose answers can be lost.
+//! Creates exactly one sandbox for each launch, even if E2B's responses get lost.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -8,15 +8,16 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{
-    access::Access,
-    api::{Api, Remote},
+    api::{Api, SandboxInfo},
     labels::Labels,
     templates::{Template, Templates},
+    tokens::SandboxTokens,
 };
 use crate::{BackendError, ErrorKind, Launch, Progress, error::Result};
 
-/// A sandbox's first timeout, in seconds. A second sandbox from a lost answer never gets a link, and so ends then.
-const UNTIL_LINKED: u64 = 120;
+/// A new sandbox's timeout, in seconds. If a lost response leads to a duplicate sandbox, no gateway
+/// connects to the duplicate, so it ends after this time.
+const INITIAL_TIMEOUT_S: u64 = 120;
 
 pub(super) struct Creator {
     pub api: Arc<Api>,
@@ -27,42 +28,44 @@ pub(super) struct Creator {
 }
 
 impl Creator {
-    /// Tries the template first, so that one that is there costs no extra request.
-    pub(super) async fn make(
+    /// Creates the sandbox, and builds its template if necessary. Creation is tried first, so that
+    /// an existing template costs no extra request.
+    pub(super) async fn create(
         &self,
         launch: &Launch,
         template: &Template,
         progress: &Progress,
-    ) -> Result<Remote> {
+    ) -> Result<SandboxInfo> {
         let absent =
             || BackendError::permanent(format_args!("E2B has no template `{}`", template.name()));
-        let Template::Built(recipe) = template else {
-            return self.make_from(launch, template, 0).await?.ok_or_else(absent);
+        let Template::Built(spec) = template else {
+            return self.create_from(launch, template, 0).await?.ok_or_else(absent);
         };
         let must_build =
-            recipe.image.pull == PullPolicy::Always || self.templates.is_building(&recipe.name);
-        if !must_build && let Some(remote) = self.make_from(launch, template, 0).await? {
-            self.templates.note_ready(&recipe.name);
-            return Ok(remote);
+            spec.image.pull == PullPolicy::Always || self.templates.is_building(&spec.name);
+        if !must_build && let Some(info) = self.create_from(launch, template, 0).await? {
+            self.templates.mark_ready(&spec.name);
+            return Ok(info);
         }
-        if recipe.image.pull == PullPolicy::Never {
+        if spec.image.pull == PullPolicy::Never {
             return Err(BackendError::permanent(format_args!(
                 "`{}` has no template yet, and `pull` is `never`",
-                recipe.image.reference
+                spec.image.reference
             )));
         }
-        self.templates.build(recipe, progress).await?;
-        self.make_from(launch, template, 1).await?.ok_or_else(absent)
+        self.templates.build(spec, progress).await?;
+        self.create_from(launch, template, 1).await?.ok_or_else(absent)
     }
 
-    /// E2B may remember a refusal under its idempotency key, so the try after a build has a `round` of its own.
-    async fn make_from(
+    /// Returns `None` if the template does not exist. E2B may cache that answer under the
+    /// idempotency key, so the attempt after a build passes a different `round`.
+    async fn create_from(
         &self,
         launch: &Launch,
         template: &Template,
         round: u8,
-    ) -> Result<Option<Remote>> {
-        let timeout = self.timeout.min(UNTIL_LINKED);
+    ) -> Result<Option<SandboxInfo>> {
+        let timeout = self.timeout.min(INITIAL_TIMEOUT_S);
         let labels = self.labels.of_sandbox(&launch.sandbox);
         let body = json!({
             "templateID": template.name(),
@@ -77,7 +80,8 @@ impl Creator {
         )));
         let attempt = || async {
             match self.api.create(&body, &key).await {
-                // Not every account has idempotency keys switched on, so the label is looked for first.
+                // Idempotency keys are not enabled on every account, so look for the sandbox by its
+                // label before retrying.
                 Err(lost) if lost.kind == ErrorKind::Undetermined => {
                     match self.api.list(&labels).await?.first() {
                         Some(made) => self.api.connect(&made.id, timeout).await,
@@ -87,19 +91,21 @@ impl Creator {
                 answered => answered,
             }
         };
-        // Here, since a caller that tried again would begin with another round's key.
+        // Retry here, because a retry by the caller would start at round 0 and might use a
+        // different idempotency key.
         let backoff =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_times(6);
         attempt.retry(backoff).when(|error| error.kind == ErrorKind::Undetermined).await
     }
 
-    /// A template that a gateway did not build has a size of its own, whatever was asked for.
-    pub(super) async fn size_of(&self, access: &Access) -> Result<Option<Resources>> {
-        let size = |remote: Remote| {
+    /// Reads a sandbox's real size. A template that no gateway built has a fixed size, whatever the
+    /// caller asked for.
+    pub(super) async fn size_of(&self, tokens: &SandboxTokens) -> Result<Option<Resources>> {
+        let size = |info: SandboxInfo| {
             let (millicpus, memory) =
-                ((remote.cpu_count? * 1000.0) as u32, ByteSize::mib(remote.memory_mb?.into()));
+                ((info.cpu_count? * 1000.0) as u32, ByteSize::mib(info.memory_mb?.into()));
             Some(Resources { millicpus, memory, ..Resources::default() })
         };
-        Ok(self.api.get(&access.id).await?.and_then(size))
+        Ok(self.api.get(&tokens.id).await?.and_then(size))
     }
 }

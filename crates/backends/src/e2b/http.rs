@@ -1,4 +1,4 @@
-//! Requests to E2B: which answers are waited out, and what the others mean.
+//! Sends requests to E2B, retries them where that is safe, and classifies their errors.
 
 use std::time::Duration;
 
@@ -9,11 +9,12 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{BackendError, ErrorKind, error::Result, http};
 
-/// E2B gives itself 70 s for a request.
+/// Slightly longer than E2B's own limit of 70 s for a request.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(80);
 const RETRIES: usize = 6;
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
-/// A reply may come from the workload, which can listen where the agent did.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// Responses are limited in size because they may come from the workload, which can take over the
+/// sandbox agent's port.
 const MAX_REPLY: usize = 4 << 20;
 
 #[derive(Clone)]
@@ -22,9 +23,9 @@ pub(super) struct Endpoint {
     base: HttpUrl,
 }
 
-/// An answer that is no success, or the lack of one.
+/// A failed request. `status` is `None` if there was no response.
 #[derive(Debug)]
-pub(super) struct Fault {
+pub(super) struct RequestError {
     pub status: Option<StatusCode>,
     pub error: BackendError,
 }
@@ -50,8 +51,8 @@ impl Endpoint {
     }
 }
 
-/// Sends it again only when the answer says that it was not carried out.
-pub(super) async fn send(request: RequestBuilder) -> Result<Response, Fault> {
+/// Sends a request. Retries only if the response shows that the request had no effect.
+pub(super) async fn send(request: RequestBuilder) -> Result<Response, RequestError> {
     let mut delays = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(100))
         .with_max_times(RETRIES)
@@ -61,7 +62,7 @@ pub(super) async fn send(request: RequestBuilder) -> Result<Response, Fault> {
         let attempt = request
             .try_clone()
             .ok_or_else(|| BackendError::permanent("the request to E2B is malformed"))?;
-        let response = attempt.send().await.map_err(unanswered)?;
+        let response = attempt.send().await.map_err(transport_error)?;
         let (status, headers) = (response.status(), response.headers().clone());
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
@@ -73,11 +74,14 @@ pub(super) async fn send(request: RequestBuilder) -> Result<Response, Fault> {
             .map(Duration::from_secs);
         match delays.next().filter(|_| kind == ErrorKind::Retryable) {
             Some(delay) => {
-                tokio::time::sleep(asked.unwrap_or_default().min(LONGEST_WAIT) + delay).await
+                tokio::time::sleep(asked.unwrap_or_default().min(MAX_RETRY_AFTER) + delay).await
             }
             None => {
                 let message = format!("E2B answered {status}: {:.500}", body.message);
-                return Err(Fault { status: Some(status), error: BackendError { kind, message } });
+                return Err(RequestError {
+                    status: Some(status),
+                    error: BackendError { kind, message },
+                });
             }
         }
     }
@@ -92,7 +96,7 @@ fn classify(status: StatusCode, headers: &HeaderMap, body: &ErrorBody) -> ErrorK
         (Some("true"), _) | (_, 429 | 503) => ErrorKind::Retryable,
         _ if code == "idempotency_in_progress" => ErrorKind::Retryable,
         _ if code == "idempotency_outcome_unknown" => ErrorKind::Undetermined,
-        // A sandbox that is changing state.
+        // The sandbox is changing state.
         (_, 409) if code.is_empty() => ErrorKind::Undetermined,
         (_, 500..) => ErrorKind::Undetermined,
         _ => ErrorKind::Permanent,
@@ -103,7 +107,7 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-pub(super) fn unanswered(error: reqwest::Error) -> BackendError {
+pub(super) fn transport_error(error: reqwest::Error) -> BackendError {
     let message = format!("no answer from E2B: {}", http::root_cause(&error));
     if error.is_connect() {
         BackendError::retryable(message)
@@ -113,29 +117,29 @@ pub(super) fn unanswered(error: reqwest::Error) -> BackendError {
 }
 
 pub(super) async fn json<T: DeserializeOwned>(response: Response) -> Result<T> {
-    let body = http::body_within(MAX_REPLY, response).await.map_err(unanswered)?;
+    let body = http::read_limited_body(MAX_REPLY, response).await.map_err(transport_error)?;
     let body = body.ok_or_else(|| BackendError::undetermined("E2B's answer is too large"))?;
     serde_json::from_slice(&body).map_err(|cause| {
         BackendError::undetermined(format_args!("E2B's answer makes no sense: {cause}"))
     })
 }
 
-/// `None` for a definite "not found".
-pub(super) fn found<T>(outcome: Result<T, Fault>) -> Result<Option<T>> {
+/// Turns a 404 response into `None`.
+pub(super) fn if_found<T>(outcome: Result<T, RequestError>) -> Result<Option<T>> {
     match outcome {
-        Err(Fault { status: Some(StatusCode::NOT_FOUND), .. }) => Ok(None),
+        Err(RequestError { status: Some(StatusCode::NOT_FOUND), .. }) => Ok(None),
         other => Ok(Some(other?)),
     }
 }
 
-impl From<BackendError> for Fault {
+impl From<BackendError> for RequestError {
     fn from(error: BackendError) -> Self {
         Self { status: None, error }
     }
 }
 
-impl From<Fault> for BackendError {
-    fn from(fault: Fault) -> Self {
-        fault.error
+impl From<RequestError> for BackendError {
+    fn from(failure: RequestError) -> Self {
+        failure.error
     }
 }

@@ -1,4 +1,4 @@
-//! An image's `ENV`, `WORKDIR` and `USER`, which E2B does not pass on to commands.
+//! Preserves an image's `ENV`, `WORKDIR` and `USER`, which E2B does not pass on to commands.
 
 use std::error::Error;
 
@@ -8,12 +8,12 @@ use serde::Deserialize;
 use crate::{
     BackendError,
     error::Result,
-    registry::{self, Access, Process, Reference, Registries, Repository},
+    registry::{self, Access, ProcessConfig, Reference, Registries, Repository},
 };
 
 #[derive(Deserialize)]
-struct Configuration {
-    config: Option<Process>,
+struct ImageConfig {
+    config: Option<ProcessConfig>,
 }
 
 pub(super) fn parse(image: &Image) -> Result<Reference> {
@@ -23,11 +23,15 @@ pub(super) fn parse(image: &Image) -> Result<Reference> {
     registry::parse(image)
 }
 
-/// A build step that leaves the settings in the template, for `launch.sh`. Starts then need no registry.
-pub(super) async fn note_settings(image: &Image, known: &Registries) -> Result<String> {
+/// Returns a build command that saves the image's settings in the template, where `launch.sh` reads
+/// them. Starting a sandbox then needs no request to the registry.
+pub(super) async fn save_settings_command(
+    image: &Image,
+    registries: &Registries,
+) -> Result<String> {
     let script = async {
-        let (config, _) = Repository::open(image, Access::Pull, known).await?.image().await?;
-        let process = serde_json::from_slice::<Configuration>(&config)?.config.unwrap_or_default();
+        let (config, _) = Repository::open(image, Access::Pull, registries).await?.image().await?;
+        let process = serde_json::from_slice::<ImageConfig>(&config)?.config.unwrap_or_default();
         let variables =
             process.env.iter().flatten().map(String::as_str).filter(|pair| pair.contains('='));
         let workdir = process.working_dir.as_deref().filter(|dir| !dir.is_empty()).unwrap_or("/");

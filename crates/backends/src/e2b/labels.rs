@@ -2,7 +2,7 @@
 
 use sandgate_model::SandboxId;
 
-use super::api::Remote;
+use super::api::SandboxInfo;
 use crate::Context;
 
 const BACKEND_LABEL: &str = "sandgate-backend";
@@ -29,6 +29,6 @@ impl Labels {
 }
 
 /// Reads the gateway's id for a sandbox from its metadata on E2B.
-pub(super) fn sandbox_id(remote: &Remote) -> Option<SandboxId> {
-    remote.metadata.as_ref()?.get(MACHINE_LABEL)?.parse().ok()
+pub(super) fn sandbox_id(info: &SandboxInfo) -> Option<SandboxId> {
+    info.metadata.as_ref()?.get(MACHINE_LABEL)?.parse().ok()
 }

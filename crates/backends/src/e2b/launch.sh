@@ -9,7 +9,7 @@ mv -f "$uploaded" "$state/agent"
 (umask 077 && printf %s "$SANDGATE_SECRET" >"$state/secret")
 unset SANDGATE_SECRET
 
-# A template that a gateway built says here what its image's ENV, WORKDIR and USER were.
+# In a template that a gateway built, /.sandgate-image holds the image's ENV, WORKDIR and USER.
 workdir=$PWD user=
 set --
 # shellcheck disable=SC1091

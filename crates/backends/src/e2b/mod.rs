@@ -1,9 +1,9 @@
 //! Sandboxes on E2B.
 //!
-//! envd, E2B's own daemon, only gets our agent in. All else goes over one WebSocket to the agent, so a
-//! command costs one round trip and does not count against E2B's limit on requests.
+//! E2B's own daemon, envd, is used only to upload and start the sandbox agent. Everything else goes
+//! over one WebSocket to the sandbox agent, so a command costs one round trip and does not count
+//! against E2B's rate limit.
 
-mod access;
 mod agent;
 mod api;
 mod config;
@@ -12,6 +12,7 @@ mod http;
 mod image;
 mod labels;
 mod templates;
+mod tokens;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -23,13 +24,13 @@ use sandgate_model::{EndReason, Image, Keeps, Resources, SandboxId, SnapshotId};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::{
-    access::Access,
     agent::Proxy,
-    api::{Api, Remote},
+    api::{Api, SandboxInfo},
     create::Creator,
     http::Endpoint,
     labels::Labels,
     templates::{Template, Templates, snapshot_name},
+    tokens::SandboxTokens,
 };
 use crate::{
     Backend, BackendError, Capabilities, Connection, Context, Created, Health, Launch, Machine,
@@ -37,7 +38,7 @@ use crate::{
 };
 
 /// How long after its last known timeout a sandbox's tokens stay in memory.
-const REMEMBERED_FOR: Duration = Duration::from_secs(600);
+const TOKEN_RETENTION: Duration = Duration::from_secs(600);
 
 pub struct E2bBackend {
     config: E2bConfig,
@@ -46,13 +47,13 @@ pub struct E2bBackend {
     proxy: Proxy,
     templates: Arc<Templates>,
     creator: Creator,
-    known: Mutex<HashMap<SandboxId, Arc<Known>>>,
+    tracked: Mutex<HashMap<SandboxId, Arc<TrackedSandbox>>>,
 }
 
-/// A sandbox that this gateway has made or linked to.
-struct Known {
-    access: Access,
-    /// When E2B last said that it would end it.
+/// A sandbox that this gateway has created or connected to.
+struct TrackedSandbox {
+    tokens: SandboxTokens,
+    /// The end time that E2B last reported for the sandbox.
     ends_at: Mutex<Timestamp>,
 }
 
@@ -74,7 +75,7 @@ impl E2bBackend {
             proxy: Proxy(proxy),
             templates,
             creator,
-            known: Mutex::default(),
+            tracked: Mutex::default(),
         })
     }
 
@@ -88,38 +89,40 @@ impl E2bBackend {
         }
     }
 
-    fn recall(&self, sandbox: &SandboxId) -> Option<Arc<Known>> {
-        self.known.lock().get(sandbox).cloned()
+    fn find_tracked(&self, sandbox: &SandboxId) -> Option<Arc<TrackedSandbox>> {
+        self.tracked.lock().get(sandbox).cloned()
     }
 
-    fn remember(&self, sandbox: &SandboxId, access: Access) -> Arc<Known> {
+    fn track(&self, sandbox: &SandboxId, tokens: SandboxTokens) -> Arc<TrackedSandbox> {
         let ends_at = Timestamp::now() + Duration::from_secs(self.config.timeout());
-        let known = Arc::new(Known { access, ends_at: ends_at.into() });
-        self.known.lock().insert(sandbox.clone(), known.clone());
-        known
+        let tracked = Arc::new(TrackedSandbox { tokens, ends_at: ends_at.into() });
+        self.tracked.lock().insert(sandbox.clone(), tracked.clone());
+        tracked
     }
 
-    async fn labelled(&self, sandbox: &SandboxId) -> Result<Vec<Remote>> {
+    async fn find_by_label(&self, sandbox: &SandboxId) -> Result<Vec<SandboxInfo>> {
         self.api.list(&self.labels.of_sandbox(sandbox)).await
     }
 
-    /// Keeps E2B's timeout ahead for as long as the task is kept.
-    fn renew(&self, known: Arc<Known>) -> AbortOnDropHandle<()> {
+    /// Keeps extending the sandbox's timeout on E2B until the returned handle is dropped.
+    fn renew(&self, tracked: Arc<TrackedSandbox>) -> AbortOnDropHandle<()> {
         let (api, timeout) = (self.api.clone(), self.config.timeout());
         AbortOnDropHandle::new(tokio::spawn(async move {
-            let id = &known.access.id;
+            let id = &tracked.tokens.id;
             loop {
-                // Read back, since E2B may have granted less.
+                // Read the end time back, because E2B may have granted less time than was
+                // requested.
                 let renewed =
                     async { api.set_timeout(id, timeout).await.map(|()| api.get(id))?.await };
-                let share = match renewed.await {
-                    Ok(Some(Remote { end_at: Some(end), .. })) => {
-                        *known.ends_at.lock() = end;
+                // Renew after a quarter of the timeout, or much sooner if this attempt failed.
+                let divisor = match renewed.await {
+                    Ok(Some(SandboxInfo { end_at: Some(end), .. })) => {
+                        *tracked.ends_at.lock() = end;
                         4
                     }
                     _ => 100,
                 };
-                tokio::time::sleep(Duration::from_secs(timeout) / share).await;
+                tokio::time::sleep(Duration::from_secs(timeout) / divisor).await;
             }
         }))
     }
@@ -142,82 +145,77 @@ impl Backend for E2bBackend {
 
     async fn must_build(&self, launch: &Launch) -> bool {
         match self.template_for(launch) {
-            Ok(Template::Built(recipe)) => {
-                !self.templates.exists(&recipe.name).await.unwrap_or(true)
-            }
+            Ok(Template::Built(spec)) => !self.templates.exists(&spec.name).await.unwrap_or(true),
             _ => false,
         }
     }
 
     async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created> {
         let template = self.template_for(launch)?;
-        let known = match self.recall(&launch.sandbox) {
-            Some(made_before) => made_before,
-            None => self.remember(
+        let tracked = match self.find_tracked(&launch.sandbox) {
+            Some(existing) => existing,
+            None => self.track(
                 &launch.sandbox,
-                Access::new(&self.creator.make(launch, &template, progress).await?)?,
+                SandboxTokens::new(&self.creator.create(launch, &template, progress).await?)?,
             ),
         };
         progress.send_replace("starting the agent on E2B".into());
         let size = async {
             match template {
-                Template::Existing(_) => self.creator.size_of(&known.access).await,
+                Template::Existing(_) => self.creator.size_of(&tracked.tokens).await,
                 Template::Built(_) => Ok(None),
             }
         };
-        let (resources, ()) = tokio::try_join!(size, self.proxy.launch(&known.access))?;
+        let (resources, ()) = tokio::try_join!(size, self.proxy.launch(&tracked.tokens))?;
         let longest = self.config.max_run_s.0;
-        let cut_short = (launch.spec.max_lifetime > longest)
+        let limitation = (launch.spec.max_lifetime > longest)
             .then(|| format!("the E2B plan ends it after {} s without a pause", longest.as_secs()));
         Ok(Created {
-            handle: Some(known.access.handle()),
+            handle: Some(tracked.tokens.handle()),
             resources,
-            limitations: Vec::from_iter(cut_short),
+            limitations: Vec::from_iter(limitation),
         })
     }
 
     async fn connect(&self, machine: &Machine) -> Result<Connection> {
-        let known = match self.recall(&machine.sandbox) {
-            Some(known) => known,
+        let tracked = match self.find_tracked(&machine.sandbox) {
+            Some(tracked) => tracked,
             None => {
-                let remote = self.api.get(id_of(machine)?).await?.ok_or_else(gone)?;
-                self.remember(
+                let info = self.api.get(e2b_id(machine)?).await?.ok_or_else(gone)?;
+                self.track(
                     &machine.sandbox,
-                    Access::recover(&remote, machine.handle.as_deref().unwrap_or_default())?,
+                    SandboxTokens::recover(&info, machine.handle.as_deref().unwrap_or_default())?,
                 )
             }
         };
-        let socket = self.proxy.dial(&known.access).await?;
-        Ok(Box::new(sandgate_link::websocket::bytes(socket, self.renew(known))))
+        let socket = self.proxy.dial(&tracked.tokens).await?;
+        Ok(Box::new(sandgate_link::websocket::bytes(socket, self.renew(tracked))))
     }
 
     async fn inspect(&self, machine: &Machine) -> Result<Health> {
-        let remote = match &machine.handle {
-            Some(handle) => self.api.get(access::id_in(handle)).await?,
-            None => self.labelled(&machine.sandbox).await?.pop(),
+        let info = match &machine.handle {
+            Some(handle) => self.api.get(tokens::id_from_handle(handle)).await?,
+            None => self.find_by_label(&machine.sandbox).await?.pop(),
         };
-        let ends_at = self.recall(&machine.sandbox).map(|known| *known.ends_at.lock());
-        Ok(
-            match (remote, ends_at.filter(|end| *end <= Timestamp::now() + Duration::from_secs(1)))
-            {
-                (Some(remote), _) if remote.is_paused() => Health::Paused,
-                (Some(_), _) => Health::Running,
-                (None, None) => Health::Gone,
-                (None, at) => {
-                    let detail = "E2B's own timeout ended it: the plan allows no longer run, or no gateway renewed it".into();
-                    Health::Ended { reason: EndReason::BackendLost, detail, at }
-                }
-            },
-        )
+        let ends_at = self.find_tracked(&machine.sandbox).map(|tracked| *tracked.ends_at.lock());
+        Ok(match (info, ends_at.filter(|end| *end <= Timestamp::now() + Duration::from_secs(1))) {
+            (Some(info), _) if info.is_paused() => Health::Paused,
+            (Some(_), _) => Health::Running,
+            (None, None) => Health::Gone,
+            (None, at) => {
+                let detail = "E2B's own timeout ended it: the plan allows no longer run, or no gateway renewed it".into();
+                Health::Ended { reason: EndReason::BackendLost, detail, at }
+            }
+        })
     }
 
     async fn list(&self) -> Result<Vec<Machine>> {
-        self.known
+        self.tracked
             .lock()
-            .retain(|_, known| *known.ends_at.lock() + REMEMBERED_FOR > Timestamp::now());
-        let machine = |remote: Remote| {
-            let sandbox = labels::sandbox_id(&remote)?;
-            Some(Machine { sandbox, handle: Some(remote.id) })
+            .retain(|_, tracked| *tracked.ends_at.lock() + TOKEN_RETENTION > Timestamp::now());
+        let machine = |info: SandboxInfo| {
+            let sandbox = labels::sandbox_id(&info)?;
+            Some(Machine { sandbox, handle: Some(info.id) })
         };
         Ok(self
             .api
@@ -229,18 +227,22 @@ impl Backend for E2bBackend {
     }
 
     async fn destroy(&self, machine: &Machine) -> Result<()> {
-        let ids = match (&machine.handle, self.recall(&machine.sandbox)) {
-            (Some(handle), _) => vec![access::id_in(handle).to_owned()],
-            (None, Some(known)) => vec![known.access.id.clone()],
-            // The list may lag. What it misses is left to the sweep, and to E2B's timeout.
-            (None, None) => {
-                self.labelled(&machine.sandbox).await?.into_iter().map(|remote| remote.id).collect()
-            }
+        let ids = match (&machine.handle, self.find_tracked(&machine.sandbox)) {
+            (Some(handle), _) => vec![tokens::id_from_handle(handle).to_owned()],
+            (None, Some(tracked)) => vec![tracked.tokens.id.clone()],
+            // The list may be out of date. A sandbox that it misses is removed later, by the
+            // gateway's sweep for orphaned machines or by E2B's timeout.
+            (None, None) => self
+                .find_by_label(&machine.sandbox)
+                .await?
+                .into_iter()
+                .map(|info| info.id)
+                .collect(),
         };
         for id in ids {
             self.api.kill(&id).await?;
         }
-        self.known.lock().remove(&machine.sandbox);
+        self.tracked.lock().remove(&machine.sandbox);
         Ok(())
     }
 
@@ -248,7 +250,7 @@ impl Backend for E2bBackend {
         let template = Template::of(image, None, &self.config.size_for(size)?)?;
         match (self.templates.exists(template.name()).await?, &template) {
             (true, _) => Ok(()),
-            (false, Template::Built(recipe)) => self.templates.build(recipe, progress).await,
+            (false, Template::Built(spec)) => self.templates.build(spec, progress).await,
             (false, Template::Existing(name)) => {
                 Err(BackendError::permanent(format_args!("E2B has no template `{name}`")))
             }
@@ -256,21 +258,21 @@ impl Backend for E2bBackend {
     }
 
     async fn pause(&self, machine: &Machine) -> Result<()> {
-        self.api.pause(id_of(machine)?).await
+        self.api.pause(e2b_id(machine)?).await
     }
 
     async fn resume(&self, machine: &Machine, _: Duration, _: &Progress) -> Result<()> {
-        let remote =
-            self.api.connect(id_of(machine)?, self.config.timeout()).await?.ok_or_else(gone)?;
-        self.remember(
+        let info =
+            self.api.connect(e2b_id(machine)?, self.config.timeout()).await?.ok_or_else(gone)?;
+        self.track(
             &machine.sandbox,
-            Access::recover(&remote, machine.handle.as_deref().unwrap_or_default())?,
+            SandboxTokens::recover(&info, machine.handle.as_deref().unwrap_or_default())?,
         );
         Ok(())
     }
 
     async fn snapshot(&self, machine: &Machine, id: &SnapshotId) -> Result<String> {
-        self.api.snapshot(id_of(machine)?, &snapshot_name(id), id.as_str()).await
+        self.api.snapshot(e2b_id(machine)?, &snapshot_name(id), id.as_str()).await
     }
 
     async fn delete_snapshot(&self, handle: &str) -> Result<()> {
@@ -282,8 +284,8 @@ impl Backend for E2bBackend {
     }
 }
 
-fn id_of(machine: &Machine) -> Result<&str> {
-    machine.handle.as_deref().map(access::id_in).ok_or_else(gone)
+fn e2b_id(machine: &Machine) -> Result<&str> {
+    machine.handle.as_deref().map(tokens::id_from_handle).ok_or_else(gone)
 }
 
 fn gone() -> BackendError {

@@ -1,4 +1,4 @@
-//! Turning images into templates, which are all that E2B starts from.
+//! Builds E2B templates from images, because E2B can start a sandbox only from a template.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -17,36 +17,36 @@ use tokio::sync::{Semaphore, watch};
 use super::{
     api::Api,
     config::E2bConfig,
-    http::{self, found, send},
+    http::{self, if_found, send},
     image,
 };
 use crate::{BackendError, ErrorKind, Progress, error::Result, registry::Registries};
 
-/// Names an existing template where an image is expected.
-const NAMED: &str = "template:";
+/// An image reference with this prefix names an existing template.
+const TEMPLATE_PREFIX: &str = "template:";
 /// The prefix of the templates and snapshots that gateways create. Callers may not use these by name.
-const BUILT: &str = "sg-";
-const POLL: Duration = Duration::from_millis(250);
-/// E2B's own limit is an hour.
+const RESERVED_PREFIX: &str = "sg-";
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Slightly longer than E2B's own limit of one hour.
 const BUILD_TIMEOUT: Duration = Duration::from_secs(70 * 60);
 
 pub(super) struct Templates {
     api: Arc<Api>,
     registries: Registries,
     slots: Semaphore,
-    running: Mutex<HashMap<String, watch::Receiver<Stage>>>,
+    running: Mutex<HashMap<String, watch::Receiver<BuildState>>>,
     ready: Mutex<HashSet<String>>,
 }
 
 #[derive(Clone)]
-enum Stage {
+enum BuildState {
     Building(String),
     Done(Result<()>),
 }
 
-/// A template that an image would be built into.
+/// The inputs for building a template from an image.
 #[derive(Clone)]
-pub(super) struct Recipe {
+pub(super) struct BuildSpec {
     pub name: String,
     pub image: Image,
     cpus: u32,
@@ -55,14 +55,15 @@ pub(super) struct Recipe {
 
 pub(super) enum Template {
     Existing(String),
-    Built(Recipe),
+    Built(BuildSpec),
 }
 
 impl Template {
-    /// The name follows from all that goes into a build, so every gateway on the account finds it again.
-    /// A login is part of it, so only who has the login can name a private image's template.
+    /// Chooses the template for an image. The name is a hash of the build's inputs, so every
+    /// gateway on the account finds the same template. The inputs include the registry login, so
+    /// only a caller who has that login can use a private image's template.
     pub(super) fn of(image: &Image, owner: Option<&str>, size: &Resources) -> Result<Self> {
-        match image.reference.strip_prefix(NAMED) {
+        match image.reference.strip_prefix(TEMPLATE_PREFIX) {
             Some(name) if is_reserved(name) => Err(BackendError::permanent(
                 "name the image, not the template that was built from it",
             )),
@@ -73,33 +74,35 @@ impl Template {
                     .credentials
                     .as_ref()
                     .map(|login| (owner, &login.username, &login.password));
-                let recipe = json!([image::parse(image)?.whole(), cpus, memory_mb, login]);
-                let name =
-                    format!("{BUILT}{}", hex::encode(&Sha256::digest(recipe.to_string())[..16]));
-                Ok(Self::Built(Recipe { name, image: image.clone(), cpus, memory_mb }))
+                let spec = json!([image::parse(image)?.whole(), cpus, memory_mb, login]);
+                let name = format!(
+                    "{RESERVED_PREFIX}{}",
+                    hex::encode(&Sha256::digest(spec.to_string())[..16])
+                );
+                Ok(Self::Built(BuildSpec { name, image: image.clone(), cpus, memory_mb }))
             }
         }
     }
 
     pub(super) fn name(&self) -> &str {
         match self {
-            Self::Existing(name) | Self::Built(Recipe { name, .. }) => name,
+            Self::Existing(name) | Self::Built(BuildSpec { name, .. }) => name,
         }
     }
 }
 
 /// The name that a snapshot gets on E2B, by which it can be deleted even if E2B's reply was lost.
 pub(super) fn snapshot_name(id: &SnapshotId) -> String {
-    format!("{BUILT}snapshot-{id}")
+    format!("{RESERVED_PREFIX}snapshot-{id}")
 }
 
 /// Whether a gateway created the template `name`. E2B ignores case and accepts a `team/` prefix.
 fn is_reserved(name: &str) -> bool {
-    name.split('/').any(|part| part.trim().to_lowercase().starts_with(BUILT))
+    name.split('/').any(|part| part.trim().to_lowercase().starts_with(RESERVED_PREFIX))
 }
 
 #[derive(Deserialize)]
-struct Added {
+struct BuildIds {
     #[serde(rename = "templateID")]
     template: String,
     #[serde(rename = "buildID")]
@@ -108,14 +111,14 @@ struct Added {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Status {
+struct BuildStatus {
     status: String,
-    log_entries: Vec<Note>,
-    reason: Option<Note>,
+    log_entries: Vec<LogEntry>,
+    reason: Option<LogEntry>,
 }
 
 #[derive(Deserialize)]
-struct Note {
+struct LogEntry {
     message: String,
 }
 
@@ -130,7 +133,8 @@ impl Templates {
         })
     }
 
-    /// A first build that fails is deleted, so a name that exists is ready, or being built by another gateway.
+    /// Whether the template exists. A template whose first build fails is deleted, so an existing
+    /// template is either ready or being built by another gateway.
     pub(super) async fn exists(&self, name: &str) -> Result<bool> {
         if self.ready.lock().contains(name) {
             return Ok(true);
@@ -138,58 +142,59 @@ impl Templates {
         if self.is_building(name) {
             return Ok(false);
         }
-        self.is_known_to_e2b(name).await
+        self.exists_on_e2b(name).await
     }
 
     pub(super) fn is_building(&self, name: &str) -> bool {
         self.running.lock().contains_key(name)
     }
 
-    pub(super) fn note_ready(&self, name: &str) {
+    pub(super) fn mark_ready(&self, name: &str) {
         self.ready.lock().insert(name.to_owned());
     }
 
-    /// Joins the build that is running, or begins one. It goes on if this is cancelled.
+    /// Starts a build, or waits for the build that is already running. The build continues if this
+    /// call is cancelled.
     pub(super) async fn build(
         self: &Arc<Self>,
-        recipe: &Recipe,
+        spec: &BuildSpec,
         progress: &Progress,
     ) -> Result<()> {
         let begin = || {
-            let (stage, watching) = watch::channel(Stage::Building("waiting for its turn".into()));
-            let (templates, recipe) = (self.clone(), recipe.clone());
+            let (state, watching) =
+                watch::channel(BuildState::Building("waiting for its turn".into()));
+            let (templates, spec) = (self.clone(), spec.clone());
             tokio::spawn(async move {
-                let outcome = templates.run(&recipe, &stage).await;
-                templates.running.lock().remove(&recipe.name);
-                stage.send_replace(Stage::Done(outcome));
+                let outcome = templates.run(&spec, &state).await;
+                templates.running.lock().remove(&spec.name);
+                state.send_replace(BuildState::Done(outcome));
             });
             watching
         };
-        let mut stage =
-            self.running.lock().entry(recipe.name.clone()).or_insert_with(begin).clone();
+        let mut state = self.running.lock().entry(spec.name.clone()).or_insert_with(begin).clone();
         loop {
-            match stage.borrow_and_update().clone() {
-                Stage::Done(outcome) => return outcome,
-                Stage::Building(line) => {
+            match state.borrow_and_update().clone() {
+                BuildState::Done(outcome) => return outcome,
+                BuildState::Building(line) => {
                     progress.send_replace(format!("building an E2B template: {line}"))
                 }
             };
-            stage.changed().await.map_err(BackendError::retryable)?;
+            state.changed().await.map_err(BackendError::retryable)?;
         }
     }
 
-    async fn is_known_to_e2b(&self, name: &str) -> Result<bool> {
-        Ok(found(send(self.api.request(Method::GET, &["templates", "aliases", name])).await)?
+    async fn exists_on_e2b(&self, name: &str) -> Result<bool> {
+        Ok(if_found(send(self.api.request(Method::GET, &["templates", "aliases", name])).await)?
             .is_some())
     }
 
-    async fn run(&self, recipe: &Recipe, stage: &watch::Sender<Stage>) -> Result<()> {
+    async fn run(&self, spec: &BuildSpec, state: &watch::Sender<BuildState>) -> Result<()> {
         let _slot = self.slots.acquire().await;
-        let Recipe { name, image, cpus, memory_mb } = recipe;
-        let step = image::note_settings(image, &self.registries).await?;
-        let is_first = !self.is_known_to_e2b(name).await?;
+        let BuildSpec { name, image, cpus, memory_mb } = spec;
+        let step = image::save_settings_command(image, &self.registries).await?;
+        let is_first = !self.exists_on_e2b(name).await?;
         let add = json!({"name": name, "cpuCount": cpus, "memoryMB": memory_mb});
-        let added: Added = http::json(
+        let ids: BuildIds = http::json(
             send(self.api.request(Method::POST, &["v3", "templates"]).json(&add)).await?,
         )
         .await?;
@@ -204,16 +209,16 @@ impl Templates {
                 json!({"type": "registry", "username": login.username, "password": login.password});
         }
         let built = async {
-            let path = ["v2", "templates", &added.template, "builds", &added.build];
+            let path = ["v2", "templates", &ids.template, "builds", &ids.build];
             send(self.api.request(Method::POST, &path).json(&build)).await?;
             let late = |_| BackendError::permanent("it did not finish");
-            tokio::time::timeout(BUILD_TIMEOUT, self.follow(&added, stage)).await.map_err(late)?
+            tokio::time::timeout(BUILD_TIMEOUT, self.poll_build(&ids, state)).await.map_err(late)?
         };
         let Err(error) = built.await else {
-            self.note_ready(name);
+            self.mark_ready(name);
             return Ok(());
         };
-        if is_first && let Err(error) = self.api.delete_template(&added.template).await {
+        if is_first && let Err(error) = self.api.delete_template(&ids.template).await {
             tracing::warn!(template = name, %error, "a failed template is left over");
         }
         Err(BackendError {
@@ -222,24 +227,25 @@ impl Templates {
         })
     }
 
-    async fn follow(&self, added: &Added, stage: &watch::Sender<Stage>) -> Result<()> {
-        let path = ["templates", &added.template, "builds", &added.build, "status"];
+    async fn poll_build(&self, ids: &BuildIds, state: &watch::Sender<BuildState>) -> Result<()> {
+        let path = ["templates", &ids.template, "builds", &ids.build, "status"];
         let mut lines_read = 0;
         loop {
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             let poll = self
                 .api
                 .request(Method::GET, &path)
                 .query(&[("logsOffset", lines_read), ("limit", 100)]);
-            let mut status: Status = match async { http::json(send(poll).await?).await }.await {
+            let mut status: BuildStatus = match async { http::json(send(poll).await?).await }.await
+            {
                 Ok(status) => status,
                 Err(error) if error.kind == ErrorKind::Permanent => return Err(error),
-                // The build goes on, whether or not it can be seen.
+                // The build continues even while its status cannot be read.
                 Err(_) => continue,
             };
             lines_read += status.log_entries.len();
             if let Some(line) = status.log_entries.pop() {
-                stage.send_replace(Stage::Building(line.message));
+                state.send_replace(BuildState::Building(line.message));
             }
             match status.status.as_str() {
                 "ready" => return Ok(()),

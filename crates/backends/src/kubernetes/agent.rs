@@ -1,7 +1,8 @@
-//! How the agent gets into a pod and becomes its PID 1.
+//! Copies the sandbox agent into a pod and makes it PID 1.
 //!
-//! An init container doubles a pod's start time, so PID 1 begins as a shell that waits. An exec
-//! streams the agent in and wakes the shell, which becomes the agent.
+//! An init container would double the pod's start time, so PID 1 starts as a shell that waits. An
+//! exec streams the executable in and signals the shell, which then replaces itself with the
+//! sandbox agent.
 
 use std::{io, time::Duration};
 
@@ -17,22 +18,22 @@ use super::{
 };
 use crate::{AGENT, BackendError, error::Result};
 
-/// A volume of the pod's own, which any user of any image can write.
+/// The mount point of an `emptyDir` volume, which any user of any image can write to.
 pub(super) const HOME: &str = "/.sandgate";
 pub(super) const EXECUTABLE: &str = "/.sandgate/agent";
 pub(super) const STATE: &str = "/.sandgate/state";
-pub(super) const COPIER: &str = "sandgate-agent";
+pub(super) const INIT_CONTAINER: &str = "sandgate-agent";
 pub(super) const CONNECT: [&str; 2] = ["/proc/1/exe", "connect"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Delivery<'a> {
     Streamed,
-    /// An init container of this image copies it in.
+    /// An init container that runs this image copies the sandbox agent in.
     FromImage(&'a str),
 }
 
 impl Delivery<'_> {
-    /// The container's command. It ends by itself if no gateway has turned up after `deadline`.
+    /// The container's command. It exits if no gateway has connected within `deadline`.
     pub(super) fn command(self, deadline: Duration) -> Vec<String> {
         let seconds = deadline.as_secs().max(1);
         let serve = format!("{EXECUTABLE} serve --state-dir {STATE} --deadline {seconds}");
@@ -52,12 +53,13 @@ impl Delivery<'_> {
 
 pub(super) fn is_streamed(pod: &Pod) -> bool {
     let mut init = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
-    !init.any(|container| container.name == COPIER)
+    !init.any(|container| container.name == INIT_CONTAINER)
 }
 
-/// Streams the agent in and waits until it is PID 1. Safe to repeat.
+/// Streams the sandbox agent into the pod and waits until it is PID 1. Safe to repeat.
 pub(super) async fn stream_into(pods: &Api<Pod>, pod: &Pod) -> Result<(), StartFailure> {
-    // The length frames the input, since servers before 1.30 cannot pass on its end.
+    // The script reads a fixed number of bytes, because API servers before 1.30 cannot signal the
+    // end of the input.
     let script = format!(
         "PATH=$PATH:/usr/bin:/bin part={EXECUTABLE}.$$ size={}
          head -c $size >$part && [ $(wc -c <$part) -eq $size ] && chmod 755 $part || exit
@@ -67,9 +69,9 @@ pub(super) async fn stream_into(pods: &Api<Pod>, pod: &Pod) -> Result<(), StartF
     );
     let stream = exec::open(pods, &pod.name_any(), &["/bin/sh", "-c", &script])
         .await
-        .map_err(client::refusal)?;
+        .map_err(client::classify_error)?;
     let (mut output, mut input) = tokio::io::split(stream);
-    // If sending fails, the output says why.
+    // An error in sending is ignored, because reading the output then reports the cause.
     let send = async {
         for chunk in AGENT.chunks(256 << 10) {
             input.write_all(chunk).await?;

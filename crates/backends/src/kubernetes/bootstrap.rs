@@ -11,15 +11,16 @@ use super::{
     agent,
     error::StartFailure,
     objects::Objects,
+    observation::{PodObservation, StartStage, fits_no_node},
     observer::Observer,
-    seen::{self, Seen, Stage},
 };
 use crate::{BackendError, ErrorKind, Health, Progress, error::Result};
 
-/// A pod that can be watched, but takes no agent this many times, never will.
+/// The start fails after this many attempts to start the sandbox agent in a running pod.
 const DELIVERY_ATTEMPTS: u32 = 5;
-const DELIVERY_PAUSE: Duration = Duration::from_millis(300);
-/// After this long without room, the caller decides whether to go on waiting or to go elsewhere.
+const DELIVERY_RETRY_DELAY: Duration = Duration::from_millis(300);
+/// After waiting this long for capacity, the start returns an error. The caller then decides
+/// whether to keep waiting or to try another backend.
 const CAPACITY_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) struct Bootstrapper {
@@ -38,19 +39,20 @@ impl Bootstrapper {
         lifetime_left: Duration,
         progress: &Progress,
     ) -> Result<()> {
-        let seen = self.observer.read(id).await?;
-        match (seen.health(), seen.stage()) {
+        let observation = self.observer.read(id).await?;
+        match (observation.health(), observation.stage()) {
             (Health::Running, _) => return Ok(()),
-            (Health::Starting, stage) if !matches!(stage, Stage::Failed(_)) => {}
-            // The last pod must be gone first, be it still ending or left by a resume that failed.
+            (Health::Starting, stage) if !matches!(stage, StartStage::Failed(_)) => {}
+            // The previous pod must be gone first. It may still be terminating, or be left from a
+            // failed resume.
             _ => self.objects.suspend(id).await?,
         }
         self.objects.unsuspend(id, lifetime_left).await?;
-        Ok(self.bring_up(id, progress).await?)
+        Ok(self.bootstrap(id, progress).await?)
     }
 
-    /// Waits for the pod and starts the agent in it.
-    pub(super) async fn bring_up(
+    /// Waits for the pod to run, and starts the sandbox agent in it.
+    pub(super) async fn bootstrap(
         &self,
         id: &SandboxId,
         progress: &Progress,
@@ -59,18 +61,18 @@ impl Bootstrapper {
         loop {
             let pod = self.running_pod(id, progress).await?;
             progress.send_replace("starting the agent".into());
-            match self.take_over(id, &pod).await {
+            match self.start_agent(id, &pod).await {
                 Err(StartFailure::Other(error))
                     if error.kind != ErrorKind::Permanent && attempts.next().is_some() =>
                 {
-                    sleep(DELIVERY_PAUSE).await;
+                    sleep(DELIVERY_RETRY_DELAY).await;
                 }
                 outcome => return outcome,
             }
         }
     }
 
-    async fn take_over(&self, id: &SandboxId, pod: &Pod) -> Result<(), StartFailure> {
+    async fn start_agent(&self, id: &SandboxId, pod: &Pod) -> Result<(), StartFailure> {
         if agent::is_streamed(pod) {
             agent::stream_into(&self.pods, pod).await?;
         }
@@ -82,30 +84,36 @@ impl Bootstrapper {
         id: &SandboxId,
         progress: &Progress,
     ) -> Result<Arc<Pod>, StartFailure> {
-        let report = |said| drop(progress.send_replace(said));
-        let news = |seen: &Seen| Some(seen.stage()).filter(|it| !matches!(it, Stage::Waiting(_)));
-        let room = |seen: &Seen| (!matches!(seen.stage(), Stage::Crowded(_))).then_some(());
+        let report = |description| drop(progress.send_replace(description));
+        let is_not_waiting = |observation: &PodObservation| {
+            Some(observation.stage()).filter(|it| !matches!(it, StartStage::Waiting(_)))
+        };
+        let has_capacity = |observation: &PodObservation| {
+            (!matches!(observation.stage(), StartStage::NoCapacity(_))).then_some(())
+        };
         loop {
-            match self.observer.until(id, news, report).await {
-                Stage::Running(pod) => return Ok(pod),
-                Stage::NoShell(said) => return Err(StartFailure::NoShell(said)),
-                Stage::Failed(said) => return Err(BackendError::permanent(said).into()),
-                Stage::Waiting(said) | Stage::Crowded(said) => {
-                    if timeout(CAPACITY_WAIT, self.observer.until(id, room, report)).await.is_err()
-                    {
-                        return Err(self.no_room(said).into());
+            match self.observer.wait_until(id, is_not_waiting, report).await {
+                StartStage::Running(pod) => return Ok(pod),
+                StartStage::NoShell(description) => return Err(StartFailure::NoShell(description)),
+                StartStage::Failed(description) => {
+                    return Err(BackendError::permanent(description).into());
+                }
+                StartStage::Waiting(description) | StartStage::NoCapacity(description) => {
+                    let capacity = self.observer.wait_until(id, has_capacity, report);
+                    if timeout(CAPACITY_WAIT, capacity).await.is_err() {
+                        return Err(self.capacity_error(description).into());
                     }
                 }
             }
         }
     }
 
-    fn no_room(&self, said: String) -> BackendError {
-        if self.autoscaled || !seen::fits_no_node(&said) {
-            return BackendError::no_capacity(said);
+    fn capacity_error(&self, description: String) -> BackendError {
+        if self.autoscaled || !fits_no_node(&description) {
+            return BackendError::no_capacity(description);
         }
         BackendError::permanent(format_args!(
-            "{said} If the cluster adds nodes on demand, set `autoscaled = true`."
+            "{description} If the cluster adds nodes on demand, set `autoscaled = true`."
         ))
     }
 }

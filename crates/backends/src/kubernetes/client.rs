@@ -21,11 +21,11 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Covers a reply's head only, so watches and exec streams outlive it.
+/// Applies only to a response's headers, so watches and exec streams can last longer.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
-/// A client whose default namespace is the backend's.
+/// Builds a client whose default namespace is the backend's.
 pub(super) async fn connect(config: &KubernetesConfig) -> Result<Client> {
     build(config).await.map_err(|error| {
         BackendError::permanent(format_args!("cannot use the Kubernetes configuration: {error}"))
@@ -47,7 +47,7 @@ async fn build(config: &KubernetesConfig) -> Result<Client, BoxError> {
         return Err("proxies are not supported; add the API server to NO_PROXY".into());
     }
 
-    // kube's own stack leaves Nagle's algorithm on, which holds small writes back for 40 ms.
+    // kube's default client leaves Nagle's algorithm on, which delays small writes by 40 ms.
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -70,19 +70,20 @@ async fn build(config: &KubernetesConfig) -> Result<Client, BoxError> {
     Ok(Client::new(service, config.namespace.clone().unwrap_or(cluster.default_namespace)))
 }
 
-/// Quota refusals are 403s like those of RBAC, or 409s when starts race for it. Only the text differs.
-pub(super) fn is_about_quota(message: &str) -> bool {
+/// Whether a request failed because of a resource quota. Only the text shows this: the status is
+/// 403, as for an RBAC denial, or 409 when several starts compete for the quota.
+pub(super) fn is_quota_error(message: &str) -> bool {
     ["exceeded quota", "status unknown for quota", "fulfilled on resourcequotas"]
         .iter()
         .any(|words| message.contains(words))
 }
 
-/// Sorts the failure of a request that changes something.
-pub(super) fn refusal(error: kube::Error) -> BackendError {
+/// Classifies the error of a request that changes something.
+pub(super) fn classify_error(error: kube::Error) -> BackendError {
     let message = describe(&error);
     match &error {
         kube::Error::Api(status) => match status.code {
-            403 | 409 if is_about_quota(&status.message) => BackendError::no_capacity(message),
+            403 | 409 if is_quota_error(&status.message) => BackendError::no_capacity(message),
             409 | 429 | 503 => BackendError::retryable(message),
             400..500 => BackendError::permanent(message),
             _ => BackendError::undetermined(message),
@@ -92,9 +93,10 @@ pub(super) fn refusal(error: kube::Error) -> BackendError {
     }
 }
 
-/// A read fails closed: only the API server's own "not found" means absent, not a 404 from a load
-/// balancer, nor the 403 of a server that has just started.
-pub(super) fn found<T>(read: kube::Result<T>) -> Result<Option<T>> {
+/// Returns `None` only for the API server's own "not found". Any other error leaves the answer
+/// undetermined, including a 404 from a load balancer and a 403 from a server that has just
+/// started.
+pub(super) fn if_found<T>(read: kube::Result<T>) -> Result<Option<T>> {
     match read {
         Ok(object) => Ok(Some(object)),
         Err(error) if has_reason(&error, "NotFound") => Ok(None),
@@ -102,10 +104,10 @@ pub(super) fn found<T>(read: kube::Result<T>) -> Result<Option<T>> {
     }
 }
 
-/// The outcome of a request, taking the refusal with this reason for success.
-pub(super) fn tolerate<T>(reason: &str, outcome: kube::Result<T>) -> Result<()> {
+/// Treats an API error with the given `reason` as success, and classifies any other error.
+pub(super) fn ignore_reason<T>(reason: &str, outcome: kube::Result<T>) -> Result<()> {
     match outcome {
-        Err(error) if !has_reason(&error, reason) => Err(refusal(error)),
+        Err(error) if !has_reason(&error, reason) => Err(classify_error(error)),
         _ => Ok(()),
     }
 }
@@ -145,15 +147,15 @@ mod tests {
             (429, "too many requests", ErrorKind::Retryable),
             (500, "etcdserver: request timed out", ErrorKind::Undetermined),
         ] {
-            assert_eq!(refusal(answer(code, "", message)).kind, kind, "{message}");
+            assert_eq!(classify_error(answer(code, "", message)).kind, kind, "{message}");
         }
     }
 
     #[test]
     fn only_the_api_servers_own_not_found_means_absent() {
-        assert_eq!(found::<()>(Err(answer(404, "NotFound", ""))).unwrap(), None);
+        assert_eq!(if_found::<()>(Err(answer(404, "NotFound", ""))).unwrap(), None);
         for error in [answer(404, "", "<html>"), answer(403, "Forbidden", "")] {
-            assert_eq!(found::<()>(Err(error)).unwrap_err().kind, ErrorKind::Undetermined);
+            assert_eq!(if_found::<()>(Err(error)).unwrap_err().kind, ErrorKind::Undetermined);
         }
     }
 }

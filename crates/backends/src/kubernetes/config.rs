@@ -16,13 +16,15 @@ pub struct KubernetesConfig {
     pub(super) context: Option<String>,
     pub(super) namespace: Option<String>,
     pub(super) resource: Resource,
-    /// An image of sandgate itself, for pods that the agent cannot be streamed into.
+    /// An image of sandgate itself. It supplies the sandbox agent to pods that the executable
+    /// cannot be streamed into.
     pub(super) agent_image: Option<String>,
     pub(super) requests: Requests,
     pub(super) max_disk: Option<ByteSize>,
-    /// Whether nodes may be added for a pod that fits none of today's.
+    /// Whether the cluster may add a node for a pod that fits none of the present ones.
     pub(super) autoscaled: bool,
-    /// The operator's word that a policy isolates pods labelled `sandgate/network=false`.
+    /// The operator's assurance that a NetworkPolicy isolates pods labelled
+    /// `sandgate/network=false`.
     pub(super) network_policy: bool,
     pub(super) kata_runtime_class: Option<String>,
     pub(super) gpus: Option<Gpus>,
@@ -40,7 +42,8 @@ pub(super) enum Resource {
     Sandbox,
 }
 
-/// What the scheduler sets aside for a sandbox, as a share of its size. Sandboxes are mostly idle.
+/// The pod's resource requests, as fractions of the sandbox's size. They are small by default
+/// because sandboxes are mostly idle.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Requests {
@@ -83,7 +86,7 @@ pub(super) struct Gpus {
     pub models: BTreeMap<String, BTreeMap<String, String>>,
 }
 
-/// The volume that outlives a pause, with `resource = "sandbox"`.
+/// The volume whose files survive a pause. Used only with `resource = "sandbox"`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Workspace {
@@ -99,7 +102,7 @@ impl Default for Workspace {
 }
 
 impl KubernetesConfig {
-    /// Refuses what cannot mean what its writer intended.
+    /// Rejects settings that are certainly mistakes.
     pub(super) fn check(&self) -> Result<()> {
         let path = &self.workspace.path;
         if !path.starts_with('/') || path.trim_matches('/').is_empty() {
@@ -129,25 +132,26 @@ impl KubernetesConfig {
         })
     }
 
-    /// What a sandbox would get, unless it asks for something that this cluster was not said to have.
+    /// Returns the resources that a sandbox would get. Fails if the sandbox needs a feature that
+    /// the configuration does not declare.
     pub(super) fn allocate(&self, spec: &Spec) -> Result<Resources> {
-        let lacking = |what: &str, setting: &str| {
+        let unsupported = |what: &str, setting: &str| {
             Err(BackendError::permanent(format_args!(
                 "this backend cannot {what}: its configuration has no `{setting}`"
             )))
         };
         if !spec.network && !self.network_policy {
-            return lacking("cut a sandbox off from the network", "network_policy = true");
+            return unsupported("cut a sandbox off from the network", "network_policy = true");
         }
         if spec.own_kernel && self.kata_runtime_class.is_none() {
-            return lacking("run a sandbox under Kata", "kata_runtime_class");
+            return unsupported("run a sandbox under Kata", "kata_runtime_class");
         }
         let asked = &spec.resources;
         if asked.gpus > 0 {
-            let Some(gpus) = &self.gpus else { return lacking("provide a GPU", "gpus") };
+            let Some(gpus) = &self.gpus else { return unsupported("provide a GPU", "gpus") };
             if let Some(model) = asked.gpu_model.as_ref().filter(|m| !gpus.models.contains_key(*m))
             {
-                return lacking("provide that GPU", &format!("gpus.models.{model}"));
+                return unsupported("provide that GPU", &format!("gpus.models.{model}"));
             }
         }
         Ok(Resources { disk: asked.disk.into_iter().chain(self.max_disk).min(), ..asked.clone() })

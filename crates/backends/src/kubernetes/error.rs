@@ -6,7 +6,7 @@ use crate::BackendError;
 pub(super) const COMMAND_NOT_FOUND: i32 = 127;
 
 pub(super) enum StartFailure {
-    /// The image lacks the shell or the tools that streaming the agent in takes.
+    /// The image lacks the shell or the tools that are needed to stream the sandbox agent in.
     NoShell(String),
     Other(BackendError),
 }
@@ -21,9 +21,9 @@ impl From<StartFailure> for BackendError {
     fn from(failure: StartFailure) -> Self {
         match failure {
             StartFailure::Other(error) => error,
-            StartFailure::NoShell(said) => Self::permanent(format_args!(
+            StartFailure::NoShell(description) => Self::permanent(format_args!(
                 "the image has no shell at /bin/sh, or lacks the basic tools, so this backend needs \
-                 `agent_image` to run it: {said}"
+                 `agent_image` to run it: {description}"
             )),
         }
     }

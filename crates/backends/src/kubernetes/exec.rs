@@ -1,7 +1,8 @@
-//! A process in a pod, as a byte stream.
+//! Runs a process in a pod, and exposes its input and output as a byte stream.
 //!
-//! kube's `AttachedProcess` sends 4 KiB at a time and stops reading while it writes, so this speaks
-//! the exec protocol itself: each WebSocket message is a channel number, then bytes.
+//! kube's `AttachedProcess` sends 4 KiB at a time and stops reading while it writes, so this module
+//! implements the exec protocol itself. Each WebSocket message is a channel number followed by
+//! data.
 
 use std::{future::ready, io};
 
@@ -37,7 +38,8 @@ pub(super) fn exit_code(error: &io::Error) -> Option<i32> {
     error.get_ref()?.downcast_ref::<ExecFailure>()?.exit_code
 }
 
-/// Reading the stream ends cleanly only if the process exits with 0.
+/// Starts `command` in the pod. Reading the stream ends without an error only if the process exits
+/// with 0.
 pub(super) async fn open(pods: &Api<Pod>, pod: &str, command: &[&str]) -> kube::Result<Connection> {
     let params = AttachParams::default().container(CONTAINER).stdin(true);
     let request = Request::new(Pod::url_path(&(), pods.namespace()))
@@ -58,7 +60,7 @@ fn stdout(
                 _ if frame.is_empty() => {}
                 Ok(STDOUT) => return Ok(Some((frame, (frames, stderr)))),
                 Ok(STDERR) => stderr.extend(frame.into_iter().take(MAX_STDERR - stderr.len())),
-                Ok(STATUS) => return ending(&frame, &stderr).map(|()| None),
+                Ok(STATUS) => return exit_result(&frame, &stderr).map(|()| None),
                 _ => {}
             }
         }
@@ -66,17 +68,17 @@ fn stdout(
     })
 }
 
-fn ending(status: &[u8], stderr: &[u8]) -> io::Result<()> {
+fn exit_result(status: &[u8], stderr: &[u8]) -> io::Result<()> {
     let status: Status = serde_json::from_slice(status)?;
     if status.is_success() {
         return Ok(());
     }
-    let said = format!("{} {}", status.message, String::from_utf8_lossy(stderr));
+    let description = format!("{} {}", status.message, String::from_utf8_lossy(stderr));
     let mut causes = status.details.iter().flat_map(|details| &details.causes);
     let exit_code = causes
         .find(|cause| cause.reason == "ExitCode")
         .and_then(|cause| cause.message.parse().ok());
-    Err(io::Error::other(ExecFailure { message: said.trim_end().into(), exit_code }))
+    Err(io::Error::other(ExecFailure { message: description.trim_end().into(), exit_code }))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The names and labels that tell one backend's objects from everybody else's.
+//! The names and labels that distinguish this backend's objects from all others in the namespace.
 
 use std::collections::BTreeMap;
 
@@ -36,8 +36,9 @@ impl Identity {
         self.labels.clone().into_iter().chain([(key.to_owned(), value.to_owned())]).collect()
     }
 
-    /// Starts like the id, for people. The digest keeps apart ids that differ in what a name cannot
-    /// hold, and equal ids of other deployments.
+    /// The name of a sandbox's objects. It begins like the id, so that people can recognise it. The
+    /// digest separates ids that differ only in characters that a name cannot contain, and equal
+    /// ids from different deployments.
     pub(super) fn name(&self, id: &SandboxId) -> String {
         let readable: String = id.as_str().matches(char::is_alphanumeric).take(12).collect();
         format!("sg-{}-{}", readable.to_lowercase(), digest(&self.selector(id.as_str())))
@@ -57,7 +58,7 @@ pub(super) fn sandbox_of(object: &impl ResourceExt) -> Option<SandboxId> {
     object.labels().get(SANDBOX_LABEL)?.parse().ok()
 }
 
-/// Stands for any text in a name or a label.
+/// A short hash of `text` that is valid in a name or a label.
 pub(super) fn digest(text: &str) -> String {
     hex::encode(&Sha256::digest(text)[..10])
 }

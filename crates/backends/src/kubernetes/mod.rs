@@ -1,8 +1,8 @@
 //! Sandboxes as pods, made directly or through agent-sandbox's `Sandbox` resource.
 //!
-//! Everything goes through the API server, the link to the agent included, so neither the gateway
-//! nor the pods need a route to the other. Names are derived from ids and nothing is kept in memory
-//! but a watch's copy, so any replica can serve any sandbox.
+//! All traffic goes through the API server, including the link to the sandbox agent, so the gateway
+//! and the pods need no route to each other. Object names are derived from sandbox ids, and the
+//! only state in memory is a watch cache, so any replica can serve any sandbox.
 
 mod agent;
 mod bootstrap;
@@ -14,13 +14,13 @@ mod identity;
 mod manifest;
 mod names;
 mod objects;
+mod observation;
 mod observer;
+mod permissions;
 mod pod;
 mod prepare;
 mod registry;
-mod rights;
 mod sandbox;
-mod seen;
 mod start;
 mod template;
 
@@ -34,7 +34,7 @@ use sandgate_model::{Image, Keeps, Resources};
 
 use self::{
     bootstrap::Bootstrapper, config::Resource, identity::Identity, objects::Objects,
-    observer::Observer, prepare::Prepuller, registry::Logins, start::Starter,
+    observer::Observer, prepare::Prepuller, registry::RegistryLogins, start::Starter,
 };
 use crate::{
     Backend, BackendError, Capabilities, Connection, Context, Created, ErrorKind, Health, Launch,
@@ -45,7 +45,7 @@ pub struct KubernetesBackend {
     config: Arc<KubernetesConfig>,
     identity: Identity,
     pods: Api<Pod>,
-    logins: Logins,
+    logins: RegistryLogins,
     observer: Arc<Observer>,
     objects: Arc<Objects>,
     bootstrapper: Arc<Bootstrapper>,
@@ -62,7 +62,7 @@ impl KubernetesBackend {
         let config = Arc::new(config);
         let identity = Identity::new(&context);
         let pods = Api::<Pod>::default_namespaced(client.clone());
-        let logins = Logins::new(&client);
+        let logins = RegistryLogins::new(&client);
         let observer = Arc::new(Observer::start(&client, &identity, config.resource));
         let objects =
             Arc::new(Objects::new(&client, config.resource, identity.clone(), observer.clone()));
@@ -137,18 +137,21 @@ impl Backend for KubernetesBackend {
     }
 
     async fn connect(&self, machine: &Machine) -> Result<Connection> {
-        let seen = self.observer.look(&machine.sandbox).await?;
-        let Some(pod) = seen.pod.as_ref().filter(|_| seen.health() == Health::Running) else {
+        let observation = self.observer.observe(&machine.sandbox).await?;
+        let Some(pod) =
+            observation.pod.as_ref().filter(|_| observation.health() == Health::Running)
+        else {
             return Err(BackendError::permanent("the sandbox's pod is not running"));
         };
-        // Never permanent, since an API server that has just restarted refuses everyone for a moment.
+        // The error is always retryable, because an API server that has just restarted briefly
+        // refuses every request.
         exec::open(&self.pods, &pod.name_any(), &agent::CONNECT)
             .await
             .map_err(|error| BackendError::retryable(client::describe(&error)))
     }
 
     async fn inspect(&self, machine: &Machine) -> Result<Health> {
-        Ok(self.observer.look(&machine.sandbox).await?.health())
+        Ok(self.observer.observe(&machine.sandbox).await?.health())
     }
 
     async fn list(&self) -> Result<Vec<Machine>> {
@@ -157,17 +160,18 @@ impl Backend for KubernetesBackend {
     }
 
     async fn destroy(&self, machine: &Machine) -> Result<()> {
-        // The secret goes first, because only the pod or Sandbox is listed for another try.
-        self.logins.forget(&self.identity.name(&machine.sandbox)).await?;
+        // Delete the secret first. `list` finds only pods and Sandboxes, so a failed `destroy` is
+        // retried only while that object exists.
+        self.logins.delete_secret(&self.identity.name(&machine.sandbox)).await?;
         self.objects.remove(&machine.sandbox).await
     }
 
     async fn check(&self) -> Result<()> {
-        rights::check(self.pods.clone().into_client(), self.config.resource).await
+        permissions::check(self.pods.clone().into_client(), self.config.resource).await
     }
 
     async fn prepare(&self, image: &Image, _: &Resources, progress: &Progress) -> Result<()> {
-        self.prepuller.pull_everywhere(image, progress).await
+        self.prepuller.pull_on_all_nodes(image, progress).await
     }
 
     async fn pause(&self, machine: &Machine) -> Result<()> {

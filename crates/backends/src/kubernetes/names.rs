@@ -3,5 +3,5 @@
 /// The container that runs the sandbox agent and the workload.
 pub(super) const CONTAINER: &str = "sandbox";
 /// The init container that copies the image's files into a new workspace volume.
-pub(super) const SEEDER: &str = "sandgate-workspace";
+pub(super) const WORKSPACE_INIT_CONTAINER: &str = "sandgate-workspace";
 pub(super) const WORKSPACE_VOLUME: &str = "workspace";

@@ -18,15 +18,15 @@ use super::{
     client,
     config::{Resource, Workspace},
     identity::Identity,
+    observation::PodObservation,
     observer::Observer,
     pod::{self, FINGERPRINT},
     sandbox::{STARTED_POD, Sandbox},
-    seen::Seen,
 };
 use crate::{BackendError, error::Result};
 
 /// Much longer than a pod takes to end, unless its node is unreachable.
-const PATIENCE: Duration = Duration::from_secs(60);
+const POD_END_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Objects {
     pods: Api<Pod>,
@@ -55,7 +55,7 @@ impl Objects {
     /// Checks that the cluster has the configured kind of object, and that the gateway may list it.
     pub(super) async fn check_access(&self) -> Result<()> {
         let one = ListParams::default().limit(1);
-        self.pods.list(&one).await.map_err(client::refusal)?;
+        self.pods.list(&one).await.map_err(client::classify_error)?;
         if self.resource == Resource::Pod {
             return Ok(());
         }
@@ -64,7 +64,7 @@ impl Objects {
                 "`resource = \"sandbox\"` needs agent-sandbox, but the cluster has no \
                  agents.x-k8s.io/v1beta1",
             )),
-            outcome => outcome.map(drop).map_err(client::refusal),
+            outcome => outcome.map(drop).map_err(client::classify_error),
         }
     }
 
@@ -73,23 +73,24 @@ impl Objects {
         match self.resource {
             Resource::Pod => self.create_or_adopt(&self.pods, &pod).await,
             Resource::Sandbox => {
-                let sandbox = Sandbox::around(pod, workspace);
+                let sandbox = Sandbox::for_pod(pod, workspace);
                 self.create_or_adopt(&self.sandboxes, &sandbox).await
             }
         }
     }
 
-    /// An object that is already there is taken over only if an earlier try at this same launch made it.
+    /// Creates an object. An existing object of the same name is accepted only if an earlier
+    /// attempt at the same launch created it.
     async fn create_or_adopt<K>(&self, api: &Api<K>, wanted: &K) -> Result<()>
     where
         K: kube::Resource + Clone + Debug + Serialize + DeserializeOwned,
     {
         match api.create(&PostParams::default(), wanted).await {
             Err(error) if client::has_reason(&error, "AlreadyExists") => {}
-            outcome => return outcome.map(drop).map_err(client::refusal),
+            outcome => return outcome.map(drop).map_err(client::classify_error),
         }
         let name = wanted.name_any();
-        let existing = client::found(api.get(&name).await)?;
+        let existing = client::if_found(api.get(&name).await)?;
         let Some(existing) = existing.filter(|it| it.meta().deletion_timestamp.is_none()) else {
             return Err(BackendError::retryable(format_args!("`{name}` is still being deleted")));
         };
@@ -120,37 +121,41 @@ impl Objects {
             "spec": {"operatingMode": "Suspended"},
         });
         self.patch(id, change).await?;
-        self.await_pod_end(id, |seen| seen.is_suspended() || seen.is_gone()).await
+        self.await_pod_end(id, |observation| observation.is_suspended() || observation.is_gone())
+            .await
     }
 
-    /// Deletes the object that was read, and never another that has taken its name.
+    /// Deletes the sandbox's object. A precondition on the UID protects any newer object of the
+    /// same name.
     pub(super) async fn remove(&self, id: &SandboxId) -> Result<()> {
-        let exactly = |uid| Preconditions { uid, resource_version: None };
+        let with_uid = |uid| Preconditions { uid, resource_version: None };
         let deleted = match self.observer.read(id).await? {
-            // In the foreground, a Sandbox stays until its pod and its claim are gone.
-            Seen { sandbox: Some(sandbox), .. } => {
-                let params = DeleteParams::foreground().preconditions(exactly(sandbox.uid()));
+            // With foreground deletion, a Sandbox remains until its pod and its volume claim are
+            // gone.
+            PodObservation { sandbox: Some(sandbox), .. } => {
+                let params = DeleteParams::foreground().preconditions(with_uid(sandbox.uid()));
                 self.sandboxes.delete(&sandbox.name_any(), &params).await.map(drop)
             }
-            Seen { pod: Some(pod), .. } => {
-                let params = DeleteParams::default().preconditions(exactly(pod.uid()));
+            PodObservation { pod: Some(pod), .. } => {
+                let params = DeleteParams::default().preconditions(with_uid(pod.uid()));
                 self.pods.delete(&pod.name_any(), &params).await.map(drop)
             }
             _ => return Ok(()),
         };
-        client::tolerate("NotFound", deleted)?;
-        self.await_pod_end(id, Seen::is_as_good_as_gone).await
+        client::ignore_reason("NotFound", deleted)?;
+        self.await_pod_end(id, PodObservation::is_effectively_gone).await
     }
 
     async fn patch(&self, id: &SandboxId, change: Value) -> Result<()> {
         let (name, params) = (self.identity.name(id), PatchParams::default());
         let patched = self.sandboxes.patch(&name, &params, &Patch::Merge(change)).await;
-        patched.map(drop).map_err(client::refusal)
+        patched.map(drop).map_err(client::classify_error)
     }
 
-    async fn await_pod_end(&self, id: &SandboxId, done: fn(&Seen) -> bool) -> Result<()> {
-        let wait = self.observer.until(id, |seen| done(seen).then_some(()), drop);
-        timeout(PATIENCE, wait).await.map_err(|_| {
+    async fn await_pod_end(&self, id: &SandboxId, done: fn(&PodObservation) -> bool) -> Result<()> {
+        let wait =
+            self.observer.wait_until(id, |observation| done(observation).then_some(()), drop);
+        timeout(POD_END_TIMEOUT, wait).await.map_err(|_| {
             BackendError::undetermined("the cluster has not yet confirmed that the pod is gone")
         })
     }

@@ -1,6 +1,7 @@
-//! What the cluster holds for each sandbox, from one watch for each kind of object.
+//! Tracks each sandbox's objects in the cluster, with one watch for each kind of object.
 //!
-//! The watch's copy may lag, so it only says when to look: whatever is acted on is read afresh.
+//! The watch cache may be out of date, so it mainly tells when something has changed. Before the
+//! gateway acts on a change, it reads the objects from the API server.
 
 use std::{
     collections::HashMap,
@@ -35,19 +36,20 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     client, config,
     identity::{Identity, SANDBOX_LABEL, sandbox_of},
+    observation::PodObservation,
     sandbox::Sandbox,
-    seen::Seen,
 };
 use crate::{Health, error::Result};
 
-/// A watch can stall without an error, so one who has heard nothing for this long reads for itself.
-const LONGEST_SILENCE: Duration = Duration::from_secs(30);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// A watch can stall without an error. A waiter that gets no event for this long reads from the API
+/// server instead.
+const WATCH_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 pub(super) struct Observer {
     identity: Identity,
-    pods: Mirror<Pod>,
-    sandboxes: Option<Mirror<Sandbox>>,
+    pods: WatchCache<Pod>,
+    sandboxes: Option<WatchCache<Sandbox>>,
     waiters: Arc<Waiters>,
 }
 
@@ -57,94 +59,100 @@ impl Observer {
         let selector = identity.selector(SANDBOX_LABEL);
         Self {
             identity: identity.clone(),
-            pods: Mirror::start(client, &selector, &waiters),
+            pods: WatchCache::start(client, &selector, &waiters),
             sandboxes: (resource == config::Resource::Sandbox)
-                .then(|| Mirror::start(client, &selector, &waiters)),
+                .then(|| WatchCache::start(client, &selector, &waiters)),
             waiters,
         }
     }
 
     pub(super) async fn list(&self) -> Result<Vec<SandboxId>> {
-        let ours = ListParams::default().labels(&self.identity.selector(SANDBOX_LABEL));
+        let params = ListParams::default().labels(&self.identity.selector(SANDBOX_LABEL));
         match &self.sandboxes {
-            Some(sandboxes) => sandboxes.list(&ours).await,
-            None => self.pods.list(&ours).await,
+            Some(sandboxes) => sandboxes.list(&params).await,
+            None => self.pods.list(&params).await,
         }
     }
 
-    /// Good news comes from the watch. Anything else is asked of the API server.
-    pub(super) async fn look(&self, id: &SandboxId) -> Result<Seen> {
-        match self.recall(id) {
-            Some(seen) if seen.health() == Health::Running => Ok(seen),
+    /// Uses the watch cache if it shows that the sandbox is running. Otherwise reads from the API
+    /// server.
+    pub(super) async fn observe(&self, id: &SandboxId) -> Result<PodObservation> {
+        match self.cached(id) {
+            Some(observation) if observation.health() == Health::Running => Ok(observation),
             _ => self.read(id).await,
         }
     }
 
-    /// The watch's copy, unless the watch is broken.
-    pub(super) fn recall(&self, id: &SandboxId) -> Option<Seen> {
+    /// Reads from the watch cache. Returns `None` while the watch is broken.
+    pub(super) fn cached(&self, id: &SandboxId) -> Option<PodObservation> {
         let name = self.identity.name(id);
         let Some(sandboxes) = &self.sandboxes else {
-            return Some(Seen { sandbox: None, pod: self.pods.recall(&name)? });
+            return Some(PodObservation { sandbox: None, pod: self.pods.cached(&name)? });
         };
-        let Some(sandbox) = sandboxes.recall(&name)? else { return Some(Seen::default()) };
-        let pod = self.pods.recall(&sandbox.pod_name())?.filter(|pod| sandbox.controls(pod));
-        Some(Seen { sandbox: Some(sandbox), pod })
+        let Some(sandbox) = sandboxes.cached(&name)? else {
+            return Some(PodObservation::default());
+        };
+        let pod = self.pods.cached(&sandbox.pod_name())?.filter(|pod| sandbox.controls(pod));
+        Some(PodObservation { sandbox: Some(sandbox), pod })
     }
 
-    /// The API server's answer of this moment. Somebody else's object of the same name is absent.
-    pub(super) async fn read(&self, id: &SandboxId) -> Result<Seen> {
+    /// Reads from the API server. An object that has the right name but does not belong to this
+    /// backend counts as absent.
+    pub(super) async fn read(&self, id: &SandboxId) -> Result<PodObservation> {
         let name = self.identity.name(id);
         let Some(sandboxes) = &self.sandboxes else {
             let pod = self.pods.read(&name).await?.filter(|pod| self.identity.owns(&**pod));
-            return Ok(Seen { sandbox: None, pod });
+            return Ok(PodObservation { sandbox: None, pod });
         };
         let sandbox = sandboxes.read(&name).await?.filter(|it| self.identity.owns(&**it));
-        let Some(sandbox) = sandbox else { return Ok(Seen::default()) };
+        let Some(sandbox) = sandbox else { return Ok(PodObservation::default()) };
         let pod = self.pods.read(&sandbox.pod_name()).await?.filter(|pod| sandbox.controls(pod));
-        Ok(Seen { sandbox: Some(sandbox), pod })
+        Ok(PodObservation { sandbox: Some(sandbox), pod })
     }
 
-    /// Waits, through outages, until `verdict` has one that a fresh read bears out.
-    /// Meanwhile `report` hears what there is to see, or why nothing can be seen.
-    pub(super) async fn until<T>(
+    /// Waits until `check` returns a value for objects freshly read from the API server, retrying
+    /// through outages. In the meantime, `report` is called with the current state or the latest
+    /// error.
+    pub(super) async fn wait_until<T>(
         &self,
         id: &SandboxId,
-        verdict: impl Fn(&Seen) -> Option<T>,
+        check: impl Fn(&PodObservation) -> Option<T>,
         report: impl Fn(String),
     ) -> T {
         let mut waiter = self.waiters.join(id);
-        let mut silent = false;
+        let mut timed_out = false;
         loop {
-            let seen = match self.recall(id) {
-                Some(seen) if !silent && verdict(&seen).is_none() => Ok(seen),
+            let observation = match self.cached(id) {
+                Some(observation) if !timed_out && check(&observation).is_none() => Ok(observation),
                 _ => self.read(id).await,
             };
-            match seen {
-                Ok(seen) => match verdict(&seen) {
-                    Some(verdict) => return verdict,
+            match observation {
+                Ok(observation) => match check(&observation) {
+                    Some(value) => return value,
                     None => {
-                        report(seen.summary());
-                        silent = timeout(LONGEST_SILENCE, waiter.changes.changed()).await.is_err();
+                        report(observation.summary());
+                        timed_out =
+                            timeout(WATCH_IDLE_TIMEOUT, waiter.changes.changed()).await.is_err();
                     }
                 },
                 Err(error) => {
                     report(error.message);
-                    sleep(RETRY_PAUSE).await;
+                    sleep(RETRY_DELAY).await;
                 }
             }
         }
     }
 }
 
-/// A copy of this backend's objects of one kind.
-struct Mirror<K: Resource<DynamicType = ()> + 'static> {
+/// A cache of this backend's objects of one kind, kept up to date by a watch.
+struct WatchCache<K: Resource<DynamicType = ()> + 'static> {
     api: Api<K>,
     store: Store<K>,
-    in_step: Arc<AtomicBool>,
+    is_synced: Arc<AtomicBool>,
     _watch: AbortOnDropHandle<()>,
 }
 
-impl<K> Mirror<K>
+impl<K> WatchCache<K>
 where
     K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
     K: Clone + Debug + DeserializeOwned + Send + Sync + 'static,
@@ -152,11 +160,12 @@ where
     fn start(client: &Client, selector: &str, waiters: &Arc<Waiters>) -> Self {
         let api = Api::<K>::default_namespaced(client.clone());
         let (store, mut writer) = reflector::store();
-        let in_step = Arc::new(AtomicBool::new(false));
+        let is_synced = Arc::new(AtomicBool::new(false));
         let config = watcher::Config::default().labels(selector);
-        let (watched, flag, waiters) = (api.clone(), in_step.clone(), waiters.clone());
+        let (watched, flag, waiters) = (api.clone(), is_synced.clone(), waiters.clone());
         let watch = tokio::spawn(async move {
-            // After an error it starts over with a list, since a resumed watch gives no sign of life.
+            // After an error, start again with a full list, because a resumed watch sends no event
+            // to show that it works.
             loop {
                 let mut events = watcher::watcher(watched.clone(), config.clone())
                     .modify(|object| object.meta_mut().managed_fields = None)
@@ -182,34 +191,35 @@ where
                     }
                 }
                 waiters.wake_all();
-                sleep(RETRY_PAUSE).await;
+                sleep(RETRY_DELAY).await;
             }
         });
-        Self { api, store, in_step, _watch: AbortOnDropHandle::new(watch) }
+        Self { api, store, is_synced, _watch: AbortOnDropHandle::new(watch) }
     }
 
     fn store(&self) -> Option<&Store<K>> {
-        self.in_step.load(Ordering::SeqCst).then_some(&self.store)
+        self.is_synced.load(Ordering::SeqCst).then_some(&self.store)
     }
 
-    fn recall(&self, name: &str) -> Option<Option<Arc<K>>> {
+    fn cached(&self, name: &str) -> Option<Option<Arc<K>>> {
         Some(self.store()?.get(&ObjectRef::new(name).within(self.api.namespace()?)))
     }
 
     async fn read(&self, name: &str) -> Result<Option<Arc<K>>> {
-        Ok(client::found(self.api.get(name).await)?.map(Arc::new))
+        Ok(client::if_found(self.api.get(name).await)?.map(Arc::new))
     }
 
-    async fn list(&self, ours: &ListParams) -> Result<Vec<SandboxId>> {
+    async fn list(&self, params: &ListParams) -> Result<Vec<SandboxId>> {
         if let Some(store) = self.store() {
             return Ok(store.state().iter().filter_map(|object| sandbox_of(&**object)).collect());
         }
-        let objects = self.api.list(ours).await.map_err(client::refusal)?;
+        let objects = self.api.list(params).await.map_err(client::classify_error)?;
         Ok(objects.iter().filter_map(sandbox_of).collect())
     }
 }
 
-/// Those who wait for news of a sandbox, so that a change wakes only whom it concerns.
+/// The tasks that are waiting for changes, grouped by sandbox so that a change wakes only the tasks
+/// that it affects.
 #[derive(Default)]
 struct Waiters(Mutex<HashMap<SandboxId, watch::Sender<()>>>);
 

@@ -1,4 +1,4 @@
-//! The pod for one sandbox: the operator's template, with what the caller asked for on top.
+//! Builds a sandbox's pod from the operator's template and the caller's request.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -14,24 +14,27 @@ use super::{
     config::{KubernetesConfig, Resource},
     identity::{Identity, digest},
     manifest::manifest,
-    names::{CONTAINER, SEEDER, WORKSPACE_VOLUME},
+    names::{CONTAINER, WORKSPACE_INIT_CONTAINER, WORKSPACE_VOLUME},
     registry,
 };
 use crate::{Launch, error::Result, registry::architecture};
 
-/// A digest of what was asked for, by which a repeated create knows its own object.
+/// The annotation with a digest of the request. A repeated create uses it to recognise the object
+/// that it created earlier.
 pub(super) const FINGERPRINT: &str = "sandgate/fingerprint";
 const ARCHITECTURE: &str = "kubernetes.io/arch";
 const AGENT_VOLUME: &str = "sandgate";
-/// `nogroup`, through which an image's unprivileged user can write to a fresh volume.
+/// The id of `nogroup`. As the pod's `fsGroup`, it lets an image's unprivileged user write to a new
+/// volume.
 const VOLUME_GROUP: i64 = 65534;
 
-/// The cluster's backstop, which comes well after the gateway's own limit and the agent's.
+/// The pod's `activeDeadlineSeconds`. This is a last resort, which expires well after the limits
+/// that the gateway and the sandbox agent enforce.
 pub(super) fn deadline_seconds(lifetime: Duration) -> u64 {
     lifetime.as_secs().saturating_add(3600).min(i32::MAX as u64)
 }
 
-pub(super) struct Blueprint<'a> {
+pub(super) struct PodBuilder<'a> {
     config: &'a KubernetesConfig,
     launch: &'a Launch,
     image: &'a Image,
@@ -39,7 +42,7 @@ pub(super) struct Blueprint<'a> {
     template: PodTemplateSpec,
 }
 
-impl<'a> Blueprint<'a> {
+impl<'a> PodBuilder<'a> {
     pub(super) fn new(
         config: &'a KubernetesConfig,
         launch: &'a Launch,
@@ -94,10 +97,10 @@ impl<'a> Blueprint<'a> {
                 let selector = spec.node_selector.get_or_insert_default();
                 selector.insert(ARCHITECTURE.into(), architecture().into());
             }
-            Delivery::FromImage(agent_image) => self.run_first(
+            Delivery::FromImage(agent_image) => self.add_init_container(
                 &mut spec,
                 json!({
-                    "name": agent::COPIER,
+                    "name": agent::INIT_CONTAINER,
                     "image": agent_image,
                     "command": ["sandgate", "copy-agent", agent::EXECUTABLE],
                     "volumeMounts": [{"name": AGENT_VOLUME, "mountPath": agent::HOME}],
@@ -123,7 +126,7 @@ impl<'a> Blueprint<'a> {
         });
         if let Some(disk) = disk {
             limits["ephemeral-storage"] = json!(disk.to_string());
-            // Left out, the request would be as large as the limit.
+            // If the request were omitted, it would default to the limit.
             requests["ephemeral-storage"] = json!("0");
         }
         if let Some(offer) = self.config.gpus.as_ref().filter(|_| gpus > 0) {
@@ -137,7 +140,8 @@ impl<'a> Blueprint<'a> {
         self.config.gpus.as_ref()?.models.get(model)
     }
 
-    /// The volume also holds the agent's state, so that the sandbox's variables outlive a pause.
+    /// Mounts the workspace volume. The volume also holds the sandbox agent's state, so that the
+    /// sandbox's variables survive a pause.
     fn mount_workspace(&self, spec: &mut PodSpec, delivery: Delivery) {
         let path = &self.config.workspace.path;
         let security = spec.security_context.get_or_insert_default();
@@ -150,13 +154,14 @@ impl<'a> Blueprint<'a> {
         if delivery != Delivery::Streamed {
             return;
         }
-        // A volume hides what the image has at its path, which is often the task itself.
+        // The volume hides the image's files at its mount path, and those are often the task
+        // itself. An init container therefore copies them into the volume.
         let seed = r#"[ -d "$0" ] && [ ! -d /.volume/files ] || exit 0
             PATH=$PATH:/usr/bin:/bin; cd /.volume && rm -rf seed && cp -a "$0/." seed && mv seed files"#;
-        self.run_first(
+        self.add_init_container(
             spec,
             json!({
-                "name": SEEDER,
+                "name": WORKSPACE_INIT_CONTAINER,
                 "image": self.image.reference,
                 "imagePullPolicy": registry::policy_name(self.image.pull),
                 "command": ["/bin/sh", "-c", seed, path],
@@ -165,8 +170,9 @@ impl<'a> Blueprint<'a> {
         );
     }
 
-    /// Adds an init container that passes the same quotas and admission rules as the sandbox's own.
-    fn run_first(&self, spec: &mut PodSpec, container: Value) {
+    /// Adds an init container with the main container's resources and security context, so that it
+    /// passes the same quotas and admission rules.
+    fn add_init_container(&self, spec: &mut PodSpec, container: Value) {
         let main = spec.containers.iter().find(|container| container.name == CONTAINER);
         let container = Container {
             resources: main.and_then(|main| main.resources.clone()),

@@ -1,4 +1,4 @@
-//! Pulling with a caller's registry login.
+//! Lets pods pull images with a caller's registry login.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use k8s_openapi::api::core::v1::{ConfigMap, LocalObjectReference, PodSpec, Secret};
@@ -16,12 +16,12 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub(super) struct Logins {
+pub(super) struct RegistryLogins {
     secrets: Api<Secret>,
     private_repositories: Api<ConfigMap>,
 }
 
-impl Logins {
+impl RegistryLogins {
     pub(super) fn new(client: &Client) -> Self {
         Self {
             secrets: Api::default_namespaced(client.clone()),
@@ -29,11 +29,13 @@ impl Logins {
         }
     }
 
-    /// Stores the image's login, if it has one, under `metadata`, and returns the image as it must be pulled.
+    /// Stores the image's login, if any, in a Secret with `metadata`. Returns the image with the
+    /// pull policy that the pod must use.
     ///
-    /// A node hands a cached image to any pod that names it. So once a key has brought a login for a
-    /// repository, the namespace remembers that, and each later pull from it goes past the registry.
-    pub(super) async fn admit(
+    /// A node gives a cached image to any pod that names it. So once an API key has supplied a
+    /// login for a repository, a ConfigMap marks the repository as private, and every later pull
+    /// from it is checked with the registry.
+    pub(super) async fn register(
         &self,
         image: &Image,
         owner: Option<&str>,
@@ -50,12 +52,13 @@ impl Logins {
                 "stringData": {".dockerconfigjson": file.to_string()},
             }));
             let stored = self.secrets.create(&PostParams::default(), &secret).await;
-            client::tolerate("AlreadyExists", stored)?;
+            client::ignore_reason("AlreadyExists", stored)?;
         }
         Ok(Image { pull: if private { PullPolicy::Always } else { image.pull }, ..image.clone() })
     }
 
-    /// Whether an admitted image may have come from a pull that another key began after the admission.
+    /// Whether the image's repository was marked as private after `register` returned. The pod may
+    /// then have got the image from another key's pull, without a check by the registry.
     pub(super) async fn became_private(&self, image: &Image, owner: Option<&str>) -> Result<bool> {
         let unchecked = owner.is_some() && image.pull != PullPolicy::Always;
         Ok(unchecked && self.is_private(&parse(image)?, image).await?)
@@ -65,19 +68,20 @@ impl Logins {
         let repository = format!("{}/{}", reference.registry(), reference.repository());
         let name = format!("sg-private-{}", digest(&repository.to_lowercase()));
         if image.credentials.is_none() {
-            return Ok(client::found(self.private_repositories.get(&name).await)?.is_some());
+            return Ok(client::if_found(self.private_repositories.get(&name).await)?.is_some());
         }
         let mark =
             manifest(json!({"metadata": {"name": name}, "data": {"repository": repository}}));
         let marked = self.private_repositories.create(&PostParams::default(), &mark).await;
-        client::tolerate("AlreadyExists", marked).map(|()| true)
+        client::ignore_reason("AlreadyExists", marked).map(|()| true)
     }
 
-    /// A gateway whose callers bring no logins needs no right to secrets.
-    pub(super) async fn forget(&self, name: &str) -> Result<()> {
+    /// Deletes a stored login. "Forbidden" is ignored, because a gateway whose callers supply no
+    /// logins needs no permission for Secrets.
+    pub(super) async fn delete_secret(&self, name: &str) -> Result<()> {
         match self.secrets.delete(name, &DeleteParams::default()).await {
             Err(error) if client::has_reason(&error, "Forbidden") => Ok(()),
-            outcome => client::tolerate("NotFound", outcome),
+            outcome => client::ignore_reason("NotFound", outcome),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The `Sandbox` resource of kubernetes-sigs/agent-sandbox, as far as the gateway uses it.
+//! The parts of the `Sandbox` resource of kubernetes-sigs/agent-sandbox that the gateway uses.
 
 use k8s_openapi::{
     NamespaceResourceScope, Resource as _, api::core::v1::Pod,
@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 
 use super::{config::Workspace, manifest::manifest, names::WORKSPACE_VOLUME};
 
-/// The pod in which the gateway started the agent. The controller replaces a pod that is deleted,
-/// and this is what keeps the empty replacement from passing for the sandbox.
+/// The annotation with the UID of the pod in which the gateway started the sandbox agent. The
+/// controller replaces a deleted pod, and the annotation prevents the empty replacement from being
+/// mistaken for the sandbox.
 pub(super) const STARTED_POD: &str = "sandgate/started-pod";
 const POD_NAME: &str = "agents.x-k8s.io/pod-name";
 
@@ -35,8 +36,8 @@ struct Status {
 }
 
 impl Sandbox {
-    /// A Sandbox that runs `pod`, with a workspace volume.
-    pub(super) fn around(pod: Pod, workspace: &Workspace) -> Self {
+    /// Builds a Sandbox that runs `pod` with a workspace volume.
+    pub(super) fn for_pod(pod: Pod, workspace: &Workspace) -> Self {
         let ObjectMeta { name, labels, annotations, .. } = pod.metadata;
         let mut claim = json!({
             "accessModes": ["ReadWriteOnce"],
@@ -61,18 +62,19 @@ impl Sandbox {
         }))
     }
 
-    pub(super) fn is_meant_to_run(&self) -> bool {
+    pub(super) fn should_run(&self) -> bool {
         self.spec["operatingMode"] != "Suspended"
     }
 
-    /// Just after a change the old answer is still there, so one about an earlier spec is no answer.
+    /// Returns a condition only if it refers to the current spec. Just after a change, the status
+    /// still describes the previous spec.
     pub(super) fn condition(&self, kind: &str) -> Option<&Condition> {
         self.status.conditions.iter().find(|condition| {
             condition.type_ == kind && condition.observed_generation == self.metadata.generation
         })
     }
 
-    pub(super) fn is(&self, kind: &str) -> bool {
+    pub(super) fn is_condition_true(&self, kind: &str) -> bool {
         self.condition(kind).is_some_and(|condition| condition.status == "True")
     }
 

@@ -11,15 +11,15 @@ use super::{
     error::StartFailure,
     identity::Identity,
     objects::Objects,
-    pod::Blueprint,
-    registry::Logins,
+    pod::PodBuilder,
+    registry::RegistryLogins,
 };
 use crate::{BackendError, Created, Launch, Progress, error::Result};
 
 pub(super) struct Starter {
     pub config: Arc<KubernetesConfig>,
     pub identity: Identity,
-    pub logins: Logins,
+    pub logins: RegistryLogins,
     pub objects: Arc<Objects>,
     pub bootstrapper: Arc<Bootstrapper>,
 }
@@ -33,7 +33,7 @@ impl Starter {
     ) -> Result<Created> {
         let id = &launch.sandbox;
         let metadata = self.identity.metadata(id);
-        let image = self.logins.admit(image, launch.owner.as_deref(), metadata).await?;
+        let image = self.logins.register(image, launch.owner.as_deref(), metadata).await?;
         let created = self.run(launch, &image, progress).await?;
         if self.logins.became_private(&image, launch.owner.as_deref()).await? {
             self.objects.remove(id).await?;
@@ -44,16 +44,16 @@ impl Starter {
 
     async fn run(&self, launch: &Launch, image: &Image, progress: &Progress) -> Result<Created> {
         let id = &launch.sandbox;
-        let blueprint = Blueprint::new(&self.config, launch, image)?;
+        let builder = PodBuilder::new(&self.config, launch, image)?;
         let attempt = async |delivery| {
             self.objects
-                .create(blueprint.pod(&self.identity, delivery), &self.config.workspace)
+                .create(builder.pod(&self.identity, delivery), &self.config.workspace)
                 .await?;
-            self.bootstrapper.bring_up(id, progress).await
+            self.bootstrapper.bootstrap(id, progress).await
         };
 
         let agent_image = self.config.agent_image.as_deref();
-        if !blueprint.is_for_another_architecture() {
+        if !builder.is_for_another_architecture() {
             match attempt(Delivery::Streamed).await {
                 Err(StartFailure::NoShell(_)) if agent_image.is_some() => {
                     self.objects.remove(id).await?

@@ -1,4 +1,4 @@
-//! The operator's say in what a pod looks like: one template for all, and profiles for some.
+//! The operator's pod settings: a template for all sandboxes, and profiles for selected ones.
 
 use k8s_openapi::{DeepMerge, api::core::v1::PodTemplateSpec};
 use sandgate_model::glob;
@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::{manifest::manifest, names::CONTAINER};
 
-/// A pod template in which every field is one that Kubernetes has. Dropping a misspelt
-/// `runtimeClassName` in silence would leave sandboxes less isolated than the operator believes.
+/// A pod template that has been checked for unknown fields. Silently dropping a misspelt
+/// `runtimeClassName` would leave sandboxes less isolated than the operator believes.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(try_from = "Value")]
 pub(super) struct Template(Box<PodTemplateSpec>);
@@ -22,7 +22,7 @@ impl TryFrom<Value> for Template {
         if let Some(field) = dropped_field(&written, &json!(template)) {
             return Err(format!("a pod template has no field `{}`", &field[1..]));
         }
-        // The agent must be PID 1, and its socket belongs to the network namespace.
+        // The sandbox agent must be PID 1, and its socket belongs to the pod's network namespace.
         let shares = ["hostNetwork", "hostPID", "shareProcessNamespace"];
         if let Some(field) = shares.iter().find(|field| written["spec"][field] == true) {
             return Err(format!("a sandbox cannot have `{field}`"));
@@ -49,7 +49,8 @@ fn dropped_field(written: &Value, kept: &Value) -> Option<String> {
     }
 }
 
-/// Changes to the template for the sandboxes that match both of its lists. An empty list matches all.
+/// Changes to the template for sandboxes that match both `images` and `keys`. An empty list matches
+/// every sandbox.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Profile {
@@ -89,7 +90,7 @@ pub(super) fn merge<'a>(
 
 fn safe_defaults() -> PodTemplateSpec {
     manifest(json!({
-        // To move a sandbox to another node is to lose it.
+        // Moving a pod to another node would destroy the sandbox.
         "metadata": {"annotations": {
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
             "karpenter.sh/do-not-disrupt": "true",
@@ -104,7 +105,8 @@ fn safe_defaults() -> PodTemplateSpec {
     }))
 }
 
-/// Docker's overlays cannot lie on the container's own overlay, hence the volume.
+/// The settings that `dockerd` needs. It gets a volume because overlayfs cannot be stacked on the
+/// container's own overlayfs.
 fn docker_in_docker() -> PodTemplateSpec {
     manifest(json!({"spec": {
         "volumes": [{"name": "docker", "emptyDir": {}}],

@@ -2,7 +2,7 @@
 
 use std::io;
 
-/// Runs file system work off the threads that serve requests.
+/// Runs file system work on a blocking thread, so that it does not delay requests.
 pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {

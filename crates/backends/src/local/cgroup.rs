@@ -1,7 +1,8 @@
 //! CPU, memory and process limits, and the freezer, on both versions of cgroups.
 //!
-//! Sandboxes get a cgroup each in a folder `sandgate`, under the highest of the gateway's own cgroups
-//! that it may write: the top for root, and the delegated part for a user or a service.
+//! Each sandbox gets a cgroup in a folder named `sandgate`. That folder is under the highest cgroup
+//! that contains the gateway and that the gateway may write to: the top of the hierarchy for root,
+//! and the delegated subtree for a user or a service.
 
 use std::{
     fmt::Display,
@@ -21,7 +22,7 @@ use super::{storage::if_present, supplies};
 const PARENT: &str = "sandgate";
 const CPU_PERIOD_US: u64 = 100_000;
 const MIN_CPU_QUOTA_US: u64 = 1000;
-const POLL: Duration = Duration::from_millis(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Cgroups {
@@ -62,7 +63,7 @@ impl Cgroups {
         }
     }
 
-    pub(super) fn place(&self, sandbox: &SandboxId) -> Option<Cgroup> {
+    pub(super) fn cgroup_for(&self, sandbox: &SandboxId) -> Option<Cgroup> {
         let name = format!("{sandbox}-{}", self.owner);
         Some(match self.parent.as_ref()? {
             Cgroup::V1 { memory, cpu, pids, freezer } => Cgroup::V1 {
@@ -76,7 +77,8 @@ impl Cgroups {
     }
 }
 
-/// Leaves a quarter of the machine's process ids to the gateway and all else.
+/// Limits all sandboxes together to three quarters of the machine's process ids. The rest is left
+/// for the gateway and other programs.
 fn limit_all_processes(parent: &Path) -> io::Result<()> {
     let total = supplies::pids(parent.parent()).iter().map(|supply| supply.total).min();
     total.map_or(Ok(()), |total| set(parent, "pids.max", total / 4 * 3))
@@ -97,12 +99,14 @@ fn parent_v1(mount: &Path, own: &str) -> io::Result<Cgroup> {
 
 fn parent_v2(mount: &Path, own: &str) -> io::Result<Cgroup> {
     let top = highest_writable(mount, own, "")?;
-    // Below the machine's root, which has no type, a cgroup may have processes or controllers, not both.
+    // A cgroup may have processes or enable controllers for its children, but not both. The
+    // exception is the machine's root cgroup, which has no `cgroup.type`.
     if top.join("cgroup.type").exists() {
         let leaf = top.join("gateway");
         for pid in fs::read_to_string(top.join("cgroup.procs"))?.lines() {
             fs::create_dir_all(&leaf)?;
-            // It may have ended. If it is still there, the next step fails.
+            // The process may have exited. If it is still in `top`, enabling the controllers fails
+            // below.
             set(&leaf, "cgroup.procs", pid).ok();
         }
     }
@@ -115,7 +119,7 @@ fn parent_v2(mount: &Path, own: &str) -> io::Result<Cgroup> {
     Ok(Cgroup::V2(parent))
 }
 
-/// `own` is the text of `/proc/self/cgroup`, where version 2 has the controller with no name.
+/// `own` is the text of `/proc/self/cgroup`. For cgroup v2, `controller` is the empty string.
 fn highest_writable(mount: &Path, own: &str, controller: &str) -> io::Result<PathBuf> {
     let path = own.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -139,7 +143,7 @@ pub(super) fn create(cgroup: &Cgroup, resources: &Resources, max_processes: u32)
             set(memory, "memory.limit_in_bytes", bytes)?;
             if_present(set(memory, "memory.memsw.limit_in_bytes", bytes))?;
             match set(cpu, "cpu.cfs_quota_us", quota) {
-                // A cgroup above has a lower quota, which applies.
+                // An ancestor cgroup has a lower quota, which applies instead.
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
                 other => other?,
             }
@@ -154,14 +158,14 @@ pub(super) fn create(cgroup: &Cgroup, resources: &Resources, max_processes: u32)
     }
 }
 
-/// Waits for the processes that are still on their way out.
+/// Removes a cgroup, waiting for any processes that are still exiting.
 pub(super) async fn remove(cgroup: &Cgroup) -> io::Result<()> {
     for folder in cgroup.folders() {
         while let Err(error) = if_present(tokio::fs::remove_dir(folder).await) {
             if error.kind() != io::ErrorKind::ResourceBusy {
                 return Err(error);
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
     Ok(())
@@ -176,13 +180,13 @@ pub(super) async fn freeze(cgroup: &Cgroup) -> io::Result<()> {
         Cgroup::V2(folder) => (folder, "cgroup.freeze", "1", "cgroup.events", "frozen 1"),
     };
     let freeze = async {
-        // Version 1 can miss a process that is forking, so the order is repeated.
+        // cgroup v1 can miss a process that is forking, so the request is repeated.
         loop {
             set(folder, control, order)?;
             if fs::read_to_string(folder.join(state))?.lines().any(|line| line == frozen) {
                 return Ok(());
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
     };
     timeout(FREEZE_TIMEOUT, freeze)
@@ -197,7 +201,8 @@ pub(super) fn thaw(cgroup: &Cgroup) -> io::Result<()> {
     }
 }
 
-/// If the kernel has killed one of its processes for memory: whether it had ever reached its own limit.
+/// Whether the cgroup has ever reached its own memory limit. Returns `None` unless the kernel has
+/// killed one of the cgroup's processes for lack of memory.
 pub(super) fn oom_kill_was_at_own_limit(cgroup: &Cgroup) -> Option<bool> {
     let counters = fs::read_to_string(cgroup.oom_counter()).ok()?;
     number_after(&counters, "oom_kill").filter(|kills| *kills > 0)?;

@@ -6,7 +6,8 @@ use sandgate_jail::errno_of;
 
 use crate::BackendError;
 
-/// Says what failed, and tells a machine that is full from one that is set up wrongly.
+/// Returns a function that turns an I/O error into "cannot `action`: cause". A shortage of
+/// resources becomes `NoCapacity`, and any other error is permanent.
 pub(super) fn cannot(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> BackendError {
     const SHORTAGES: [i32; 6] =
         [libc::EAGAIN, libc::ENOMEM, libc::ENOSPC, libc::EDQUOT, libc::EMFILE, libc::ENFILE];

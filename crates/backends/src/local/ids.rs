@@ -1,20 +1,22 @@
-//! Choosing the richest id mapping that the gateway's user is entitled to.
+//! Chooses the most capable mapping of user and group ids that the gateway's user is allowed.
 
 use std::fs;
 
 use rustix::process::geteuid;
 use sandgate_jail::{Ids, Range};
 
-/// The block that systemd leaves unassigned. Stored files have these owners, so it must never move.
+/// The range of ids that systemd leaves unassigned. Stored files have these owners, so the range
+/// must never change.
 const UNASSIGNED: Range = Range { first: 0x7000_0000, count: 0x0ffe_0000 };
 
-/// The mapping to try; [`Ids::Single`] remains if the system refuses it.
+/// Returns the mapping to try first. If the system refuses it, the caller falls back to
+/// [`Ids::Single`].
 pub(super) fn preferred() -> Ids {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let uid = geteuid().as_raw();
     let ids = if uid == 0 {
         let maps = ["/proc/self/uid_map", "/proc/self/gid_map"].map(read);
-        let ranges = spare(&maps[0]).zip(spare(&maps[1]));
+        let ranges = assignable_range(&maps[0]).zip(assignable_range(&maps[1]));
         let upper = maps.iter().all(|map| has_upper_range(map));
         ranges.map(|(users, groups)| Ids::Shifted { users, groups, upper })
     } else {
@@ -27,8 +29,9 @@ pub(super) fn preferred() -> Ids {
     ids.unwrap_or(Ids::Single)
 }
 
-/// Stands for what decides the owners of stored files. It is in the names of cached layers, so it is part
-/// of the data folder's format. The upper range only adds ids, and so is left out.
+/// Identifies the part of a mapping that determines the owners of stored files. The key goes into
+/// the names of cached layers, so it is part of the data folder's format. The upper range is left
+/// out because it only adds ids.
 pub(super) fn storage_key(ids: Ids) -> String {
     let text = |Range { first, count }| format!("Range {{ first: {first}, count: {count} }}");
     let (kind, users, groups) = match ids {
@@ -61,8 +64,9 @@ pub(super) fn accounts() -> Vec<Account> {
     fs::read_to_string("/etc/passwd").unwrap_or_default().lines().filter_map(account).collect()
 }
 
-/// Ids that root may hand out, given its own `uid_map` or `gid_map`. In a container they can be few.
-fn spare(map: &str) -> Option<Range> {
+/// The ids that root may assign to sandboxes, given its own `uid_map` or `gid_map`. In a container
+/// there may be only a few.
+fn assignable_range(map: &str) -> Option<Range> {
     let widest = widest_extent(map)?;
     if widest.first <= UNASSIGNED.first && widest.end() >= UNASSIGNED.end() {
         return Some(UNASSIGNED);
@@ -75,7 +79,7 @@ fn has_upper_range(map: &str) -> bool {
         .is_some_and(|own| own.first <= UNASSIGNED.first && own.end() >= Range::UPPER.end())
 }
 
-/// Without id 0.
+/// The widest range in a `uid_map` or `gid_map`, excluding id 0.
 fn widest_extent(map: &str) -> Option<Range> {
     let extent = |line: &str| {
         let mut numbers = line.split_whitespace().map(str::parse::<u32>);
@@ -102,10 +106,13 @@ mod tests {
 
     #[test]
     fn root_never_hands_out_its_own_id() {
-        assert_eq!(spare("  0  0 4294967295\n"), Some(UNASSIGNED));
-        assert_eq!(spare("0 100000 65536\n"), Some(Range { first: 1, count: 65535 }));
-        assert_eq!(spare("0 1000 1\n1 100000 65536\n"), Some(Range { first: 1, count: 65536 }));
-        assert_eq!(spare("0 1000 1\n"), None);
+        assert_eq!(assignable_range("  0  0 4294967295\n"), Some(UNASSIGNED));
+        assert_eq!(assignable_range("0 100000 65536\n"), Some(Range { first: 1, count: 65535 }));
+        assert_eq!(
+            assignable_range("0 1000 1\n1 100000 65536\n"),
+            Some(Range { first: 1, count: 65536 })
+        );
+        assert_eq!(assignable_range("0 1000 1\n"), None);
         assert!(has_upper_range("0 0 4294967295\n") && !has_upper_range("0 0 2147483648\n"));
     }
 

@@ -1,4 +1,4 @@
-//! Running the helper that works inside user namespaces.
+//! Runs the `sandgate-jail` helper, which does the work inside user namespaces.
 
 use std::{
     fs::{self, File},
@@ -24,7 +24,8 @@ pub(super) struct Jail {
 
 impl Jail {
     pub(super) async fn new() -> io::Result<Self> {
-        let mut jail = Self { executable: sealed("sandgate-jail", JAIL)?, ids: ids::preferred() };
+        let mut jail =
+            Self { executable: sealed_memfd("sandgate-jail", JAIL)?, ids: ids::preferred() };
         if matches!(jail.ids, Ids::Subordinate { .. })
             && let Err(error) = jail.run(Path::new("/"), Task::Probe).await
         {
@@ -34,7 +35,8 @@ impl Jail {
         Ok(jail)
     }
 
-    /// The helper, set to do `task` in `folder`. It gets none of the gateway's variables but `PATH`.
+    /// Builds the command that runs `task` in `folder`. Of the gateway's environment variables, the
+    /// helper gets only `PATH`.
     pub(super) fn command(&self, folder: &Path, task: Task) -> io::Result<Command> {
         let mut command = Command::new(format!("/proc/self/fd/{}", self.executable.as_raw_fd()));
         command
@@ -47,19 +49,19 @@ impl Jail {
         Ok(command)
     }
 
-    /// Does `task` in `folder`, and returns what it printed.
+    /// Runs `task` in `folder`, and returns the helper's standard output.
     pub(super) async fn run(&self, folder: &Path, task: Task) -> io::Result<Vec<u8>> {
-        printed(self.command(folder, task)?.output().await?)
+        stdout_or_error(self.command(folder, task)?.output().await?)
     }
 
-    /// Makes a folder that belongs to the sandboxes' root.
+    /// Creates a folder that is owned by the sandboxes' root user.
     pub(super) fn create_folder(&self, path: &Path) -> io::Result<()> {
         fs::create_dir(path)?;
-        self.hand_over(path)
+        self.chown_to_sandbox_root(path)
     }
 
-    /// Gives one of the gateway's files to the sandboxes' root.
-    pub(super) fn hand_over(&self, path: &Path) -> io::Result<()> {
+    /// Makes the sandboxes' root user the owner of a file that the gateway created.
+    pub(super) fn chown_to_sandbox_root(&self, path: &Path) -> io::Result<()> {
         match self.ids {
             Ids::Shifted { users, groups, .. } => {
                 lchown(path, Some(users.first), Some(groups.first))
@@ -68,22 +70,23 @@ impl Jail {
         }
     }
 
-    /// Removes a folder that may hold sandboxes' files. One that is missing is no error.
+    /// Removes a folder that may contain files owned by sandbox users. Succeeds if the folder does
+    /// not exist.
     pub(super) async fn remove(&self, tree: &Path) -> io::Result<()> {
         let tree = std::path::absolute(tree)?;
-        // Only subordinate ids are out of the gateway's own reach.
+        // The gateway can remove the files itself unless they belong to subordinate ids.
         if matches!(self.ids, Ids::Subordinate { .. }) {
             return self.run(Path::new("/"), Task::Remove { tree }).await.map(drop);
         }
-        // Not on tokio's threads, for which a shutdown would wait.
+        // Use a plain thread, because shutdown would wait for one of tokio's blocking threads.
         let (done, removed) = oneshot::channel();
         thread::Builder::new().spawn(move || done.send(remove_tree(&tree)))?;
         removed.await.map_err(io::Error::other)?
     }
 }
 
-/// What the helper printed, or why it failed.
-pub(super) fn printed(output: Output) -> io::Result<Vec<u8>> {
+/// Returns the helper's standard output, or the error that the helper reported.
+pub(super) fn stdout_or_error(output: Output) -> io::Result<Vec<u8>> {
     if output.status.success() {
         return Ok(output.stdout);
     }
@@ -93,8 +96,9 @@ pub(super) fn printed(output: Output) -> io::Result<Vec<u8>> {
     })
 }
 
-/// An executable in memory that nobody can change, so that no sandbox can plant code in the next.
-pub(super) fn sealed(name: &str, content: &[u8]) -> io::Result<File> {
+/// Puts an executable in a sealed in-memory file, so that one sandbox cannot change the code that
+/// later sandboxes run.
+pub(super) fn sealed_memfd(name: &str, content: &[u8]) -> io::Result<File> {
     let mut file = File::from(memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     file.write_all(content)?;
     fcntl_add_seals(

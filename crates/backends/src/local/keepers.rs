@@ -1,6 +1,8 @@
-//! Starts the processes that boot sandboxes and then keep them.
+//! Starts keepers. A keeper is the helper process that boots a sandbox and then supervises it from
+//! outside.
 //!
-//! A keeper needs a fifth of a start's time before it even reads its plan, so one is started ahead.
+//! A keeper spends a fifth of a sandbox's start time on setup before it reads its plan, so a spare
+//! keeper is started in advance.
 
 use std::{fs::File, io, path::PathBuf, process::Stdio, sync::Arc, time::Duration};
 
@@ -13,29 +15,30 @@ use tokio::{
 
 use super::{
     blocking::blocking,
-    jail::{Jail, sealed},
+    jail::{Jail, sealed_memfd},
 };
 use crate::AGENT;
 
-/// So that making the next keeper does not compete with a new sandbox's first command.
+/// The next spare keeper is started after this delay, so that it does not compete with the new
+/// sandbox's first command.
 const REPLACE_AFTER: Duration = Duration::from_millis(3);
 
-pub(super) struct Keepers {
+pub(super) struct KeeperLauncher {
     jail: Arc<Jail>,
-    /// What the paths in a plan are relative to.
+    /// The folder that the paths in a plan are relative to.
     folder: PathBuf,
     agent: File,
-    /// It ends when its standard input closes, as when the gateway does.
+    /// The spare keeper exits when its standard input closes, which happens when the gateway exits.
     spare: Mutex<Option<Child>>,
 }
 
-impl Keepers {
+impl KeeperLauncher {
     pub(super) fn new(jail: Arc<Jail>, folder: PathBuf) -> io::Result<Arc<Self>> {
-        let agent = sealed("sandgate-agent", AGENT)?;
+        let agent = sealed_memfd("sandgate-agent", AGENT)?;
         Ok(Arc::new(Self { jail, folder, agent, spare: Mutex::default() }))
     }
 
-    /// Returns once the agent is about to run.
+    /// Boots a sandbox, and returns once its sandbox agent is about to run.
     pub(super) async fn boot(self: &Arc<Self>, plan: &Plan) -> io::Result<()> {
         let spare = self.spare.try_lock().and_then(|mut spare| spare.take());
         let mut keeper = match spare.and_then(still_running) {
@@ -43,22 +46,23 @@ impl Keepers {
             None => self.spawn().await?,
         };
         if let Some(mut stdin) = keeper.stdin.take() {
-            // If this fails, the keeper has ended and says why.
+            // If the write fails, the keeper has exited and its standard error gives the reason.
             stdin.write_all(&serde_json::to_vec(plan)?).await.ok();
         }
-        let mut complaint = String::new();
+        let mut error_output = String::new();
         if let Some(mut stderr) = keeper.stderr.take() {
-            stderr.read_to_string(&mut complaint).await?;
+            stderr.read_to_string(&mut error_output).await?;
         }
         tokio::spawn(async move { keeper.wait().await });
         tokio::spawn(self.clone().replace_spare());
-        Failure::from_stderr(&complaint).map_or(Ok(()), |failure| Err(io::Error::other(failure)))
+        Failure::from_stderr(&error_output).map_or(Ok(()), |failure| Err(io::Error::other(failure)))
     }
 
     async fn replace_spare(self: Arc<Self>) -> io::Result<()> {
         tokio::time::sleep(REPLACE_AFTER).await;
         blocking(move || {
-            // Held meanwhile, so that a burst of starts leaves one spare. A start that finds it held goes on.
+            // Hold the lock while spawning, so that a burst of starts leaves only one spare. A
+            // start that finds the lock taken spawns its own keeper.
             if let Some(mut spare) = self.spare.try_lock().filter(|spare| spare.is_none()) {
                 *spare = Some(self.spawn_blocking()?);
             }

@@ -1,7 +1,7 @@
 //! Sandboxes on the gateway's own machine, made from Linux namespaces.
 //!
-//! All that is known about a sandbox is in its folder, so any gateway on the same data folder can take
-//! over. Work that needs a process of its own is done by the `sandgate-jail` helper.
+//! All of a sandbox's state is in its folder, so any gateway on the same data folder can take over.
+//! The `sandgate-jail` helper does the work that needs a separate process.
 
 mod blocking;
 mod cgroup;
@@ -30,13 +30,13 @@ use sandgate_model::{ByteSize, Image, Keeps, Resources, SnapshotId};
 
 use self::{
     error::cannot,
-    host::Host,
+    host::HostImage,
     images::Images,
     jail::Jail,
     monitor::Monitor,
     network::Network,
     runtime::Runtime,
-    sandbox::{Mark, Record},
+    sandbox::{Marker, SandboxRecord},
     storage::Storage,
 };
 use crate::{
@@ -44,7 +44,7 @@ use crate::{
     Progress, Source, error::Result,
 };
 
-/// Below this, not even a shell starts.
+/// With less memory than this, not even a shell starts.
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 const MIN_DISK: ByteSize = ByteSize::mib(1);
 
@@ -52,7 +52,7 @@ pub struct LocalBackend {
     runtime: Arc<Runtime>,
     storage: Arc<Storage>,
     images: Images,
-    host: Host,
+    host: HostImage,
     monitor: Monitor,
 }
 
@@ -64,7 +64,7 @@ impl LocalBackend {
         let storage = Arc::new(storage);
         let images = Images::open(storage.folder.join("images"), &config.images, jail.clone())?;
         let network = Network::new(&config.network, jail.clone()).await;
-        let host = Host::new(&context.data_dir, storage.clone(), jail.clone());
+        let host = HostImage::new(&context.data_dir, storage.clone(), jail.clone());
         let runtime = Runtime::new(&config, &context, jail, storage.clone(), network)
             .map_err(cannot("set up the local backend"))?;
         let runtime = Arc::new(runtime);
@@ -72,16 +72,17 @@ impl LocalBackend {
         Ok(Self { runtime, storage, images, host, monitor })
     }
 
-    /// Finds the files to start from, and keeps them from removal for as long as `pins` exists.
+    /// Finds the root file system to start from, and pins its layers in the folder `pins` so that
+    /// they are not removed.
     async fn root(&self, launch: &Launch, pins: &Path, progress: &Progress) -> Result<Root> {
         match &launch.source {
             Source::Snapshot(handle) => self
                 .storage
-                .borrow(&snapshot_id(handle)?, pins)
+                .pin_snapshot(&snapshot_id(handle)?, pins)
                 .map_err(cannot("read the snapshot"))?
                 .ok_or_else(snapshot_not_found),
             Source::Image(image) if image.is_host() => {
-                self.host.borrow(pins).await.map_err(cannot("build the image `host`"))
+                self.host.pin_root(pins).await.map_err(cannot("build the image `host`"))
             }
             Source::Image(image) => {
                 let owner = launch.owner.as_deref();
@@ -107,7 +108,7 @@ impl LocalBackend {
             ),
             Ids::Shifted { .. } | Ids::Subordinate { .. } => None,
         };
-        let own = [self.storage.unsuitable, self.runtime.cgroups.limitation(), ids];
+        let own = [self.storage.unusable_reason, self.runtime.cgroups.limitation(), ids];
         let network = if network { self.runtime.network.limitations() } else { Vec::new() };
         own.into_iter().flatten().map(String::from).chain(network).collect()
     }
@@ -145,7 +146,7 @@ impl Backend for LocalBackend {
 
     async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created> {
         let resources = self.allocate(launch)?;
-        if let Some(reason) = self.storage.unsuitable {
+        if let Some(reason) = self.storage.unusable_reason {
             return Err(BackendError::permanent(reason));
         }
         let (sandbox, network) = (self.runtime.sandbox(&launch.sandbox), launch.spec.network);
@@ -157,13 +158,13 @@ impl Backend for LocalBackend {
             Health::Starting | Health::Ended { .. } => self.runtime.destroy(&sandbox).await?,
             Health::Gone => {}
         }
-        self.monitor.require_room()?;
-        self.storage.require_room().map_err(cannot("write to the data folder"))?;
+        self.monitor.check_capacity()?;
+        self.storage.check_free_space().map_err(cannot("write to the data folder"))?;
         std::fs::create_dir_all(sandbox.pins()).map_err(cannot("make the sandbox's folder"))?;
         let root = self.root(launch, &sandbox.pins(), progress).await?;
         limitations.extend(self.host.limitation(&root).map(String::from));
-        let cgroup = self.runtime.cgroups.place(&launch.sandbox);
-        let record = Record { root, resources, network, cgroup };
+        let cgroup = self.runtime.cgroups.cgroup_for(&launch.sandbox);
+        let record = SandboxRecord { root, resources, network, cgroup };
         self.runtime.start(&sandbox, record, launch.startup_timeout).await?;
         Ok(Created { limitations, ..Created::default() })
     }
@@ -208,8 +209,8 @@ impl Backend for LocalBackend {
 
     async fn resume(&self, machine: &Machine, lifetime_left: Duration, _: &Progress) -> Result<()> {
         let sandbox = self.runtime.sandbox(&machine.sandbox);
-        if sandbox.is(Mark::Halted) {
-            self.monitor.require_room()?;
+        if sandbox.has_marker(Marker::Halted) {
+            self.monitor.check_capacity()?;
         }
         self.runtime.resume(&sandbox, lifetime_left).await
     }

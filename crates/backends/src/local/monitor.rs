@@ -1,7 +1,8 @@
 //! Keeps the machine from running out of memory, disk or process ids.
 //!
-//! Sandboxes reserve nothing, so together they can ask for more than there is. As a resource runs low,
-//! starts are refused first. Then the sandbox that uses the most of it is evicted.
+//! Sandboxes reserve nothing, so together they can use more than the machine has. When a resource
+//! runs low, new starts are refused first. If the shortage gets worse, the sandbox that uses the
+//! most of the resource is evicted.
 
 use std::{
     cmp::Reverse,
@@ -20,14 +21,15 @@ use tokio::runtime::Handle;
 
 use super::{
     runtime::Runtime,
-    sandbox::{Mark, Sandbox},
+    sandbox::{Marker, Sandbox},
     supplies,
 };
 use crate::{BackendError, error::Result};
 
-const SHORTEST_WAIT: Duration = Duration::from_millis(5);
-const LONGEST_WAIT: Duration = Duration::from_millis(500);
-/// How long a shortage that no sandbox has caused is left alone, unless it gets worse.
+const MIN_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_INTERVAL: Duration = Duration::from_millis(500);
+/// How long to wait before looking again at a shortage that no sandbox caused, unless the shortage
+/// gets worse.
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const DISKS_MEASURED_AT_ONCE: usize = 8;
 
@@ -37,22 +39,23 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
-    /// It has threads of its own, since it matters most when the gateway is busy and cannot make any.
-    /// They end when `runtime` does.
+    /// Starts the monitor on dedicated threads, because it matters most when the gateway is busy
+    /// and cannot create new threads. The threads end when `runtime` is dropped.
     pub(super) fn start(runtime: &Arc<Runtime>) -> io::Result<Self> {
         let latest = Arc::new(Mutex::new(memory_and_pids(runtime)));
         let shared = latest.clone();
-        Watch::spawn(runtime, move |runtime| {
+        ResourceWatcher::spawn(runtime, move |runtime| {
             let supplies = memory_and_pids(runtime);
             shared.lock().clone_from(&supplies);
             supplies
         })?;
-        // Measuring files is slow, and must not hold up an eviction for memory.
-        Watch::spawn(runtime, |runtime| runtime.storage.supplies().unwrap_or_default())?;
+        // The disk has its own thread, because measuring files is slow and must not delay an
+        // eviction for memory.
+        ResourceWatcher::spawn(runtime, |runtime| runtime.storage.supplies().unwrap_or_default())?;
         Ok(Self { latest })
     }
 
-    pub(super) fn require_room(&self) -> Result<()> {
+    pub(super) fn check_capacity(&self) -> Result<()> {
         match self.latest.lock().iter().find(|supply| !supply.allows_starts()) {
             Some(low) => Err(BackendError::no_capacity(format_args!(
                 "the machine is short of {}",
@@ -68,55 +71,59 @@ fn memory_and_pids(runtime: &Runtime) -> Vec<Supply> {
     [supplies::memory(parent), supplies::pids(parent.map(|parent| parent.pids_folder()))].concat()
 }
 
-struct Watch<F> {
+struct ResourceWatcher<F> {
     read: F,
     runtime: Weak<Runtime>,
     tasks: Handle,
     /// The resources that had run out at the last reading.
     exhausted: Vec<Resource>,
     /// The last shortage for which no sandbox was evicted.
-    unrelieved: Option<(Supply, Instant)>,
+    unresolved: Option<(Supply, Instant)>,
 }
 
-impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> Watch<F> {
+impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> ResourceWatcher<F> {
     fn spawn(runtime: &Arc<Runtime>, read: F) -> io::Result<()> {
         let (runtime, tasks) = (Arc::downgrade(runtime), Handle::current());
-        let mut watch = Self { read, runtime, tasks, exhausted: Vec::new(), unrelieved: None };
+        let mut watcher = Self { read, runtime, tasks, exhausted: Vec::new(), unresolved: None };
         let run = move || {
-            while let Some(wait) = watch.runtime.upgrade().map(|runtime| watch.check(&runtime)) {
+            while let Some(wait) = watcher.runtime.upgrade().map(|runtime| watcher.check(&runtime))
+            {
                 thread::sleep(wait);
             }
         };
         thread::Builder::new().name("monitor".into()).spawn(run).map(drop)
     }
 
-    /// Returns how long it is until a resource could run short.
+    /// Handles any shortage, and returns how soon a resource could run short.
     fn check(&mut self, runtime: &Arc<Runtime>) -> Duration {
         let supplies = self.read_and_report(runtime);
         if let Some(short) = supplies.iter().find(|supply| supply.is_short() && self.is_due(supply))
         {
-            let evicted = self.tasks.clone().block_on(self.relieve(runtime, short.resource));
+            let evicted =
+                self.tasks.clone().block_on(self.resolve_shortage(runtime, short.resource));
             if let Err(error) = &evicted {
                 tracing::warn!(%error, resource = %short.resource, "no sandbox could be evicted");
             }
-            self.unrelieved = (!evicted.unwrap_or(false)).then(|| (*short, Instant::now()));
+            self.unresolved = (!evicted.unwrap_or(false)).then(|| (*short, Instant::now()));
         }
         let until_short = |supply: &Supply| {
             let spare = supply.free.saturating_sub(supply.reserve());
             Duration::from_secs_f64(spare as f64 / supply.resource.top_rate() as f64)
         };
-        supplies.iter().map(until_short).fold(LONGEST_WAIT, Duration::min).max(SHORTEST_WAIT)
+        supplies.iter().map(until_short).fold(MAX_INTERVAL, Duration::min).max(MIN_INTERVAL)
     }
 
     fn is_due(&self, now: &Supply) -> bool {
-        self.unrelieved.is_none_or(|(before, at)| {
+        self.unresolved.is_none_or(|(before, at)| {
             before.resource != now.resource
                 || now.free < before.free / 2
                 || at.elapsed() > RETRY_AFTER
         })
     }
 
-    /// Tells the agents of a resource that has run out, since it may be back before their commands end.
+    /// Reads the supplies, and signals the sandbox agents when a resource has just run out. They
+    /// could not find this out later, because the resource may be available again before their
+    /// commands end.
     fn read_and_report(&mut self, runtime: &Runtime) -> Vec<Supply> {
         let supplies = (self.read)(runtime);
         let exhausted =
@@ -125,11 +132,14 @@ impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> Watch<F> {
             let signal = match resource {
                 Resource::Disk | Resource::Inodes => shortage_signal::DISK,
                 Resource::Pids => shortage_signal::PIDS,
-                // The kernel counts what it kills for memory, and the agent reads that.
+                // The kernel counts its out-of-memory kills, and the sandbox agent reads that
+                // counter.
                 Resource::Memory => continue,
             };
-            let running =
-                runtime.all_on_machine().into_iter().filter(|sandbox| !sandbox.is(Mark::Paused));
+            let running = runtime
+                .all_on_machine()
+                .into_iter()
+                .filter(|sandbox| !sandbox.has_marker(Marker::Paused));
             for init in running.filter_map(|sandbox| sandbox.init().ok()?) {
                 Signal::from_named_raw(signal).map(|signal| init.signal(signal));
             }
@@ -138,30 +148,38 @@ impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> Watch<F> {
         supplies
     }
 
-    /// Says whether the shortage is over, or a sandbox was evicted for it.
-    async fn relieve(&mut self, runtime: &Arc<Runtime>, resource: Resource) -> io::Result<bool> {
-        // Other backends and gateways on this data folder watch too, and one eviction may be enough.
-        let _turn = runtime.storage.lock_evictions(resource.is_on_disk())?;
-        let find_shortage = |watch: &mut Self| {
-            let supplies = watch.read_and_report(runtime);
+    /// Evicts the sandbox that uses the most of `resource`. Returns true if a sandbox was evicted
+    /// or the shortage is over.
+    async fn resolve_shortage(
+        &mut self,
+        runtime: &Arc<Runtime>,
+        resource: Resource,
+    ) -> io::Result<bool> {
+        // Other backends and gateways on this data folder run monitors too, and one eviction may be
+        // enough.
+        let _lock = runtime.storage.lock_evictions(resource.is_on_disk())?;
+        let find_shortage = |watcher: &mut Self| {
+            let supplies = watcher.read_and_report(runtime);
             supplies.into_iter().find(|supply| supply.resource == resource && supply.is_short())
         };
         let Some(short) = find_shortage(self) else { return Ok(true) };
-        // Measuring can take seconds, in which the resource may run out and come back.
+        // Measuring can take seconds, during which the resource may run out and become available
+        // again.
         let keep_reporting = async {
             loop {
-                tokio::time::sleep(SHORTEST_WAIT).await;
+                tokio::time::sleep(MIN_INTERVAL).await;
                 self.read_and_report(runtime);
             }
         };
-        let uses = tokio::select! {
-            uses = uses_of(runtime, short) => uses,
+        let usage = tokio::select! {
+            usage = usage_by_sandbox(runtime, short) => usage,
             never = keep_reporting => never,
         };
-        // Otherwise something else on the machine is the cause, and evictions would not help.
-        let are_at_fault = uses.iter().map(|(_, used)| used).sum::<u64>() >= short.reserve();
+        // If the sandboxes together use less than the reserve, something else on the machine is the
+        // cause, and an eviction would not help.
+        let are_at_fault = usage.iter().map(|(_, used)| used).sum::<u64>() >= short.reserve();
         let Some((sandbox, used)) =
-            uses.into_iter().max_by_key(|(_, used)| *used).filter(|_| are_at_fault)
+            usage.into_iter().max_by_key(|(_, used)| *used).filter(|_| are_at_fault)
         else {
             return Ok(false);
         };
@@ -171,7 +189,7 @@ impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> Watch<F> {
         tracing::warn!(sandbox = %sandbox.id, %resource, used, free = short.free, "evicting");
         let evicted = runtime.evict(&sandbox, resource).await.map_err(io::Error::other)?;
         if evicted && resource.is_on_disk() {
-            // It may have filled the disk while it was being stopped.
+            // The sandbox may have filled the disk while it was being stopped.
             self.read_and_report(runtime);
             runtime.storage.remove_now(&sandbox.changes()).await?;
         }
@@ -179,8 +197,8 @@ impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> Watch<F> {
     }
 }
 
-/// What the sandboxes that have processes use of a resource.
-async fn uses_of(runtime: &Runtime, short: Supply) -> Vec<(Sandbox, u64)> {
+/// Measures how much of a resource each sandbox with live processes uses.
+async fn usage_by_sandbox(runtime: &Runtime, short: Supply) -> Vec<(Sandbox, u64)> {
     let with_processes = |sandbox: Sandbox| {
         let processes = Processes::of(sandbox.init().ok()??.pid);
         Some((sandbox, processes))
@@ -202,26 +220,26 @@ async fn uses_of(runtime: &Runtime, short: Supply) -> Vec<(Sandbox, u64)> {
         return sandboxes.into_iter().map(measure).collect();
     }
 
-    // Those that have written the most come first, since the search can end early.
+    // Measure the sandboxes that have written the most first, because the search can end early.
     sandboxes.sort_by_cached_key(|(_, processes)| {
         let written = |pid| number_after(&Processes::read(pid, "io"), "write_bytes:");
         Reverse(processes.iter().filter_map(written).sum::<u64>())
     });
-    let mut uses = Vec::new();
+    let mut usage = Vec::new();
     for batch in sandboxes.chunks(DISKS_MEASURED_AT_ONCE) {
         let measure = async |(sandbox, processes): &(Sandbox, Processes)| {
             let task = Task::MeasureDisk { folder: ".".into(), init: processes.init };
-            let printed = runtime.jail.run(&sandbox.folder, task).await.ok()?;
-            let [bytes, files] = serde_json::from_slice(&printed).ok()?;
+            let stdout = runtime.jail.run(&sandbox.folder, task).await.ok()?;
+            let [bytes, files] = serde_json::from_slice(&stdout).ok()?;
             Some((sandbox.clone(), if short.resource == Resource::Disk { bytes } else { files }))
         };
-        uses.extend(join_all(batch.iter().map(measure)).await.into_iter().flatten());
-        let unexplained = uses
+        usage.extend(join_all(batch.iter().map(measure)).await.into_iter().flatten());
+        let unexplained = usage
             .iter()
             .fold(short.total - short.free, |rest, (_, used)| rest.saturating_sub(*used));
-        if uses.iter().any(|(_, used)| *used >= unexplained) {
+        if usage.iter().any(|(_, used)| *used >= unexplained) {
             break;
         }
     }
-    uses
+    usage
 }

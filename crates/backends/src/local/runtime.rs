@@ -1,4 +1,4 @@
-//! Changing a sandbox's state: boot, pause, halt, snapshot and destroy.
+//! Changes a sandbox's state: boot, pause, halt, snapshot and destroy.
 
 use std::{fs, io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -12,14 +12,14 @@ use super::{
     config::LocalConfig,
     error::cannot,
     jail::Jail,
-    keepers::Keepers,
+    keepers::KeeperLauncher,
     network::Network,
-    sandbox::{Init, Mark, Record, Sandbox, eviction_cause},
+    sandbox::{Init, Marker, Sandbox, SandboxRecord, eviction_cause},
     storage::{self, Storage, if_present},
 };
 use crate::{BackendError, Context, KeyedMutex, error::Result};
 
-/// Killed processes take longer only if they are stuck in the kernel.
+/// How long to wait for killed processes. They take longer only if they are stuck in the kernel.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Runtime {
@@ -27,9 +27,9 @@ pub(super) struct Runtime {
     pub cgroups: Cgroups,
     pub network: Network,
     pub storage: Arc<Storage>,
-    /// Holds this backend's sandboxes, and no other's.
+    /// The folder that holds the sandboxes of this backend only.
     folder: PathBuf,
-    keepers: Arc<Keepers>,
+    keepers: Arc<KeeperLauncher>,
     max_processes: u32,
     sandbox_locks: KeyedMutex<SandboxId>,
     /// Makes the deletion of a snapshot wait until this process has finished taking it.
@@ -48,7 +48,7 @@ impl Runtime {
         let folder = storage.folder.join("sandboxes").join(&owner);
         fs::create_dir_all(&folder)?;
         Ok(Self {
-            keepers: Keepers::new(jail.clone(), storage.folder.clone())?,
+            keepers: KeeperLauncher::new(jail.clone(), storage.folder.clone())?,
             jail,
             cgroups: Cgroups::find(owner),
             network,
@@ -69,7 +69,7 @@ impl Runtime {
         fs::read_dir(&self.folder)?.filter_map(|entry| entry.map(id).transpose()).collect()
     }
 
-    /// Also the sandboxes of other backends on this data folder.
+    /// Lists all sandboxes in the data folder, including those of other backends.
     pub(super) fn all_on_machine(&self) -> Vec<Sandbox> {
         let children = |folder: PathBuf| storage::children(&folder).unwrap_or_default();
         let sandbox = |folder: PathBuf| {
@@ -85,21 +85,21 @@ impl Runtime {
     pub(super) async fn start(
         self: &Arc<Self>,
         sandbox: &Sandbox,
-        record: Record,
+        record: SandboxRecord,
         deadline: Duration,
     ) -> Result<()> {
-        self.in_turn(sandbox, async move |this, sandbox| {
+        self.run_exclusive(sandbox, async move |this, sandbox| {
             this.boot(&sandbox, record, deadline).await
         })
         .await
     }
 
     pub(super) async fn pause(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
-        self.in_turn(sandbox, async |this, sandbox| {
+        self.run_exclusive(sandbox, async |this, sandbox| {
             let pause = async {
-                if !sandbox.is(Mark::Halted) {
-                    sandbox.init()?.ok_or_else(ended)?;
-                    this.freeze(&sandbox, Mark::Paused).await?;
+                if !sandbox.has_marker(Marker::Halted) {
+                    sandbox.init()?.ok_or_else(already_ended)?;
+                    this.freeze(&sandbox, Marker::Paused).await?;
                 }
                 Ok(())
             };
@@ -109,10 +109,11 @@ impl Runtime {
     }
 
     pub(super) async fn halt(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
-        self.in_turn(sandbox, async |this, sandbox| {
-            // On a disk too full for the mark, the processes end all the same, and a later try sets it.
-            let marked = sandbox.mark(Mark::Halted).map_err(cannot("keep the sandbox"));
-            this.end(&sandbox).await.and(marked)?;
+        self.run_exclusive(sandbox, async |this, sandbox| {
+            // If the disk is too full for the marker, end the processes anyway. A retry then writes
+            // the marker.
+            let marked = sandbox.set_marker(Marker::Halted).map_err(cannot("keep the sandbox"));
+            this.kill_and_clean_up(&sandbox).await.and(marked)?;
             storage::flush(&sandbox.folder).await.map_err(cannot("keep the sandbox"))
         })
         .await
@@ -123,27 +124,29 @@ impl Runtime {
         sandbox: &Sandbox,
         deadline: Duration,
     ) -> Result<()> {
-        self.in_turn(sandbox, async move |this, sandbox| {
+        self.run_exclusive(sandbox, async move |this, sandbox| {
             let failed = || cannot("resume the sandbox");
-            // One that lost only its processes can be restarted.
-            if let Some(resource) =
-                sandbox.evicted_for().filter(|it| it.is_on_disk() || !sandbox.is(Mark::Halted))
+            // An evicted sandbox can be restarted if it has been halted and the eviction did not
+            // remove its files.
+            if let Some(resource) = sandbox
+                .evicted_for()
+                .filter(|it| it.is_on_disk() || !sandbox.has_marker(Marker::Halted))
             {
                 return Err(BackendError::permanent(eviction_cause(resource)));
             }
-            if !sandbox.is(Mark::Halted) {
-                sandbox.init().and_then(|init| init.ok_or_else(ended)).map_err(failed())?;
-                return this.thaw(&sandbox, Mark::Paused).await.map_err(failed());
+            if !sandbox.has_marker(Marker::Halted) {
+                sandbox.init().and_then(|init| init.ok_or_else(already_ended)).map_err(failed())?;
+                return this.thaw(&sandbox, Marker::Paused).await.map_err(failed());
             }
-            // An earlier halt or resume may have been cut short.
-            this.end(&sandbox).await?;
-            this.storage.require_room().map_err(cannot("write to the data folder"))?;
+            // An earlier halt or resume may have been interrupted.
+            this.kill_and_clean_up(&sandbox).await?;
+            this.storage.check_free_space().map_err(cannot("write to the data folder"))?;
             let mut record = sandbox.record().map_err(failed())?;
             record.root.pristine = false;
-            record.cgroup = this.cgroups.place(&sandbox.id);
-            this.forget_last_run(&sandbox).map_err(failed())?;
+            record.cgroup = this.cgroups.cgroup_for(&sandbox.id);
+            this.clear_previous_run(&sandbox).map_err(failed())?;
             this.boot(&sandbox, record, deadline).await?;
-            sandbox.unmark(Mark::Halted).map_err(failed())
+            sandbox.clear_marker(Marker::Halted).map_err(failed())
         })
         .await
     }
@@ -154,7 +157,7 @@ impl Runtime {
         id: SnapshotId,
     ) -> Result<()> {
         let snapshot_lock = self.snapshot_locks.lock(id.clone()).await;
-        self.in_turn(sandbox, async move |this, sandbox| {
+        self.run_exclusive(sandbox, async move |this, sandbox| {
             let _snapshot_lock = snapshot_lock;
             let take = async {
                 if this.storage.snapshot(&id).try_exists()? {
@@ -162,15 +165,16 @@ impl Runtime {
                 }
                 let root = sandbox.record()?.root;
                 let save = this.storage.save_changes(&sandbox.folder, root, &id);
-                if sandbox.is(Mark::Paused) {
+                if sandbox.has_marker(Marker::Paused) {
                     return save.await;
                 }
-                this.freeze(&sandbox, Mark::Held).await?;
+                this.freeze(&sandbox, Marker::FrozenForSnapshot).await?;
                 let saved = save.await;
-                this.thaw(&sandbox, Mark::Held).await.and(saved)
+                this.thaw(&sandbox, Marker::FrozenForSnapshot).await.and(saved)
             };
             let taken = take.await;
-            // An eviction does not wait its turn, and may have removed files before they were copied.
+            // An eviction does not take the sandbox's lock, so it may have removed files before
+            // they were copied.
             if let Some(resource) = sandbox.evicted_for().filter(|resource| resource.is_on_disk()) {
                 this.storage.delete_snapshot(&id).map_err(cannot("delete the snapshot"))?;
                 return Err(BackendError::permanent(eviction_cause(resource)));
@@ -187,55 +191,62 @@ impl Runtime {
 
     /// Thaws a sandbox whose gateway died in the middle of a snapshot.
     pub(super) async fn recover(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
-        if !sandbox.is(Mark::Held) {
+        if !sandbox.has_marker(Marker::FrozenForSnapshot) {
             return Ok(());
         }
-        self.in_turn(sandbox, async |this, sandbox| {
-            if sandbox.is(Mark::Held) && !sandbox.is(Mark::Paused) {
-                this.thaw(&sandbox, Mark::Held).await.map_err(cannot("thaw the sandbox"))?;
+        self.run_exclusive(sandbox, async |this, sandbox| {
+            if sandbox.has_marker(Marker::FrozenForSnapshot) && !sandbox.has_marker(Marker::Paused)
+            {
+                this.thaw(&sandbox, Marker::FrozenForSnapshot)
+                    .await
+                    .map_err(cannot("thaw the sandbox"))?;
             }
             Ok(())
         })
         .await
     }
 
-    /// Ends its processes, and leaves the cause for [`Sandbox::health`]. False if it has been halted.
+    /// Kills the sandbox's processes, and records the cause for [`Sandbox::health`]. Returns false,
+    /// and evicts nothing, if the sandbox has been halted.
     pub(super) async fn evict(&self, sandbox: &Sandbox, resource: Resource) -> Result<bool> {
-        // Out of turn, since the machine cannot wait for a snapshot. The mark comes before the look for
-        // a halt, so either the files are kept, or the restart says why they are gone.
+        // Do not take the sandbox's lock, because the machine cannot wait for a snapshot to finish.
+        // Write the marker before checking for a halt, so that either the files are kept or a
+        // restart can say why they are gone.
         sandbox.mark_evicted(resource).map_err(cannot("mark the sandbox"))?;
-        if sandbox.is(Mark::Halted) {
+        if sandbox.has_marker(Marker::Halted) {
             return sandbox
-                .unmark(Mark::Evicted(resource))
+                .clear_marker(Marker::Evicted(resource))
                 .map(|()| false)
                 .map_err(cannot("mark the sandbox"));
         }
-        self.end(sandbox).await.map(|()| true)
+        self.kill_and_clean_up(sandbox).await.map(|()| true)
     }
 
     pub(super) async fn destroy(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
-        // Ahead of its turn, so that a workload cannot put off its end by stalling another change.
+        // Kill before taking the lock, so that a workload cannot delay its end by stalling another
+        // operation.
         if let Ok(Some(init)) = sandbox.init() {
             init.kill().map_err(BackendError::undetermined)?;
         }
-        self.in_turn(sandbox, async |this, sandbox| {
-            this.end(&sandbox).await?;
+        self.run_exclusive(sandbox, async |this, sandbox| {
+            this.kill_and_clean_up(&sandbox).await?;
             let discarded = blocking(move || this.storage.discard(&sandbox.folder)).await;
             discarded.map_err(cannot("remove the sandbox's files"))
         })
         .await
     }
 
-    /// Runs one change to a sandbox at a time, and runs it to its end even if the caller gives up.
-    async fn in_turn<F: Future<Output = Result<()>> + Send + 'static>(
+    /// Runs `change` under the sandbox's lock. Once started, the change runs to completion even if
+    /// the caller is cancelled.
+    async fn run_exclusive<F: Future<Output = Result<()>> + Send + 'static>(
         self: &Arc<Self>,
         sandbox: &Sandbox,
         change: impl FnOnce(Arc<Self>, Sandbox) -> F,
     ) -> Result<()> {
-        let turn = self.sandbox_locks.lock(sandbox.id.clone()).await;
+        let lock = self.sandbox_locks.lock(sandbox.id.clone()).await;
         let change = change(self.clone(), sandbox.clone());
         let task = tokio::spawn(async move {
-            let _turn = turn;
+            let _lock = lock;
             change.await
         });
         task.await.map_err(BackendError::undetermined)?
@@ -244,7 +255,7 @@ impl Runtime {
     async fn boot(
         self: &Arc<Self>,
         sandbox: &Sandbox,
-        record: Record,
+        record: SandboxRecord,
         deadline: Duration,
     ) -> Result<()> {
         let network = record.network;
@@ -253,7 +264,7 @@ impl Runtime {
             self.keepers
                 .boot(&blocking(move || this.prepare(&own, record, deadline)).await?)
                 .await?;
-            sandbox.init()?.ok_or_else(ended)
+            sandbox.init()?.ok_or_else(already_ended)
         };
         let init = launch.await.map_err(cannot("start the sandbox"))?;
         if network {
@@ -262,9 +273,15 @@ impl Runtime {
         Ok(())
     }
 
-    /// Makes what the keeper needs, and returns its plan.
-    fn prepare(&self, sandbox: &Sandbox, record: Record, deadline: Duration) -> io::Result<Plan> {
-        // First, since it is how the cgroup is found again.
+    /// Creates the folders and the cgroup that the keeper process needs, and returns the keeper's
+    /// plan.
+    fn prepare(
+        &self,
+        sandbox: &Sandbox,
+        record: SandboxRecord,
+        deadline: Duration,
+    ) -> io::Result<Plan> {
+        // Save the record first, because cleanup finds the cgroup through the record.
         sandbox.save(&record)?;
         for name in [entry::CHANGES, entry::WORK] {
             let folder = sandbox.folder.join(name);
@@ -287,28 +304,28 @@ impl Runtime {
         })
     }
 
-    fn forget_last_run(&self, sandbox: &Sandbox) -> io::Result<()> {
+    fn clear_previous_run(&self, sandbox: &Sandbox) -> io::Result<()> {
         for name in [entry::INIT, entry::SOCKET] {
             if_present(fs::remove_file(sandbox.folder.join(name)))?;
         }
-        let mut marks = Resource::ALL.into_iter().map(Mark::Evicted).chain([Mark::Paused]);
-        marks.try_for_each(|mark| sandbox.unmark(mark))?;
+        let mut markers = Resource::ALL.into_iter().map(Marker::Evicted).chain([Marker::Paused]);
+        markers.try_for_each(|marker| sandbox.clear_marker(marker))?;
         self.storage.discard(&sandbox.folder.join(entry::WORK))
     }
 
-    /// Leaves no process and no cgroup.
-    async fn end(&self, sandbox: &Sandbox) -> Result<()> {
-        // A record that cannot be read was never finished, so nothing was made from it.
+    /// Kills the sandbox's processes and removes its cgroup.
+    async fn kill_and_clean_up(&self, sandbox: &Sandbox) -> Result<()> {
+        // An unreadable record was never completely written, so no cgroup was created for it.
         let cgroup = sandbox.record().ok().and_then(|record| record.cgroup);
         let end = async {
             let init = sandbox.init()?;
             init.as_ref().map(Init::kill).transpose()?;
             if let Some(cgroup) = &cgroup {
-                // Under version 1, frozen processes do not die.
+                // With cgroup v1, frozen processes do not die until they are thawed.
                 if_present(cgroup::thaw(cgroup))?;
             }
             if let Some(init) = init {
-                init.ended().await?;
+                init.wait_for_exit().await?;
             }
             match &cgroup {
                 Some(cgroup) => cgroup::remove(cgroup).await,
@@ -320,18 +337,18 @@ impl Runtime {
             .map_err(|error| BackendError::undetermined(format!("cannot end the sandbox: {error}")))
     }
 
-    async fn freeze(&self, sandbox: &Sandbox, why: Mark) -> io::Result<()> {
-        sandbox.mark(why)?;
+    async fn freeze(&self, sandbox: &Sandbox, marker: Marker) -> io::Result<()> {
+        sandbox.set_marker(marker)?;
         let frozen = self.suspend(sandbox, true).await;
         if frozen.is_err() {
-            self.thaw(sandbox, why).await?;
+            self.thaw(sandbox, marker).await?;
         }
         frozen
     }
 
-    async fn thaw(&self, sandbox: &Sandbox, why: Mark) -> io::Result<()> {
+    async fn thaw(&self, sandbox: &Sandbox, marker: Marker) -> io::Result<()> {
         self.suspend(sandbox, false).await?;
-        sandbox.unmark(why)
+        sandbox.clear_marker(marker)
     }
 
     async fn suspend(&self, sandbox: &Sandbox, stop: bool) -> io::Result<()> {
@@ -348,6 +365,6 @@ impl Runtime {
     }
 }
 
-fn ended() -> io::Error {
+fn already_ended() -> io::Error {
     io::Error::other("its processes have ended")
 }

@@ -1,4 +1,4 @@
-//! A sandbox's folder, and what it says about the sandbox.
+//! A sandbox's folder, and the state that is stored in it.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -31,22 +31,22 @@ use crate::Health;
 const RECORD: &str = "record.json";
 const KILLED: i32 = 128 + libc::SIGKILL;
 
-/// What a sandbox was made from, and all it takes to boot it again.
+/// Everything that is needed to boot a sandbox again.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct SandboxRecord {
     pub root: Root,
     pub resources: Resources,
     pub network: bool,
     pub cgroup: Option<Cgroup>,
 }
 
-/// A state that is kept as the name of a file.
+/// A state that is recorded by the presence of a file in the sandbox's folder.
 #[derive(Clone, Copy)]
-pub(super) enum Mark {
+pub(super) enum Marker {
     Paused,
     Halted,
-    /// Frozen only while its files are read.
-    Held,
+    /// The sandbox is frozen while a snapshot copies its files.
+    FrozenForSnapshot,
     Evicted(Resource),
 }
 
@@ -65,48 +65,50 @@ impl Sandbox {
         self.folder.join(entry::CHANGES)
     }
 
-    pub(super) fn record(&self) -> io::Result<Record> {
+    pub(super) fn record(&self) -> io::Result<SandboxRecord> {
         Ok(serde_json::from_slice(&fs::read(self.folder.join(RECORD))?)?)
     }
 
-    /// In one step, since a stopped sandbox whose record is cut short can never boot again.
-    pub(super) fn save(&self, record: &Record) -> io::Result<()> {
+    /// Replaces the record atomically, because a stopped sandbox with a truncated record could
+    /// never boot again.
+    pub(super) fn save(&self, record: &SandboxRecord) -> io::Result<()> {
         let draft = self.folder.join(RECORD).with_extension("draft");
         fs::write(&draft, serde_json::to_vec(record)?)?;
         fs::rename(draft, self.folder.join(RECORD))
     }
 
-    pub(super) fn is(&self, mark: Mark) -> bool {
-        self.path_of(mark).exists()
+    pub(super) fn has_marker(&self, marker: Marker) -> bool {
+        self.path_of(marker).exists()
     }
 
-    pub(super) fn mark(&self, mark: Mark) -> io::Result<()> {
-        fs::write(self.path_of(mark), "")
+    pub(super) fn set_marker(&self, marker: Marker) -> io::Result<()> {
+        fs::write(self.path_of(marker), "")
     }
 
-    pub(super) fn unmark(&self, mark: Mark) -> io::Result<()> {
-        if_present(fs::remove_file(self.path_of(mark))).map(drop)
+    pub(super) fn clear_marker(&self, marker: Marker) -> io::Result<()> {
+        if_present(fs::remove_file(self.path_of(marker))).map(drop)
     }
 
-    /// The disk may be full, so the mark takes the place of the socket, which nobody needs any more.
+    /// Creates the marker by renaming the socket, which is no longer needed. The disk may be too
+    /// full for a new file.
     pub(super) fn mark_evicted(&self, resource: Resource) -> io::Result<()> {
-        fs::rename(self.folder.join(entry::SOCKET), self.path_of(Mark::Evicted(resource)))
+        fs::rename(self.folder.join(entry::SOCKET), self.path_of(Marker::Evicted(resource)))
     }
 
-    /// What the machine was short of, if the sandbox was evicted.
+    /// The resource that the machine was short of, if the sandbox was evicted.
     pub(super) fn evicted_for(&self) -> Option<Resource> {
-        Resource::ALL.into_iter().find(|resource| self.is(Mark::Evicted(*resource)))
+        Resource::ALL.into_iter().find(|resource| self.has_marker(Marker::Evicted(*resource)))
     }
 
-    fn path_of(&self, mark: Mark) -> PathBuf {
-        self.folder.join(match mark {
-            Mark::Paused => "paused",
-            Mark::Halted => "halted",
-            Mark::Held => "held",
-            Mark::Evicted(Resource::Memory) => "evicted-for-memory",
-            Mark::Evicted(Resource::Disk) => "evicted-for-disk",
-            Mark::Evicted(Resource::Inodes) => "evicted-for-inodes",
-            Mark::Evicted(Resource::Pids) => "evicted-for-pids",
+    fn path_of(&self, marker: Marker) -> PathBuf {
+        self.folder.join(match marker {
+            Marker::Paused => "paused",
+            Marker::Halted => "halted",
+            Marker::FrozenForSnapshot => "held",
+            Marker::Evicted(Resource::Memory) => "evicted-for-memory",
+            Marker::Evicted(Resource::Disk) => "evicted-for-disk",
+            Marker::Evicted(Resource::Inodes) => "evicted-for-inodes",
+            Marker::Evicted(Resource::Pids) => "evicted-for-pids",
         })
     }
 
@@ -126,7 +128,8 @@ impl Sandbox {
             return Ok(None);
         };
         let handle = pidfd_open(pid, PidfdFlags::empty());
-        // Asked second: once the lock is gone, the id may be a stranger's.
+        // Check the lock after opening the pidfd. Once the lock is released, the pid may belong to
+        // an unrelated process.
         if !is_locked(&file)? {
             return Ok(None);
         }
@@ -138,7 +141,7 @@ impl Sandbox {
     }
 
     pub(super) fn health(&self) -> io::Result<Health> {
-        if self.is(Mark::Halted) {
+        if self.has_marker(Marker::Halted) {
             return Ok(Health::Paused);
         }
         let Some(file) = if_present(File::open(self.folder.join(entry::INIT)))? else {
@@ -153,7 +156,11 @@ impl Sandbox {
             });
         }
         if is_locked(&file)? {
-            return Ok(if self.is(Mark::Paused) { Health::Paused } else { Health::Running });
+            return Ok(if self.has_marker(Marker::Paused) {
+                Health::Paused
+            } else {
+                Health::Running
+            });
         }
         let Some(&status) = numbers(&file)?.get(1) else {
             let detail = "the sandbox was killed from outside, or the machine restarted".into();
@@ -169,13 +176,13 @@ impl Sandbox {
             KILLED if at_own_limit() == Some(true) => {
                 (EndReason::OutOfMemory, "the kernel killed the agent to free memory".into())
             }
-            _ => (EndReason::BackendLost, self.last_words(status)),
+            _ => (EndReason::BackendLost, self.describe_exit(status)),
         };
         let at = Timestamp::try_from(file.metadata()?.modified()?).ok();
         Ok(Health::Ended { reason, detail, at })
     }
 
-    fn last_words(&self, status: i32) -> String {
+    fn describe_exit(&self, status: i32) -> String {
         let record = fs::read(self.folder.join(entry::INIT)).unwrap_or_default();
         match String::from_utf8_lossy(&record).splitn(3, '\n').nth(2).unwrap_or_default().trim() {
             "" => format!("the agent ended with status {status}"),
@@ -190,7 +197,7 @@ pub(super) struct Init {
 }
 
 impl Init {
-    /// The kernel then kills the rest of the sandbox.
+    /// Kills the first process. The kernel then kills all other processes in the sandbox.
     pub(super) fn kill(&self) -> io::Result<()> {
         self.signal(Signal::KILL)
     }
@@ -204,7 +211,7 @@ impl Init {
 
     /// Returns once no process of the sandbox is left.
     #[expect(unsafe_code, reason = "tokio has no safe way to wait on a descriptor")]
-    pub(super) async fn ended(self) -> io::Result<()> {
+    pub(super) async fn wait_for_exit(self) -> io::Result<()> {
         // SAFETY: an `OwnedFd` names the same open file for as long as it lives.
         let handle = unsafe { AsyncFd::register_with_interest(self.handle, Interest::READABLE) }?;
         handle.readable().await.map(drop)

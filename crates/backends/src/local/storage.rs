@@ -7,8 +7,9 @@
 //! layers/<name>/{pin, files/}
 //! ```
 //!
-//! Whoever needs a layer or an image keeps a hard link to its pin. The file system thus counts the users,
-//! across processes and crashes, and a layer goes when only its own link is left.
+//! Each layer and image has a file called its *pin*. A sandbox or snapshot that uses the layer
+//! keeps a hard link to that file in its own `pins` folder. The link count therefore tracks the
+//! users across processes and crashes, and a layer is removed when only its own link is left.
 
 use std::{
     fs::{self, File, Permissions},
@@ -32,37 +33,39 @@ const LAYERS: &str = "layers";
 const SNAPSHOTS: &str = "snapshots";
 const TRASH: &str = "trash";
 
-/// Overlayfs stacks 500, and one is kept for the machine's own folder.
+/// Overlayfs can stack 500 layers, and one is reserved for the host's own folder.
 const MAX_LAYERS: usize = 499;
 
 pub(super) struct Storage {
     pub folder: PathBuf,
-    /// Why no sandbox can start here.
-    pub unsuitable: Option<&'static str>,
+    /// The reason why no sandbox can start in this folder, if there is one.
+    pub unusable_reason: Option<&'static str>,
     jail: Arc<Jail>,
 }
 
-/// A snapshot with one new layer, which nobody can use until it is published.
+/// A snapshot that is still being written. It has one new layer, and cannot be used until it is
+/// published.
 pub(super) struct Draft {
     folder: PathBuf,
-    /// The layer: a folder for each mount, named by its index.
+    /// The new layer. It has a folder for each mount, named after the mount's index.
     pub files: PathBuf,
 }
 
 impl Storage {
     pub(super) fn open(folder: &Path, jail: Arc<Jail>) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
-        // Workloads make set-id programs, which no other user of the machine may reach.
+        // Workloads can create setuid programs, which other users of the machine must not be able
+        // to run.
         fs::set_permissions(folder, Permissions::from_mode(0o700))?;
         for name in [LAYERS, SNAPSHOTS, TRASH] {
             fs::create_dir_all(folder.join(name))?;
         }
         let on_overlay = rustix::fs::statfs(folder)?.f_type == libc::OVERLAYFS_SUPER_MAGIC;
-        let unsuitable = on_overlay.then_some(
+        let unusable_reason = on_overlay.then_some(
             "no sandbox can start while the data folder is on overlayfs, as a container's own files \
              are: mount a volume there, or choose another with --data-dir",
         );
-        let storage = Self { folder: folder.canonicalize()?, unsuitable, jail };
+        let storage = Self { folder: folder.canonicalize()?, unusable_reason, jail };
         for leftover in children(&storage.folder.join(TRASH))? {
             storage.remove_later(leftover);
         }
@@ -76,18 +79,18 @@ impl Storage {
         Ok(Supply::of_disk(File::open(&self.folder)?)?.collect())
     }
 
-    pub(super) fn require_room(&self) -> io::Result<()> {
+    pub(super) fn check_free_space(&self) -> io::Result<()> {
         Supply::require_disk_room(File::open(&self.folder)?, 0)
     }
 
-    /// Waits for other evictions of the same kind, by any process. The locks are on folders, since a full
-    /// disk may take no new file.
+    /// Takes the lock that allows one eviction of each kind at a time, across processes. Existing
+    /// folders serve as the locks, because a new file cannot be created on a full disk.
     pub(super) fn lock_evictions(&self, for_disk: bool) -> io::Result<File> {
         let folder = File::open(self.folder.join(if for_disk { LAYERS } else { SNAPSHOTS }))?;
         folder.lock().map(|()| folder)
     }
 
-    /// A path as the helper needs it.
+    /// Makes a path relative to the backend's folder, as the helper requires.
     pub(super) fn relative(&self, path: &Path) -> PathBuf {
         path.strip_prefix(&self.folder).unwrap_or(path).into()
     }
@@ -100,8 +103,9 @@ impl Storage {
         children(&self.folder.join(SNAPSHOTS))
     }
 
-    /// A snapshot's files, if it exists. They outlast it for as long as `pins` does.
-    pub(super) fn borrow(&self, id: &SnapshotId, pins: &Path) -> io::Result<Option<Root>> {
+    /// Returns a snapshot's root file system, if the snapshot exists, and pins its layers in the
+    /// folder `pins`. The layers then remain even if the snapshot is deleted.
+    pub(super) fn pin_snapshot(&self, id: &SnapshotId, pins: &Path) -> io::Result<Option<Root>> {
         // The snapshot is read after it is pinned. If it is still there, no deletion came in between.
         match if_present(share_pins(&self.snapshot(id).join(PINS), pins))? {
             Some(()) => self.read_snapshot(id),
@@ -126,7 +130,8 @@ impl Storage {
         self.folder.join(DRAFTS).join(id.as_str())
     }
 
-    /// Makes a snapshot of a sandbox, which began as `root` and must not write meanwhile.
+    /// Saves a sandbox's changes as a snapshot. `root` is the file system that the sandbox started
+    /// from. The sandbox must not write during the copy.
     pub(super) async fn save_changes(
         &self,
         sandbox: &Path,
@@ -149,7 +154,7 @@ impl Storage {
             self.publish(&draft, root, id)
         };
         let saved = saved.await;
-        self.abandon(draft).and(saved)
+        self.discard_draft(draft).and(saved)
     }
 
     /// Creates a draft in the new folder `folder`. After a crash, discarding that folder or its parent frees
@@ -158,7 +163,8 @@ impl Storage {
         let name = SnapshotId::random().to_string();
         let layer = self.folder.join(LAYERS).join(&name);
         let make = || {
-            // Only a layer that has its pin is ever collected, so it moves in once it has.
+            // A layer without a pin would never be removed, so move the layer into place only after
+            // it has its pin.
             let unplaced = folder.join("layer");
             fs::create_dir_all(&unplaced)?;
             fs::create_dir(folder.join(PINS))?;
@@ -173,7 +179,8 @@ impl Storage {
         }
     }
 
-    /// The snapshot is `root` with the draft's layer on top.
+    /// Turns the draft into the snapshot `id`, which consists of `root` with the draft's layer on
+    /// top.
     pub(super) fn publish(&self, draft: &Draft, mut root: Root, id: &SnapshotId) -> io::Result<()> {
         for (index, overlay) in root.mounts.iter_mut().enumerate() {
             overlay.layers.insert(0, self.relative(&draft.files).join(index.to_string()));
@@ -182,12 +189,13 @@ impl Storage {
         fs::rename(&draft.folder, self.snapshot(id))
     }
 
-    /// Does nothing to a draft that was published.
-    pub(super) fn abandon(&self, draft: Draft) -> io::Result<()> {
+    /// Removes a draft. Does nothing if the draft has been published.
+    pub(super) fn discard_draft(&self, draft: Draft) -> io::Result<()> {
         self.discard(&draft.folder)
     }
 
-    /// Takes a folder away at once, with the layers that only it had pinned. The disk is freed later.
+    /// Moves a folder to the trash, together with the layers that only this folder had pinned. The
+    /// disk space is freed in the background.
     pub(super) fn discard(&self, folder: &Path) -> io::Result<()> {
         let trashed = self.folder.join(TRASH).join(SnapshotId::random().as_str());
         if if_present(fs::rename(folder, &trashed))?.is_none() {
@@ -198,15 +206,16 @@ impl Storage {
         unpinned
     }
 
-    /// Returns once the disk is freed. The folder must have no pins.
+    /// Removes a folder, and returns once its disk space is free. The folder must contain no pins.
     pub(super) async fn remove_now(&self, folder: &Path) -> io::Result<()> {
-        // Out of sight first, so that no snapshot copies a part of it.
+        // Move the folder away first, so that no snapshot copies it while it is partly removed.
         let trashed = self.folder.join(TRASH).join(SnapshotId::random().as_str());
         if_present(fs::rename(folder, &trashed))?;
         self.jail.remove(&trashed).await
     }
 
-    /// A sandbox's folder also holds the drafts that a crash has left, each with pins of its own.
+    /// Releases the pins in `folder` and in its subfolders. A sandbox's folder may contain drafts
+    /// that a crash left behind, each with its own pins.
     fn unpin(&self, folder: &Path) -> io::Result<()> {
         let holders = iter::once(folder.to_owned()).chain(children(folder)?);
         for pins in holders.map(|holder| holder.join(PINS)).filter(|pins| pins.is_dir()) {
@@ -236,8 +245,8 @@ impl Storage {
     }
 }
 
-/// Returns once all that was written to the file system of `folder` would outlast a power cut. That
-/// covers the layers below a snapshot too, and is far quicker than flushing many files one by one.
+/// Returns once everything written to the file system of `folder` would survive a power cut. This
+/// includes a snapshot's lower layers, and is much faster than flushing many files one by one.
 pub(super) async fn flush(folder: &Path) -> io::Result<()> {
     let folder = File::open(folder)?;
     blocking(move || Ok(rustix::fs::syncfs(folder)?)).await
@@ -278,7 +287,7 @@ mod tests {
 
         let storage = Storage::open(data.path(), jail).unwrap();
         assert!(draft.files.exists());
-        assert!(storage.borrow(&id, &pins).unwrap().is_none());
+        assert!(storage.pin_snapshot(&id, &pins).unwrap().is_none());
         assert!(storage.read_snapshot(&id).unwrap().is_none());
         for _ in 0..2 {
             storage.delete_snapshot(&id).unwrap();

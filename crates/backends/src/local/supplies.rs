@@ -1,6 +1,7 @@
-//! What the machine has left of memory and process ids.
+//! Measures how much memory and how many process ids the machine has left.
 //!
-//! In a container, the limits of the cgroups above the sandboxes' are the machine's too.
+//! The limits of the cgroups above the sandboxes count too, which matters when the gateway runs in
+//! a container.
 
 use std::{fs, path::Path};
 
@@ -21,7 +22,7 @@ pub(super) fn memory(parent: Option<&Cgroup>) -> Vec<Supply> {
         let free = limit.saturating_sub(MemoryUse::of_cgroup(folder)?.used);
         Some(Supply { resource, total: limit, free })
     };
-    let cgroups = parent.into_iter().flat_map(|parent| and_above(parent.memory_folder()));
+    let cgroups = parent.into_iter().flat_map(|parent| with_ancestors(parent.memory_folder()));
     cgroups.filter_map(of_cgroup).chain([Supply { resource, total, free }]).collect()
 }
 
@@ -45,9 +46,9 @@ pub(super) fn pids(folder: Option<&Path>) -> Vec<Supply> {
             read_number(&folder.join("pids.current"))?,
         ))
     };
-    folder.into_iter().flat_map(and_above).filter_map(of_cgroup).chain(of_machine()).collect()
+    folder.into_iter().flat_map(with_ancestors).filter_map(of_cgroup).chain(of_machine()).collect()
 }
 
-fn and_above(cgroup: &Path) -> impl Iterator<Item = &Path> {
+fn with_ancestors(cgroup: &Path) -> impl Iterator<Item = &Path> {
     cgroup.ancestors().take_while(|folder| folder.starts_with(CGROUP_MOUNT))
 }

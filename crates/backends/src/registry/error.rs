@@ -1,4 +1,4 @@
-//! Why a registry did not give or take an image.
+//! Errors from pulling an image from a registry or pushing one to it.
 
 use reqwest::StatusCode;
 use serde::Deserialize;
@@ -15,11 +15,11 @@ pub(crate) enum RegistryError {
     #[error("the name is not of the form `registry/repository:tag` in lower case ({0})")]
     Name(#[from] oci_spec::distribution::ParseError),
     #[error(transparent)]
-    Inside(#[from] Inside),
+    PrivateAddress(#[from] PrivateAddress),
     #[error("the registry cannot be reached: {0}")]
     Unreachable(String),
     #[error("the download broke off: {0}")]
-    BrokeOff(String),
+    Interrupted(String),
     #[error("the registry is busy or failing (HTTP {0})")]
     Busy(u16),
     #[error("the registry has no such image")]
@@ -33,15 +33,15 @@ pub(crate) enum RegistryError {
     #[error("the registry answered with HTTP {0}")]
     Status(u16),
     #[error("the server's answer is not that of an image registry")]
-    NoRegistry,
+    InvalidResponse,
     #[error("its manifest, configuration or token is larger than {} MiB", MAX_DOCUMENT_BYTES >> 20)]
     TooLarge,
     #[error("its manifest is in neither the OCI format nor Docker's second")]
-    OtherFormat,
+    UnsupportedFormat,
     #[error("it has no build for linux/{}", architecture())]
-    OtherPlatform,
+    UnsupportedPlatform,
     #[error("it has a digest that is not SHA-256")]
-    OtherDigest,
+    UnsupportedDigest,
     #[error("the content of {0} does not match that digest")]
     Corrupt(String),
     #[error(transparent)]
@@ -54,9 +54,10 @@ pub(crate) enum RegistryError {
     "it leads to an address that is not on the internet, and the backend's `private_registries` does \
      not list its registry"
 )]
-pub(crate) struct Inside;
+pub(crate) struct PrivateAddress;
 
-/// The distribution specification's codes that say more than their HTTP status does.
+/// The error codes from the OCI distribution specification that say more than their HTTP status
+/// does.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub(crate) enum Code {
@@ -73,36 +74,36 @@ pub(crate) enum Code {
 }
 
 #[derive(Deserialize)]
-struct Envelope {
-    errors: Vec<Complaint>,
+struct ErrorBody {
+    errors: Vec<ErrorEntry>,
 }
 
 #[derive(Deserialize)]
-struct Complaint {
+struct ErrorEntry {
     code: Code,
 }
 
 impl RegistryError {
-    pub(super) fn refusal(status: StatusCode, body: &[u8]) -> Self {
-        let envelope = serde_json::from_slice::<Envelope>(body).ok();
-        match (status.as_u16(), envelope.and_then(|it| it.errors.into_iter().next())) {
+    pub(super) fn from_response(status: StatusCode, body: &[u8]) -> Self {
+        let parsed = serde_json::from_slice::<ErrorBody>(body).ok();
+        match (status.as_u16(), parsed.and_then(|it| it.errors.into_iter().next())) {
             (401 | 403, _) => Self::Denied,
             (status @ (408 | 429 | 500..), _) => Self::Busy(status),
-            (_, Some(complaint)) => Self::Refused(complaint.code),
+            (_, Some(entry)) => Self::Refused(entry.code),
             (404, None) => Self::NotFound,
             (status, None) => Self::Status(status),
         }
     }
 
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self, Self::Busy(_) | Self::BrokeOff(_))
+        matches!(self, Self::Busy(_) | Self::Interrupted(_))
     }
 }
 
 impl From<reqwest::Error> for RegistryError {
     fn from(error: reqwest::Error) -> Self {
-        if http::causes(&error).any(|cause| cause.is::<Inside>()) {
-            return Inside.into();
+        if http::causes(&error).any(|cause| cause.is::<PrivateAddress>()) {
+            return PrivateAddress.into();
         }
         Self::Unreachable(http::root_cause(&error.without_url()))
     }

@@ -1,4 +1,4 @@
-//! The documents that describe an image, as far as the gateway reads them.
+//! The parts of image manifests and configurations that the gateway reads.
 
 use std::{
     collections::BTreeMap,
@@ -25,7 +25,8 @@ pub(crate) mod media_type {
         application/vnd.docker.distribution.manifest.list.v2+json, */*";
 }
 
-/// An image's, with `config` and `layers`, or an index, whose `manifests` are builds of one image.
+/// Either an image manifest, which has `config` and `layers`, or an index, whose `manifests` are
+/// the builds of one image for different platforms.
 #[derive(Deserialize)]
 pub(crate) struct Manifest {
     pub config: Option<Descriptor>,
@@ -37,7 +38,7 @@ pub(crate) struct Manifest {
 
 impl Manifest {
     pub(super) fn parse(json: &[u8]) -> Result<Self> {
-        serde_json::from_slice(json).map_err(|_| RegistryError::NoRegistry)
+        serde_json::from_slice(json).map_err(|_| RegistryError::InvalidResponse)
     }
 
     pub(crate) fn is_index(&self) -> bool {
@@ -49,7 +50,8 @@ impl Manifest {
     }
 }
 
-/// Its `urls` are left unread, since they could send the gateway anywhere.
+/// A reference to a blob or a manifest. The `urls` field is ignored, because it could send the
+/// gateway to any address.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Descriptor {
@@ -66,7 +68,7 @@ pub(crate) struct Descriptor {
 /// What an image's configuration says about the processes that run in it.
 #[derive(Clone, Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Process {
+pub(crate) struct ProcessConfig {
     pub env: Option<Vec<String>>,
     pub working_dir: Option<String>,
     pub user: Option<String>,
@@ -91,7 +93,10 @@ impl FromStr for Digest {
 
     fn from_str(text: &str) -> Result<Self> {
         let bytes = text.strip_prefix("sha256:").and_then(|digits| hex::decode(digits).ok());
-        bytes.and_then(|bytes| bytes.try_into().ok()).map(Self).ok_or(RegistryError::OtherDigest)
+        bytes
+            .and_then(|bytes| bytes.try_into().ok())
+            .map(Self)
+            .ok_or(RegistryError::UnsupportedDigest)
     }
 }
 
@@ -109,13 +114,13 @@ impl fmt::Display for Digest {
     }
 }
 
-/// Takes the digest of what is written through it.
-pub(crate) struct Digesting<W> {
+/// A writer that computes the digest of the data that passes through it.
+pub(crate) struct DigestWriter<W> {
     inner: W,
     hasher: Sha256,
 }
 
-impl<W> Digesting<W> {
+impl<W> DigestWriter<W> {
     pub(crate) fn new(inner: W) -> Self {
         Self { inner, hasher: Sha256::new() }
     }
@@ -125,7 +130,7 @@ impl<W> Digesting<W> {
     }
 }
 
-impl<W: Write> Write for Digesting<W> {
+impl<W: Write> Write for DigestWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.inner.write(bytes)?;
         self.hasher.update(&bytes[..count]);

@@ -1,13 +1,14 @@
-//! Talking to an image registry, for the backends that read one themselves.
+//! A client for image registries, for the backends that read or push images themselves.
 //!
-//! A caller can name any server as a registry. So [`reach`] limits where requests go, every answer has a
-//! limit on its size, and no error quotes one. The client libraries for registries offer none of these.
+//! A caller can name any server as a registry. Therefore [`routing`] limits where requests may go,
+//! every response has a size limit, and no error quotes a response. The existing client libraries
+//! offer none of these protections.
 
 mod error;
 mod format;
 mod limits;
 mod platform;
-mod reach;
+mod routing;
 mod session;
 
 use std::{io, time::Duration};
@@ -21,16 +22,16 @@ use serde_json::json;
 
 pub(crate) use self::{
     error::RegistryError,
-    format::{Descriptor, Digest, Digesting, Manifest, Process, media_type},
+    format::{Descriptor, Digest, DigestWriter, Manifest, ProcessConfig, media_type},
     limits::MAX_DOCUMENT_BYTES,
     platform::{Platform, architecture},
-    reach::Registries,
+    routing::Registries,
     session::Access,
 };
 use self::{
     error::Result,
     limits::DOCUMENT_TIMEOUT,
-    session::{Session, success, whole},
+    session::{Session, read_body, require_success},
 };
 use crate::{BackendError, http};
 
@@ -40,54 +41,61 @@ pub(crate) fn parse(image: &Image) -> std::result::Result<Reference, BackendErro
         .map_err(|cause| BackendError::permanent(format_args!("`{name}` is not an image: {cause}")))
 }
 
-/// One image's place in a registry, as one caller sees it.
+/// A client for one image in a registry, using one caller's credentials.
 pub(crate) struct Repository {
     name: Reference,
     session: Session,
 }
 
 impl Repository {
-    pub(crate) async fn open(image: &Image, access: Access, known: &Registries) -> Result<Self> {
+    pub(crate) async fn open(
+        image: &Image,
+        access: Access,
+        registries: &Registries,
+    ) -> Result<Self> {
         let name: Reference = image.reference.trim().parse()?;
-        let longest_silence = match access {
+        let read_timeout = match access {
             Access::Pull => Duration::from_secs(60),
-            // A registry is silent for as long as an upload takes.
+            // A registry sends nothing until an upload has finished.
             Access::Push => Duration::from_secs(3600),
         };
-        let route = known.route(&name, image.vouched, longest_silence).await?;
+        let route = registries.route(&name, image.vouched, read_timeout).await?;
         let session = Session::new(route, name.repository(), access, image.credentials.clone());
         Ok(Self { name, session })
     }
 
-    /// The configuration and the layers of the image's build for this machine.
+    /// Fetches the configuration and the list of layers of the image's build for this machine's
+    /// platform.
     pub(crate) async fn image(&self) -> Result<(Vec<u8>, Vec<Descriptor>)> {
         let mut manifest = match self.name.digest() {
             Some(digest) => self.manifest_by_digest(digest).await?,
-            None => Manifest::parse(&self.document("manifests", self.tag()).await?)?,
+            None => Manifest::parse(&self.fetch_document("manifests", self.tag()).await?)?,
         };
         if manifest.is_index() {
-            let build = manifest.build_for_this_machine().ok_or(RegistryError::OtherPlatform)?;
+            let build =
+                manifest.build_for_this_machine().ok_or(RegistryError::UnsupportedPlatform)?;
             manifest = self.manifest_by_digest(&build.digest).await?;
         }
-        let config = manifest.config.ok_or(RegistryError::OtherFormat)?;
-        Ok((self.verified("blobs", &config.digest).await?, manifest.layers))
+        let config = manifest.config.ok_or(RegistryError::UnsupportedFormat)?;
+        Ok((self.fetch_verified("blobs", &config.digest).await?, manifest.layers))
     }
 
-    /// Its reader must check it against the digest in the image's configuration, and stop at its size.
+    /// Streams a layer. The caller must stop reading at the layer's size, and check the content
+    /// against the digest in the image's configuration.
     pub(crate) async fn layer(
         &self,
         blob: &Descriptor,
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + Unpin + use<>> {
         let digest = blob.digest.parse::<Digest>()?.to_string();
         let response = self.send(self.request(Method::GET, &["blobs", &digest])).await?;
-        let broke_off = |error| RegistryError::BrokeOff(http::root_cause(&error));
-        Ok(Box::pin(response.bytes_stream().map_err(broke_off).map_err(io::Error::other)))
+        let interrupted = |error| RegistryError::Interrupted(http::root_cause(&error));
+        Ok(Box::pin(response.bytes_stream().map_err(interrupted).map_err(io::Error::other)))
     }
 
     pub(crate) async fn push_blob(&self, blob: &Descriptor, content: Body) -> Result<()> {
         let probe = self.session.send(self.request(Method::HEAD, &["blobs", &blob.digest])).await?;
         if probe.status() != StatusCode::NOT_FOUND {
-            return success(probe).await.map(drop);
+            return require_success(probe).await.map(drop);
         }
         let begin = self.request(Method::POST, &["blobs", "uploads", ""]);
         let begun = self.send(begin.header(header::CONTENT_LENGTH, 0)).await?;
@@ -95,7 +103,7 @@ impl Repository {
         let location = location.and_then(|location| begun.url().join(location).ok());
         let upload = self
             .session
-            .request(Method::PUT, location.ok_or(RegistryError::NoRegistry)?)
+            .request(Method::PUT, location.ok_or(RegistryError::InvalidResponse)?)
             .query(&[("digest", &blob.digest)])
             .header(header::CONTENT_TYPE, "application/octet-stream")
             .header(header::CONTENT_LENGTH, blob.size);
@@ -120,12 +128,12 @@ impl Repository {
     }
 
     async fn manifest_by_digest(&self, digest: &str) -> Result<Manifest> {
-        Manifest::parse(&self.verified("manifests", digest).await?)
+        Manifest::parse(&self.fetch_verified("manifests", digest).await?)
     }
 
-    async fn verified(&self, kind: &str, digest: &str) -> Result<Vec<u8>> {
+    async fn fetch_verified(&self, kind: &str, digest: &str) -> Result<Vec<u8>> {
         let digest: Digest = digest.parse()?;
-        let content = self.document(kind, &digest.to_string()).await?;
+        let content = self.fetch_document(kind, &digest.to_string()).await?;
         if Digest::of(&content) == digest {
             Ok(content)
         } else {
@@ -133,9 +141,9 @@ impl Repository {
         }
     }
 
-    async fn document(&self, kind: &str, name: &str) -> Result<Vec<u8>> {
+    async fn fetch_document(&self, kind: &str, name: &str) -> Result<Vec<u8>> {
         let get = self.request(Method::GET, &[kind, name]).timeout(DOCUMENT_TIMEOUT);
-        whole(self.send(get.header(header::ACCEPT, media_type::READABLE)).await?).await
+        read_body(self.send(get.header(header::ACCEPT, media_type::READABLE)).await?).await
     }
 
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
@@ -145,6 +153,6 @@ impl Repository {
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        success(self.session.send(request).await?).await
+        require_success(self.session.send(request).await?).await
     }
 }

@@ -2,7 +2,8 @@
 
 use serde::Deserialize;
 
-/// This machine's, and so the embedded agent's, as images and Kubernetes spell it.
+/// The architecture of this machine and of the embedded sandbox agent, as images and Kubernetes
+/// spell it.
 pub(crate) fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
@@ -11,7 +12,7 @@ pub(crate) fn architecture() -> &'static str {
     }
 }
 
-/// What is left unsaid is taken to fit.
+/// A missing field matches every machine.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Platform {

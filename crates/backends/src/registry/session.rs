@@ -1,4 +1,5 @@
-//! Requests to a registry with one caller's login, which signs in whenever the registry asks.
+//! Sends requests to a registry with one caller's login, and authenticates whenever the registry
+//! asks for it.
 
 use parking_lot::Mutex;
 use reqwest::{Method, Request, RequestBuilder, Response, StatusCode, Url, header};
@@ -8,7 +9,7 @@ use serde::Deserialize;
 use super::{
     error::{RegistryError, Result},
     limits::{DOCUMENT_TIMEOUT, MAX_DOCUMENT_BYTES},
-    reach::Route,
+    routing::Route,
 };
 use crate::http;
 
@@ -22,19 +23,19 @@ pub(super) struct Session {
     route: Route,
     scope: String,
     credentials: Option<Credentials>,
-    pass: Mutex<Pass>,
+    authorization: Mutex<Authorization>,
 }
 
-/// What the registry last asked to be shown.
-enum Pass {
-    Nothing,
+/// The kind of authorization that the registry last asked for.
+enum Authorization {
+    Anonymous,
     Login,
     Token(String),
 }
 
-/// Registries use either name, or both.
+/// A token server's response. Registries use either field, or both.
 #[derive(Deserialize)]
-struct Grant {
+struct TokenResponse {
     token: Option<String>,
     access_token: Option<String>,
 }
@@ -50,7 +51,7 @@ impl Session {
             Access::Pull => format!("repository:{repository}:pull"),
             Access::Push => format!("repository:{repository}:pull,push"),
         };
-        Self { route, scope, credentials, pass: Mutex::new(Pass::Nothing) }
+        Self { route, scope, credentials, authorization: Mutex::new(Authorization::Anonymous) }
     }
 
     pub(super) fn base(&self) -> &HttpUrl {
@@ -61,39 +62,42 @@ impl Session {
         self.route.request(method, url)
     }
 
-    /// A stream cannot be sent twice, so a request that signs in must come just before one.
+    /// Sends a request, and repeats it with authorization if the registry asks for that. A request
+    /// with a streamed body cannot be repeated, so another request must authenticate just before
+    /// it.
     pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let again = request.try_clone();
-        let response = self.route.send(self.with_pass(request)?).await?;
+        let response = self.route.send(self.authorize(request)?).await?;
         match again {
             Some(again)
                 if response.status() == StatusCode::UNAUTHORIZED
                     && self.is_the_registry(response.url()) =>
             {
-                let pass = self.meet_challenge(&response).await?;
-                *self.pass.lock() = pass;
-                self.route.send(self.with_pass(again)?).await
+                let authorization = self.answer_challenge(&response).await?;
+                *self.authorization.lock() = authorization;
+                self.route.send(self.authorize(again)?).await
             }
             _ => Ok(response),
         }
     }
 
-    /// Downloads and uploads may be sent on to a store, which must not learn the login.
+    /// Downloads and uploads may be redirected to a storage service, which must not receive the
+    /// login.
     fn is_the_registry(&self, url: &Url) -> bool {
         url.origin() == self.base().origin()
     }
 
-    fn with_pass(&self, request: RequestBuilder) -> Result<Request> {
+    fn authorize(&self, request: RequestBuilder) -> Result<Request> {
         let (client, request) = request.build_split();
         let request = request?;
         if !self.is_the_registry(request.url()) {
             return Ok(request);
         }
         let request = RequestBuilder::from_parts(client, request);
-        let request = match &*self.pass.lock() {
-            Pass::Nothing => request,
-            Pass::Login => self.with_login(request),
-            Pass::Token(token) => request.bearer_auth(token),
+        let request = match &*self.authorization.lock() {
+            Authorization::Anonymous => request,
+            Authorization::Login => self.with_login(request),
+            Authorization::Token(token) => request.bearer_auth(token),
         };
         Ok(request.build()?)
     }
@@ -105,39 +109,42 @@ impl Session {
         }
     }
 
-    async fn meet_challenge(&self, refusal: &Response) -> Result<Pass> {
+    async fn answer_challenge(&self, refusal: &Response) -> Result<Authorization> {
         let headers = refusal.headers().get_all(header::WWW_AUTHENTICATE).iter();
         let bearer = headers
             .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
             .flatten()
             .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
-        let Some(bearer) = bearer else { return Ok(Pass::Login) };
+        let Some(bearer) = bearer else { return Ok(Authorization::Login) };
         let parameter = |wanted: &str| {
             let found = bearer.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
             found.map(|(_, value)| value.to_unescaped())
         };
         let realm = parameter("realm").and_then(|realm| realm.parse().ok());
         let ask = self
-            .request(Method::GET, realm.ok_or(RegistryError::NoRegistry)?)
+            .request(Method::GET, realm.ok_or(RegistryError::InvalidResponse)?)
             .query(&[("scope", Some(self.scope.clone())), ("service", parameter("service"))])
             .timeout(DOCUMENT_TIMEOUT);
         let answer = self.route.send(self.with_login(ask).build()?).await?;
-        let grant = serde_json::from_slice::<Grant>(&whole(success(answer).await?).await?).ok();
+        let grant = serde_json::from_slice::<TokenResponse>(
+            &read_body(require_success(answer).await?).await?,
+        )
+        .ok();
         let tokens = grant.into_iter().flat_map(|grant| [grant.token, grant.access_token]);
         let token = tokens.flatten().find(|token| !token.is_empty());
-        token.map(Pass::Token).ok_or(RegistryError::NoRegistry)
+        token.map(Authorization::Token).ok_or(RegistryError::InvalidResponse)
     }
 }
 
-pub(super) async fn success(response: Response) -> Result<Response> {
+pub(super) async fn require_success(response: Response) -> Result<Response> {
     let status = response.status();
     if status.is_success() {
         return Ok(response);
     }
-    let body = tokio::time::timeout(DOCUMENT_TIMEOUT, whole(response)).await;
-    Err(RegistryError::refusal(status, &body.ok().and_then(Result::ok).unwrap_or_default()))
+    let body = tokio::time::timeout(DOCUMENT_TIMEOUT, read_body(response)).await;
+    Err(RegistryError::from_response(status, &body.ok().and_then(Result::ok).unwrap_or_default()))
 }
 
-pub(super) async fn whole(response: Response) -> Result<Vec<u8>> {
-    http::body_within(MAX_DOCUMENT_BYTES, response).await?.ok_or(RegistryError::TooLarge)
+pub(super) async fn read_body(response: Response) -> Result<Vec<u8>> {
+    http::read_limited_body(MAX_DOCUMENT_BYTES, response).await?.ok_or(RegistryError::TooLarge)
 }

@@ -26,7 +26,7 @@ fn pod(config: &str, launch: &Launch, image: &str) -> Result<Value> {
     let image = Image { reference: image.into(), ..Default::default() };
     let deployment = "d".parse().unwrap();
     let identity = Identity::new(&Context { name: "b".into(), deployment, data_dir: "".into() });
-    Ok(json!(Blueprint::new(&config, launch, &image)?.pod(&identity, Delivery::Streamed)))
+    Ok(json!(PodBuilder::new(&config, launch, &image)?.pod(&identity, Delivery::Streamed)))
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! The built-in image `host`: this machine's programs and libraries, and none of its data.
 //!
-//! It is kept as a snapshot whose one layer lies over the machine's folders. The snapshot is named after
-//! that layer's content, so it is built again only when the machine has changed or restarted.
+//! The image is stored as a snapshot with one layer, which is overlaid on the machine's folders.
+//! The snapshot is named after that layer's content, so it is rebuilt only when the machine has
+//! changed or restarted.
 
-mod survey;
+mod layout;
 
 use std::{
     fs::{self, Permissions},
@@ -19,17 +20,17 @@ use sandgate_model::SnapshotId;
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
-use self::survey::{Entry, Survey};
+use self::layout::{Entry, HostLayout};
 use super::{blocking::blocking, jail::Jail, storage::Storage};
 
 const SNAPSHOT_PREFIX: &str = "host.";
 
-pub(super) struct Host {
+pub(super) struct HostImage {
     builder: Builder,
     current: Mutex<Option<SnapshotId>>,
 }
 
-impl Host {
+impl HostImage {
     pub(super) fn new(data_dir: &Path, storage: Arc<Storage>, jail: Arc<Jail>) -> Self {
         Self {
             builder: Builder { data_dir: data_dir.into(), storage, jail },
@@ -37,18 +38,19 @@ impl Host {
         }
     }
 
-    /// The image's files, which last as long as `pins`, a sandbox's, does.
-    pub(super) async fn borrow(&self, pins: &Path) -> io::Result<Root> {
+    /// Returns the image's root file system, building it if necessary, and pins it in a sandbox's
+    /// folder `pins`.
+    pub(super) async fn pin_root(&self, pins: &Path) -> io::Result<Root> {
         let storage = &self.builder.storage;
         let mut current = self.current.lock().await;
         if let Some(id) = &*current
-            && let Some(root) = storage.borrow(id, pins)?
+            && let Some(root) = storage.pin_snapshot(id, pins)?
         {
             return Ok(root);
         }
         let (builder, sandbox) = (self.builder.clone(), pins.with_file_name(""));
         let id = current.insert(blocking(move || builder.build(&sandbox)).await?);
-        storage.borrow(id, pins)?.ok_or(io::ErrorKind::NotFound.into())
+        storage.pin_snapshot(id, pins)?.ok_or(io::ErrorKind::NotFound.into())
     }
 
     pub(super) fn limitation(&self, root: &Root) -> Option<&'static str> {
@@ -74,10 +76,11 @@ impl Builder {
     }
 
     fn build(&self, sandbox: &Path) -> io::Result<SnapshotId> {
-        let survey = Survey::take(&self.data_dir, self.maps_owners());
-        // The layer is never flushed, so none is trusted after the machine has restarted.
+        let layout = HostLayout::scan(&self.data_dir, self.maps_owners());
+        // The layer is never flushed to disk. Including the boot id means that no layer is reused
+        // after the machine restarts.
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let digest = Sha256::digest(format!("{survey:?}{:?}{boot}", self.jail.ids));
+        let digest = Sha256::digest(format!("{layout:?}{:?}{boot}", self.jail.ids));
         let id = format!("{SNAPSHOT_PREFIX}{}", hex::encode(&digest[..16]));
         let id = id.parse().map_err(io::Error::other)?;
         let snapshot = self.storage.snapshot(&id);
@@ -85,10 +88,11 @@ impl Builder {
             // The gateway has no record of this snapshot and would never delete its draft. So the draft is
             // kept in the folder of the sandbox that is starting, and is removed with that sandbox.
             let draft = self.storage.draft(sandbox.join(SnapshotId::random().as_str()))?;
-            let written = self.write(&survey, &draft.files);
-            let built = written.and_then(|()| self.storage.publish(&draft, root(&survey), &id));
-            self.storage.abandon(draft)?;
-            // Another backend on this data folder may have been quicker.
+            let written = self.write(&layout, &draft.files);
+            let built = written.and_then(|()| self.storage.publish(&draft, root(&layout), &id));
+            self.storage.discard_draft(draft)?;
+            // An error does not matter if another backend on this data folder published the same
+            // snapshot first.
             if !snapshot.exists() {
                 built?;
             }
@@ -102,11 +106,11 @@ impl Builder {
         Ok(id)
     }
 
-    fn write(&self, survey: &Survey, layer: &Path) -> io::Result<()> {
-        for (index, target) in survey.mounts.iter().enumerate() {
+    fn write(&self, layout: &HostLayout, layer: &Path) -> io::Result<()> {
+        for (index, target) in layout.mounts.iter().enumerate() {
             let folder = layer.join(index.to_string());
             self.write_entry(&folder, &Entry::Folder(0o755))?;
-            for (path, entry) in survey.entries_of(target) {
+            for (path, entry) in layout.entries_of(target) {
                 self.write_entry(&folder.join(path), entry)?;
             }
         }
@@ -123,18 +127,18 @@ impl Builder {
             Entry::Link(target) => symlink(target, path)?,
             Entry::Hidden => mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), 0)?,
         }
-        self.jail.hand_over(path)
+        self.jail.chown_to_sandbox_root(path)
     }
 }
 
-fn root(survey: &Survey) -> Root {
+fn root(layout: &HostLayout) -> Root {
     let overlay = |target: &PathBuf| Overlay {
         target: target.clone(),
         layers: Vec::new(),
         over_machine: target.parent().is_some(),
     };
     Root {
-        mounts: survey.mounts.iter().map(overlay).collect(),
+        mounts: layout.mounts.iter().map(overlay).collect(),
         pristine: true,
         env: vec!["LANG=C.UTF-8".into()],
         workdir: None,

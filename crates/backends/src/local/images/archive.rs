@@ -1,4 +1,4 @@
-//! Finding the images in an OCI or `docker save` archive.
+//! Finds the images in an OCI or `docker save` archive.
 
 use std::{
     collections::HashMap,
@@ -14,7 +14,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use super::error::{ImageError, Result};
 use crate::registry::{Descriptor, Digest, MAX_DOCUMENT_BYTES, Manifest, Platform, RegistryError};
 
-/// The annotations that name an image, the fuller one first.
+/// The annotations that name an image, with the more complete name first.
 const NAMES: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 const MAX_INDEX_DEPTH: usize = 4;
 
@@ -23,7 +23,7 @@ pub(super) struct Archive {
 }
 
 pub(super) struct ArchivedImage {
-    /// Whole names, or tags alone.
+    /// Each entry is either a full image name or only a tag.
     pub names: Vec<String>,
     pub config: Vec<u8>,
     pub layers: Vec<Member>,
@@ -64,13 +64,13 @@ impl Archive {
         let mut links = Vec::new();
         for entry in tar::Archive::new(&*file).entries_with_seek().map_err(not_tar)? {
             let entry = entry.map_err(not_tar)?;
-            let path = tidy(&entry.path()?);
+            let path = normalize(&entry.path()?);
             match entry.link_name()? {
-                // `docker save` writes a layer that it has written before as a link.
+                // `docker save` writes a repeated layer as a link to its first copy.
                 Some(target) if entry.header().entry_type().is_symlink() => {
-                    links.push((tidy(&path.join("..").join(target)), path));
+                    links.push((normalize(&path.join("..").join(target)), path));
                 }
-                Some(target) => links.push((tidy(&target), path)),
+                Some(target) => links.push((normalize(&target), path)),
                 None => {
                     let (position, left) = (entry.raw_file_position(), entry.size());
                     members.insert(path, Member { archive: file.clone(), position, left });
@@ -116,19 +116,20 @@ impl Archive {
             let manifest: Manifest = self.json(&path)?;
             if !manifest.is_index() {
                 return self.docker_image(DockerEntry {
-                    config: blob_path(&manifest.config.ok_or(RegistryError::OtherFormat)?),
+                    config: blob_path(&manifest.config.ok_or(RegistryError::UnsupportedFormat)?),
                     repo_tags: name.map(|name| vec![name]),
                     layers: manifest.layers.iter().map(blob_path).collect(),
                 });
             }
-            path =
-                blob_path(manifest.build_for_this_machine().ok_or(RegistryError::OtherPlatform)?);
+            path = blob_path(
+                manifest.build_for_this_machine().ok_or(RegistryError::UnsupportedPlatform)?,
+            );
         }
         Err(ImageError::Invalid(format!("its indexes nest more than {MAX_INDEX_DEPTH} deep")))
     }
 
     fn member(&self, path: &Path) -> Result<Member> {
-        let found = self.members.get(&tidy(path)).cloned();
+        let found = self.members.get(&normalize(path)).cloned();
         found.ok_or_else(|| {
             ImageError::Invalid(format!("it is cut short, or lacks {}", path.display()))
         })
@@ -156,13 +157,13 @@ fn blob_path(blob: &Descriptor) -> PathBuf {
     Path::new("blobs").join(blob.digest.replace(':', "/"))
 }
 
-fn tidy(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut tidy, component| {
+fn normalize(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut normal, component| {
         match component {
-            Component::Normal(part) => tidy.push(part),
-            Component::ParentDir => drop(tidy.pop()),
+            Component::Normal(part) => normal.push(part),
+            Component::ParentDir => drop(normal.pop()),
             _ => {}
         }
-        tidy
+        normal
     })
 }

@@ -2,12 +2,12 @@
 //!
 //! | Path | |
 //! |---|---|
-//! | `records/<digest>` | An image's configuration. Its time is the last use; a hard link or a lock keeps it. |
+//! | `records/<digest>` | An image's configuration. Its modification time is the last use. A hard link or a lock prevents its eviction. |
 //! | `names/<name>/<audience>` | A symbolic link to the record that a pull found. |
 //! | `imported/<name>` | A hard link to a record, since an import cannot be fetched again. |
-//! | `layers/<digest>.<mapping>/` | The unpacked `files`, their `size`, and a mark for each audience that has fetched them. |
+//! | `layers/<digest>.<mapping>/` | The unpacked `files`, their `size`, and a marker file for each audience that has fetched them. |
 //! | `scratch/<random>/` | Work in progress, locked by its process. |
-//! | `lock` | Shared while a record is taken hold of, exclusive during eviction. |
+//! | `lock` | Held shared while a record is being locked, and exclusively during eviction. |
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -21,7 +21,7 @@ use std::{
 use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
-use super::{error::Result, record::Record};
+use super::{error::Result, record::ImageRecord};
 use crate::{
     local::{ids, jail::Jail, storage::if_present},
     registry::{Digest, Reference},
@@ -32,14 +32,14 @@ pub(super) const NAMES: &str = "names";
 pub(super) const LAYERS: &str = "layers";
 pub(super) const SCRATCH: &str = "scratch";
 const IMPORTED: &str = "imported";
-/// The name of the link, in a sandbox's or snapshot's folder of pins, that keeps its image.
+/// The name of the hard link that pins an image, in a sandbox's or snapshot's `pins` folder.
 pub(super) const PIN: &str = "image";
 
-/// Who may use something that was fetched.
+/// The callers who may use a fetched image or layer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Audience {
     Everyone,
-    /// One key, or the callers of a gateway that has no keys.
+    /// One API key, or the callers of a gateway that has no keys.
     Owner(Option<String>),
 }
 
@@ -59,15 +59,16 @@ pub(super) struct Cache {
     pub jail: Arc<Jail>,
 }
 
-/// An image that cannot be evicted while this exists.
-pub(super) struct Held {
-    pub record: Record,
+/// An image that cannot be evicted while this value exists.
+pub(super) struct LockedImage {
+    pub record: ImageRecord,
     id: Digest,
     _lock: File,
 }
 
-/// A folder in which the sandboxes' root may write. Eviction removes it if its process does not.
-pub(super) struct Scratch {
+/// A temporary folder that the sandboxes' root user may write to. If the process that created the
+/// folder does not remove it, the next eviction does.
+pub(super) struct ScratchFolder {
     pub path: PathBuf,
     _lock: File,
 }
@@ -82,7 +83,7 @@ impl Cache {
             let cause = format!("the image cache belongs to user {owner}; run as that user");
             return Err(io::Error::other(cause));
         }
-        // Images hold set-id programs, which no other user of the machine may reach.
+        // Images contain setuid programs, which other users of the machine must not be able to run.
         DirBuilder::new().recursive(true).mode(0o700).create(folder.parent().unwrap_or(&folder))?;
         for part in [RECORDS, NAMES, IMPORTED, LAYERS, SCRATCH] {
             fs::create_dir_all(folder.join(part))?;
@@ -90,7 +91,7 @@ impl Cache {
         Ok(Self { folder: folder.into(), jail })
     }
 
-    /// Runs `work` where it may wait for the disk or a lock.
+    /// Runs `work` on a blocking thread, where it may wait for the disk or for a lock.
     pub(super) async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
@@ -105,98 +106,100 @@ impl Cache {
         Ok(file)
     }
 
-    /// The complete image that `owner` means by `name`, if there is one.
-    pub(super) fn find(&self, name: &Reference, owner: &Audience) -> Result<Option<Held>> {
+    /// Finds the image that `name` refers to for `owner`, if all of its layers are in the cache.
+    pub(super) fn find(&self, name: &Reference, owner: &Audience) -> Result<Option<LockedImage>> {
         let _no_eviction = self.lock(File::lock_shared)?;
-        let pulled = |audience: &Audience| self.named(NAMES, name).join(audience.file_name());
-        for path in [pulled(owner), self.named(IMPORTED, name), pulled(&Audience::Everyone)] {
+        let pulled = |audience: &Audience| self.name_path(NAMES, name).join(audience.file_name());
+        for path in [pulled(owner), self.name_path(IMPORTED, name), pulled(&Audience::Everyone)] {
             let Some(file) = if_present(File::open(path))? else { continue };
-            let held = hold(file)?;
-            if held.record.layers().iter().all(|layer| self.layer(layer).exists()) {
-                return Ok(Some(held));
+            let locked = lock_record(file)?;
+            if locked.record.layers().iter().all(|layer| self.layer(layer).exists()) {
+                return Ok(Some(locked));
             }
         }
         Ok(None)
     }
 
-    /// Records an image before its layers are fetched, which keeps those that are here already.
-    pub(super) fn admit(&self, config: &[u8]) -> Result<Held> {
-        Record::parse(config)?;
+    /// Stores an image's record. This comes before its layers are fetched, so that layers already
+    /// in the cache are not evicted in the meantime.
+    pub(super) fn add_record(&self, config: &[u8]) -> Result<LockedImage> {
+        ImageRecord::parse(config)?;
         let _no_eviction = self.lock(File::lock_shared)?;
         let path = self.record(&Digest::of(config));
         let mut draft = NamedTempFile::new_in(self.folder.join(SCRATCH))?;
         draft.write_all(config)?;
         draft.as_file().sync_all()?;
-        // Links to an existing record must keep counting.
+        // Never replace an existing record, because its link count tracks the image's users.
         if let Err(failure) = draft.persist_noclobber(&path)
             && failure.error.kind() != ErrorKind::AlreadyExists
         {
             return Err(failure.error.into());
         }
-        hold(File::open(path)?)
+        lock_record(File::open(path)?)
     }
 
-    pub(super) fn name_pulled(
+    pub(super) fn link_pulled_name(
         &self,
-        image: &Held,
+        image: &LockedImage,
         name: &Reference,
         audience: &Audience,
-        scratch: &Scratch,
+        scratch: &ScratchFolder,
     ) -> Result<()> {
         let _no_eviction = self.lock(File::lock_shared)?;
-        let (draft, folder) = (scratch.path.join("name"), self.named(NAMES, name));
+        let (draft, folder) = (scratch.path.join("name"), self.name_path(NAMES, name));
         symlink(Path::new("../..").join(RECORDS).join(image.id.hex()), &draft)?;
         fs::create_dir_all(&folder)?;
         Ok(fs::rename(draft, folder.join(audience.file_name()))?)
     }
 
-    pub(super) fn name_imported(
+    pub(super) fn link_imported_name(
         &self,
-        image: &Held,
+        image: &LockedImage,
         name: &Reference,
-        scratch: &Scratch,
+        scratch: &ScratchFolder,
     ) -> io::Result<()> {
         let draft = scratch.path.join("name");
         self.pin(image, &draft)?;
-        fs::rename(draft, self.named(IMPORTED, name))
+        fs::rename(draft, self.name_path(IMPORTED, name))
     }
 
-    /// Makes the next start ask the registry what `name` is.
+    /// Forgets which image `name` refers to, so that the next start asks the registry again.
     pub(super) fn forget_pulled(&self, name: &Reference) -> io::Result<()> {
-        if_present(fs::remove_dir_all(self.named(NAMES, name))).map(drop)
+        if_present(fs::remove_dir_all(self.name_path(NAMES, name))).map(drop)
     }
 
     /// Returns whether there was such an import.
     pub(super) fn forget_imported(&self, name: &Reference) -> io::Result<bool> {
-        Ok(if_present(fs::remove_file(self.named(IMPORTED, name)))?.is_some())
+        Ok(if_present(fs::remove_file(self.name_path(IMPORTED, name)))?.is_some())
     }
 
     /// Keeps the image for as long as the file `link` exists.
-    pub(super) fn pin(&self, image: &Held, link: &Path) -> io::Result<()> {
+    pub(super) fn pin(&self, image: &LockedImage, link: &Path) -> io::Result<()> {
         if_present(fs::remove_file(link))?;
         fs::hard_link(self.record(&image.id), link)
     }
 
-    /// Owners on disk depend on the mapping of ids, so a layer unpacked under another is another layer.
+    /// The folder of a layer. File owners on disk depend on the id mapping, so each mapping has its
+    /// own copy of the layer.
     pub(super) fn layer(&self, digest: &Digest) -> PathBuf {
         let mapping = Digest::of(ids::storage_key(self.jail.ids)).hex();
         self.folder.join(LAYERS).join(format!("{}.{mapping:.8}", digest.hex()))
     }
 
-    pub(super) fn scratch(&self) -> Result<Scratch> {
+    pub(super) fn scratch(&self) -> Result<ScratchFolder> {
         let _no_eviction = self.lock(File::lock_shared)?;
         Ok(self.scratch_under_lock()?)
     }
 
-    pub(super) fn scratch_under_lock(&self) -> io::Result<Scratch> {
+    pub(super) fn scratch_under_lock(&self) -> io::Result<ScratchFolder> {
         let path = tempfile::tempdir_in(self.folder.join(SCRATCH))?.keep();
-        self.jail.hand_over(&path)?;
+        self.jail.chown_to_sandbox_root(&path)?;
         let lock = File::open(&path)?;
         lock.lock()?;
-        Ok(Scratch { path, _lock: lock })
+        Ok(ScratchFolder { path, _lock: lock })
     }
 
-    pub(super) async fn discard(&self, scratch: &Scratch) {
+    pub(super) async fn discard(&self, scratch: &ScratchFolder) {
         if let Err(error) = self.jail.remove(&scratch.path).await {
             tracing::warn!(%error, "cannot tidy the image cache");
         }
@@ -206,15 +209,15 @@ impl Cache {
         self.folder.join(RECORDS).join(id.hex())
     }
 
-    fn named(&self, part: &str, name: &Reference) -> PathBuf {
+    fn name_path(&self, part: &str, name: &Reference) -> PathBuf {
         self.folder.join(part).join(Digest::of(name.whole()).hex())
     }
 }
 
-fn hold(mut file: File) -> Result<Held> {
+fn lock_record(mut file: File) -> Result<LockedImage> {
     file.lock_shared()?;
     file.set_modified(SystemTime::now())?;
     let mut config = Vec::new();
     file.read_to_end(&mut config)?;
-    Ok(Held { record: Record::parse(&config)?, id: Digest::of(&config), _lock: file })
+    Ok(LockedImage { record: ImageRecord::parse(&config)?, id: Digest::of(&config), _lock: file })
 }

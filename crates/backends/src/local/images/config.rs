@@ -8,13 +8,13 @@ use crate::registry::Registries;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ImagesConfig {
-    /// Past this, images that nothing uses are evicted.
+    /// When the cache exceeds this size, unused images are evicted.
     pub cache_size: ByteSize,
-    /// The most that one image may take when unpacked.
+    /// The maximum unpacked size of one image.
     pub max_size: ByteSize,
     /// Registries, as `host` or `host:port`, to reach without TLS.
     pub plain_http: Vec<String>,
-    /// Further registries that any key may name, although they are not on the internet.
+    /// Registries that any API key may use although they are not on the internet.
     pub private_registries: Vec<String>,
 }
 

@@ -1,4 +1,4 @@
-//! Why an image could not be had, or pushed.
+//! Errors from pulling, importing or pushing an image.
 
 use std::io;
 
@@ -37,7 +37,7 @@ impl ImageError {
         matches!(self, Self::Registry(error) if error.is_transient())
     }
 
-    /// `explain` puts the cause into a sentence.
+    /// Converts to a backend error, whose message `explain` builds from the cause.
     pub(super) fn report(&self, explain: impl FnOnce(&Self) -> String) -> BackendError {
         match self {
             _ if self.is_transient() => BackendError::retryable(explain(self)),
@@ -46,7 +46,7 @@ impl ImageError {
     }
 }
 
-/// A registry's error can travel through a reader, inside an I/O error.
+/// Unwraps a registry error that passed through a reader inside an I/O error.
 impl From<io::Error> for ImageError {
     fn from(error: io::Error) -> Self {
         error.downcast().map_or_else(Self::Io, Self::Registry)

@@ -1,4 +1,4 @@
-//! Keeping the cache within its size.
+//! Evicts images to keep the cache within its size limit.
 
 use std::{
     collections::HashMap,
@@ -12,10 +12,10 @@ use std::{
 use sandgate_model::ByteSize;
 
 use super::{
-    cache::{Cache, LAYERS, NAMES, RECORDS, SCRATCH, Scratch},
+    cache::{Cache, LAYERS, NAMES, RECORDS, SCRATCH, ScratchFolder},
     error::Result,
     layer::size_of,
-    record::Record,
+    record::ImageRecord,
 };
 use crate::{local::storage::children, registry::Digest};
 
@@ -29,23 +29,24 @@ struct Candidate {
 impl Candidate {
     fn read(path: PathBuf) -> Result<Self> {
         let mut file = File::open(&path)?;
-        // In this order: a start makes its link before it gives up its lock.
-        let is_held = file.try_lock().is_err();
+        // Check the lock before the link count, because a start creates its link before it releases
+        // its lock.
+        let is_locked = file.try_lock().is_err();
         let metadata = file.metadata()?;
         let mut config = Vec::new();
         file.read_to_end(&mut config)?;
         Ok(Self {
             path,
             last_used: metadata.modified()?,
-            in_use: is_held || metadata.nlink() > 1,
-            layers: Record::parse(&config)?.layers().iter().map(Digest::hex).collect(),
+            in_use: is_locked || metadata.nlink() > 1,
+            layers: ImageRecord::parse(&config)?.layers().iter().map(Digest::hex).collect(),
         })
     }
 }
 
 #[derive(Default)]
 struct Layer {
-    /// One for each mapping of ids under which it was unpacked.
+    /// The layer has one copy for each id mapping under which it was unpacked.
     copies: Vec<PathBuf>,
     size: u64,
     images: usize,
@@ -60,15 +61,16 @@ impl Cache {
         }
     }
 
-    /// Starts wait for the lock, so this only renames; removing the files comes after.
-    fn move_to_trash(&self, limit: ByteSize) -> Result<Scratch> {
-        let _alone = self.lock(File::lock)?;
+    /// Only renames files, because starts wait for the lock that this holds. The caller removes the
+    /// files afterwards.
+    fn move_to_trash(&self, limit: ByteSize) -> Result<ScratchFolder> {
+        let _exclusive = self.lock(File::lock)?;
         let trash = self.scratch_under_lock()?;
-        let throw_away =
+        let move_away =
             |path: &Path| fs::rename(path, trash.path.join(path.file_name().unwrap_or_default()));
         for work in children(&self.folder.join(SCRATCH))? {
             if File::open(&work).is_ok_and(|file| file.try_lock().is_ok()) && work.exists() {
-                throw_away(&work)?;
+                move_away(&work)?;
             }
         }
 
@@ -98,11 +100,11 @@ impl Cache {
                 let layer = layers.entry(digest).or_default();
                 layer.images -= 1;
                 if layer.images == 0 {
-                    layer.copies.iter().try_for_each(|copy| throw_away(copy))?;
+                    layer.copies.iter().try_for_each(|copy| move_away(copy))?;
                     total -= layer.size;
                 }
             }
-            // Last, so that a crash leaves no layer that no record lists.
+            // Remove the record last, so that a crash cannot leave a layer that no record lists.
             fs::remove_file(&image.path)?;
         }
         if total > limit.0 {

@@ -1,4 +1,5 @@
-//! Images that come from a file. These calls need no gateway, and do not disturb one that runs.
+//! Imports images from archive files. These functions need no running gateway, and are safe to call
+//! while a gateway runs.
 
 use std::{fs::File, io::Seek, path::Path, sync::Arc};
 
@@ -6,10 +7,10 @@ use tokio::task::spawn_blocking;
 
 use super::{
     archive::{Archive, ArchivedImage},
-    cache::{Audience, Cache, Scratch},
+    cache::{Audience, Cache, ScratchFolder},
     config::ImagesConfig,
     error::{ImageError, Result},
-    layer::{self, Room},
+    layer::{self, SizeBudget},
 };
 use crate::{
     BackendError,
@@ -18,7 +19,7 @@ use crate::{
 };
 
 /// Puts the images of an OCI or `docker save` archive, compressed or not, into the cache of the local
-/// backends on `data_dir`, for every key. Returns their names.
+/// backends on `data_dir`, where every API key may use them. Returns the images' names.
 pub async fn import_image(
     data_dir: &Path,
     archive: &Path,
@@ -37,7 +38,7 @@ pub async fn import_image(
     })
 }
 
-/// Takes back an import. The files go once nothing uses them and the cache needs the room.
+/// Undoes an import. The files are removed once nothing uses them and the cache needs the space.
 pub async fn remove_imported_image(
     data_dir: &Path,
     name: &str,
@@ -53,43 +54,50 @@ async fn open_cache(data_dir: &Path) -> Result<Cache> {
     Ok(Cache::open(&data_dir.join("local/images"), Arc::new(Jail::new().await?))?)
 }
 
-async fn import(cache: &Cache, file: File, path: &Path, scratch: &Scratch) -> Result<Vec<String>> {
-    let room = Room { limit: ImagesConfig::default().max_size, used: 0 };
+async fn import(
+    cache: &Cache,
+    file: File,
+    path: &Path,
+    scratch: &ScratchFolder,
+) -> Result<Vec<String>> {
+    let budget = SizeBudget { limit: ImagesConfig::default().max_size, used: 0 };
     let spool = tempfile::tempfile_in(&scratch.path)?;
-    let images = spawn_blocking(move || Archive::index(seekable(file, spool, room)?)?.images());
+    let images = spawn_blocking(move || Archive::index(seekable(file, spool, budget)?)?.images());
     let mut imported = Vec::new();
     for image in images.await?? {
         let names = names_of(&image, path)?;
         let ArchivedImage { config, layers, .. } = image;
-        let held = cache.blocking(move |cache| cache.admit(&config)).await?;
-        let mut room = room;
-        for (digest, blob) in held.record.match_layers(layers)? {
-            room.used += match cache.reusable_layer(&digest, &Audience::Everyone) {
+        let locked = cache.blocking(move |cache| cache.add_record(&config)).await?;
+        let mut budget = budget;
+        for (digest, blob) in locked.record.match_layers(layers)? {
+            budget.used += match cache.reusable_layer(&digest, &Audience::Everyone) {
                 Some(size) => size,
-                None => cache.add_layer(digest, blob, &Audience::Everyone, room, scratch).await?,
+                None => cache.add_layer(digest, blob, &Audience::Everyone, budget, scratch).await?,
             };
         }
         for name in names {
-            cache.name_imported(&held, &name, scratch)?;
+            cache.link_imported_name(&locked, &name, scratch)?;
             imported.push(name.whole());
         }
     }
-    if imported.is_empty() { Err(RegistryError::OtherPlatform.into()) } else { Ok(imported) }
+    if imported.is_empty() { Err(RegistryError::UnsupportedPlatform.into()) } else { Ok(imported) }
 }
 
-/// The archive's table of contents comes last, so a pipe or a compressed file is copied out first.
-fn seekable(mut file: File, mut spool: File, room: Room) -> Result<File> {
+/// Returns the archive as a seekable, uncompressed file. The archive's manifest comes last, so a
+/// pipe or a compressed file is first copied to `spool`.
+fn seekable(mut file: File, mut spool: File, budget: SizeBudget) -> Result<File> {
     if file.metadata()?.is_file() {
         if !layer::is_compressed(&file)? {
             return Ok(file);
         }
         file.rewind()?;
     }
-    room.copy(layer::decompressed(file)?, &mut spool)?;
+    budget.copy(layer::decompressed(file)?, &mut spool)?;
     Ok(spool)
 }
 
-/// An image with only a tag, or not even that, is named after the file.
+/// Returns the image's names. An image that has only a tag, or no name at all, is named after the
+/// archive's file.
 fn names_of(image: &ArchivedImage, archive: &Path) -> Result<Vec<Reference>> {
     let stem = archive.file_prefix().unwrap_or_default().to_string_lossy().to_lowercase();
     let complete = |name: &str| match name.contains([':', '/']) {

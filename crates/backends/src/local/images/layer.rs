@@ -1,4 +1,4 @@
-//! Getting one layer into the cache.
+//! Verifies a layer and unpacks it into the cache.
 
 use std::{
     collections::HashSet,
@@ -14,13 +14,13 @@ use sandgate_model::ByteSize;
 use tokio::{process::Child, task::spawn_blocking};
 
 use super::{
-    cache::{Audience, Cache, Scratch},
+    cache::{Audience, Cache, ScratchFolder},
     error::{ImageError, Result},
-    record::Record,
+    record::ImageRecord,
 };
 use crate::{
     local::jail,
-    registry::{Digest, Digesting, RegistryError},
+    registry::{Digest, DigestWriter, RegistryError},
 };
 
 const FILES: &str = "files";
@@ -29,31 +29,31 @@ const BUFFER_BYTES: usize = 1 << 16;
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const ZSTD_MAGIC: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
 
-/// How much more of an image may be unpacked.
+/// Tracks an image's unpacked size against its limit.
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct SizeBudget {
     pub limit: ByteSize,
     pub used: u64,
 }
 
-impl Room {
+impl SizeBudget {
     fn left(self) -> u64 {
         self.limit.0.saturating_sub(self.used)
     }
 
-    /// Passes `bytes` through if they fit.
+    /// Returns `bytes` if that many still fit, and an error otherwise.
     pub(super) fn take(self, bytes: u64) -> Result<u64> {
         if bytes <= self.left() { Ok(bytes) } else { Err(ImageError::TooLarge(self.limit)) }
     }
 
-    /// Copies no more than there is room for.
+    /// Copies `from` to `to`, and fails as soon as the limit is exceeded.
     pub(super) fn copy(self, from: impl Read, to: &mut impl Write) -> Result<u64> {
         let from = from.take(self.left().saturating_add(1));
         self.take(io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, from), to)?)
     }
 }
 
-/// What a layer in the cache takes on disk.
+/// The disk space that a cached layer uses, in bytes.
 pub(super) fn size_of(layer: &Path) -> u64 {
     fs::read_to_string(layer.join(SIZE)).ok().and_then(|size| size.parse().ok()).unwrap_or(0)
 }
@@ -82,36 +82,39 @@ pub(super) fn is_compressed(file: &File) -> io::Result<bool> {
 }
 
 impl Cache {
-    /// Topmost first. An overlay takes no folder twice, and a lower copy of a layer adds nothing.
-    pub(super) fn stack(&self, record: &Record) -> Vec<PathBuf> {
+    /// The folders of an image's layers, topmost first. Only the top copy of a repeated layer is
+    /// listed, because overlayfs rejects duplicates and a lower copy adds nothing.
+    pub(super) fn layer_folders(&self, record: &ImageRecord) -> Vec<PathBuf> {
         let mut seen = HashSet::new();
         let distinct = record.layers().iter().rev().filter(|digest| seen.insert(**digest));
         distinct.map(|digest| files_of(&self.layer(digest))).collect()
     }
 
-    /// The layer's size, if `audience` may use the cached copy. Knowing a digest gives no right to
-    /// the content, or a manifest that lists a private image's layers would open that image.
+    /// Returns the layer's size if `audience` may use the cached copy. Knowing a layer's digest is
+    /// not enough, because anyone could then read a private image by listing its layers in a
+    /// manifest.
     pub(super) fn reusable_layer(&self, digest: &Digest, audience: &Audience) -> Option<u64> {
         let layer = self.layer(digest);
         let has_fetched = |audience: &Audience| layer.join(audience.file_name()).exists();
         (has_fetched(&Audience::Everyone) || has_fetched(audience)).then(|| size_of(&layer))
     }
 
-    /// Checks `blob` against `digest`, unpacks it unless somebody already has, and returns its size.
+    /// Checks `blob` against `digest`, unpacks it unless the layer is already cached, and returns
+    /// the layer's size.
     pub(super) async fn add_layer(
         &self,
         digest: Digest,
         blob: impl Read + Send + 'static,
         audience: &Audience,
-        room: Room,
-        scratch: &Scratch,
+        budget: SizeBudget,
+        scratch: &ScratchFolder,
     ) -> Result<u64> {
         let layer = self.layer(&digest);
         if layer.exists() {
-            spawn_blocking(move || verify(digest, blob, io::sink(), room)).await??;
+            spawn_blocking(move || verify(digest, blob, io::sink(), budget)).await??;
         } else {
             let draft = tempfile::tempdir_in(&scratch.path)?.keep();
-            self.unpack(digest, blob, room, &draft).await?;
+            self.unpack(digest, blob, budget, &draft).await?;
             if let Err(error) = fs::rename(draft, &layer)
                 && error.kind() != ErrorKind::DirectoryNotEmpty
             {
@@ -126,26 +129,27 @@ impl Cache {
         &self,
         digest: Digest,
         blob: impl Read + Send + 'static,
-        room: Room,
+        budget: SizeBudget,
         draft: &Path,
     ) -> Result<()> {
-        self.jail.hand_over(draft)?;
-        let task = Task::UnpackLayer { folder: FILES.into(), limit: room.left() };
+        self.jail.chown_to_sandbox_root(draft)?;
+        let task = Task::UnpackLayer { folder: FILES.into(), limit: budget.left() };
         let mut helper = self.start_helper(draft, task)?;
         let pipe = helper.stdin.take().ok_or(io::Error::from(ErrorKind::BrokenPipe))?;
         let pipe = File::from(pipe.into_owned_fd()?);
-        let sent = spawn_blocking(move || verify(digest, blob, pipe, room)).await?;
-        let printed = jail::printed(helper.wait_with_output().await?);
+        let sent = spawn_blocking(move || verify(digest, blob, pipe, budget)).await?;
+        let stdout = jail::stdout_or_error(helper.wait_with_output().await?);
 
-        // When one side fails so does the other, and only the first has the cause.
+        // If either the sender or the helper fails, so does the other. A broken pipe means that the
+        // helper failed first and has the real cause.
         match sent {
             Err(ImageError::Io(error)) if error.kind() == ErrorKind::BrokenPipe => {}
             other => other?,
         }
-        let printed = printed.map_err(|error| {
+        let stdout = stdout.map_err(|error| {
             ImageError::Invalid(format!("cannot unpack the layer {digest}: {error}"))
         })?;
-        let size = room.take(serde_json::from_slice(&printed)?)?;
+        let size = budget.take(serde_json::from_slice(&stdout)?)?;
         Ok(fs::write(draft.join(SIZE), size.to_string())?)
     }
 
@@ -156,9 +160,9 @@ impl Cache {
     }
 }
 
-fn verify(expected: Digest, blob: impl Read, to: impl Write, room: Room) -> Result<()> {
-    let mut to = Digesting::new(to);
-    room.copy(decompressed(blob)?, &mut to)?;
+fn verify(expected: Digest, blob: impl Read, to: impl Write, budget: SizeBudget) -> Result<()> {
+    let mut to = DigestWriter::new(to);
+    budget.copy(decompressed(blob)?, &mut to)?;
     if to.finish().1 == expected {
         Ok(())
     } else {

@@ -25,9 +25,9 @@ use sandgate_model::{Image, PullPolicy};
 use tokio::sync::watch;
 
 use self::{
-    cache::{Audience, Cache, Held, PIN},
+    cache::{Audience, Cache, LockedImage, PIN},
     error::ImageError,
-    pull::{Puller, Request},
+    pull::{PullParams, Puller},
 };
 pub use self::{
     config::ImagesConfig,
@@ -37,10 +37,10 @@ use super::jail::Jail;
 use crate::{BackendError, Progress, registry::Reference};
 
 /// An image that is ready to be mounted.
-pub(super) struct Unpacked {
-    /// Folders under the backend's own, the topmost layer first.
+pub(super) struct UnpackedImage {
+    /// The layers' folders, topmost first. All are inside the backend's folder.
     pub layers: Vec<PathBuf>,
-    /// Each is `NAME=value`.
+    /// Environment variables, each as `NAME=value`.
     pub env: Vec<String>,
     pub workdir: Option<String>,
     pub user: Option<String>,
@@ -48,21 +48,21 @@ pub(super) struct Unpacked {
 
 pub(super) struct Images {
     puller: Arc<Puller>,
-    flights: Arc<Mutex<Vec<Flight>>>,
+    pending_pulls: Arc<Mutex<Vec<PendingPull>>>,
 }
 
-type Outcome = Result<Arc<Held>, Arc<ImageError>>;
+type Outcome = Result<Arc<LockedImage>, Arc<ImageError>>;
 
-/// A pull under way, which any number of starts may wait for.
+/// A pull in progress, which any number of starts may wait for.
 #[derive(Clone)]
-struct Flight {
-    request: Request,
+struct PendingPull {
+    request: PullParams,
     status: watch::Receiver<String>,
     outcome: Shared<BoxFuture<'static, Outcome>>,
 }
 
 impl Images {
-    /// `folder` is the cache's own, and may not exist yet.
+    /// Opens the cache in `folder`, creating the folder if necessary.
     pub(super) fn open(
         folder: PathBuf,
         config: &ImagesConfig,
@@ -72,20 +72,20 @@ impl Images {
             BackendError::permanent(format_args!("cannot open {}: {error}", folder.display()))
         })?;
         let puller = Arc::new(Puller::new(cache, config.clone()));
-        let tidier = puller.clone();
-        tokio::spawn(async move { tidier.cache.evict(tidier.config.cache_size).await });
-        Ok(Self { puller, flights: Arc::default() })
+        let evictor = puller.clone();
+        tokio::spawn(async move { evictor.cache.evict(evictor.config.cache_size).await });
+        Ok(Self { puller, pending_pulls: Arc::default() })
     }
 
-    /// Gets the image and, if `pins` is given, hard-links a file into that folder. The image stays in
-    /// the cache while any link to that file is left.
+    /// Finds or pulls the image. If `pins` is given, also hard-links the image's record into that
+    /// folder. The image stays in the cache while any such link exists.
     pub(super) async fn acquire(
         &self,
         image: &Image,
         owner: Option<&str>,
         pins: Option<&Path>,
         progress: &Progress,
-    ) -> Result<Unpacked, BackendError> {
+    ) -> Result<UnpackedImage, BackendError> {
         let report = |error: &ImageError| {
             let name = image.reference.trim();
             error.report(|cause| {
@@ -94,13 +94,13 @@ impl Images {
                 )
             })
         };
-        let held = self.find_or_pull(image, owner, progress).await.map_err(|e| report(&e))?;
+        let locked = self.find_or_pull(image, owner, progress).await.map_err(|e| report(&e))?;
         if let Some(pins) = pins {
-            self.puller.cache.pin(&held, &pins.join(PIN)).map_err(|e| report(&e.into()))?;
+            self.puller.cache.pin(&locked, &pins.join(PIN)).map_err(|e| report(&e.into()))?;
         }
-        let process = held.record.process();
-        Ok(Unpacked {
-            layers: self.puller.cache.stack(&held.record),
+        let process = locked.record.process();
+        Ok(UnpackedImage {
+            layers: self.puller.cache.layer_folders(&locked.record),
             env: process.env.unwrap_or_default(),
             workdir: process.working_dir.filter(|folder| !folder.is_empty()),
             user: process.user.filter(|user| !user.is_empty()),
@@ -132,14 +132,14 @@ impl Images {
         if image.pull != PullPolicy::Always {
             let (name, owner) = (name.clone(), owner.clone());
             match self.puller.cache.blocking(move |cache| cache.find(&name, &owner)).await? {
-                Some(held) => return Ok(Arc::new(held)),
+                Some(locked) => return Ok(Arc::new(locked)),
                 None if image.pull == PullPolicy::Never => Err(ImageError::NotCached)?,
                 None => {}
             }
         }
 
-        let Flight { mut status, mut outcome, .. } =
-            self.join(Request { name, owner, image: image.clone() });
+        let PendingPull { mut status, mut outcome, .. } =
+            self.join_or_start_pull(PullParams { name, owner, image: image.clone() });
         status.mark_changed();
         loop {
             tokio::select! {
@@ -151,28 +151,31 @@ impl Images {
         }
     }
 
-    /// The pull runs as a task of its own, so it outlives the starts that wait for it.
-    fn join(&self, request: Request) -> Flight {
-        let mut flights = self.flights.lock();
-        if let Some(flight) = flights.iter().find(|flight| flight.request == request) {
-            return flight.clone();
+    /// Returns the matching pull in progress, or starts a new pull. The pull runs in its own task,
+    /// so it continues if the starts that wait for it are cancelled.
+    fn join_or_start_pull(&self, request: PullParams) -> PendingPull {
+        let mut pending_pulls = self.pending_pulls.lock();
+        if let Some(pending) = pending_pulls.iter().find(|pending| pending.request == request) {
+            return pending.clone();
         }
         let (progress, status) = watch::channel("waiting for this key's other pulls".to_owned());
         let (puller, ours) = (self.puller.clone(), request.clone());
         let pull = tokio::spawn(async move { puller.pull(&ours, progress).await });
         let outcome = pull.map(|joined| Ok(Arc::new(joined.map_err(ImageError::from)??)));
-        let flight = Flight { request, status, outcome: outcome.boxed().shared() };
-        flights.push(flight.clone());
+        let pending = PendingPull { request, status, outcome: outcome.boxed().shared() };
+        pending_pulls.push(pending.clone());
 
-        let (puller, flights, ours) = (self.puller.clone(), self.flights.clone(), flight.clone());
+        let (puller, pending_pulls, ours) =
+            (self.puller.clone(), self.pending_pulls.clone(), pending.clone());
         tokio::spawn(async move {
-            // Held until the eviction is over, which so spares what was only just fetched.
+            // Keep the image locked until the eviction below has finished, so that the image just
+            // pulled is not evicted.
             let outcome = ours.outcome.await;
-            flights.lock().retain(|flight| flight.request != ours.request);
+            pending_pulls.lock().retain(|pending| pending.request != ours.request);
             let error = outcome.as_ref().err().map(tracing::field::display);
             tracing::info!(image = %ours.request.name, error, "a pull ended");
             puller.cache.evict(puller.config.cache_size).await;
         });
-        flight
+        pending
     }
 }

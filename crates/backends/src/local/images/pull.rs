@@ -1,4 +1,4 @@
-//! Fetching an image from a registry into the cache.
+//! Fetches an image from a registry into the cache.
 
 use std::{
     collections::HashMap,
@@ -16,10 +16,10 @@ use tokio::{io::AsyncReadExt, sync::Semaphore};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{
-    cache::{Audience, Cache, Held, Scratch},
+    cache::{Audience, Cache, LockedImage, ScratchFolder},
     config::ImagesConfig,
     error::{ImageError, Result},
-    layer::Room,
+    layer::SizeBudget,
 };
 use crate::{
     KeyedMutex, Progress,
@@ -27,28 +27,30 @@ use crate::{
 };
 
 const LAYERS_AT_ONCE_PER_IMAGE: usize = 3;
-/// Counted for each key, so that one that names a slow registry holds up only itself.
+/// The limit applies to each API key separately, so that a key that uses a slow registry delays
+/// only itself.
 const PULLS_AT_ONCE: usize = 8;
 
-/// One registry cannot hold up another's layers, nor one audience another's.
+/// The key includes the registry and the audience, so that a slow download does not block another
+/// registry or audience.
 type LayerKey = (Digest, String, Audience);
 
 pub(super) struct Puller {
     pub cache: Cache,
     pub config: ImagesConfig,
-    places: Mutex<HashMap<Audience, Arc<Semaphore>>>,
-    /// Images that share a layer take turns at it, so that only the first downloads it.
+    slots: Mutex<HashMap<Audience, Arc<Semaphore>>>,
+    /// Pulls that share a layer handle it one at a time, so that only the first pull downloads it.
     layer_locks: KeyedMutex<LayerKey>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Request {
+pub(super) struct PullParams {
     pub name: Reference,
     pub owner: Audience,
     pub image: Image,
 }
 
-impl Request {
+impl PullParams {
     fn audience(&self) -> &Audience {
         if self.image.credentials.is_some() { &self.owner } else { &Audience::Everyone }
     }
@@ -56,53 +58,62 @@ impl Request {
 
 impl Puller {
     pub(super) fn new(cache: Cache, config: ImagesConfig) -> Self {
-        Self { cache, config, places: Mutex::default(), layer_locks: KeyedMutex::default() }
+        Self { cache, config, slots: Mutex::default(), layer_locks: KeyedMutex::default() }
     }
 
-    pub(super) async fn pull(&self, request: &Request, progress: Progress) -> Result<Held> {
-        let Request { name, owner, image } = request;
-        let places = self.places_of(owner);
-        let _place = places.acquire().await;
+    pub(super) async fn pull(
+        &self,
+        request: &PullParams,
+        progress: Progress,
+    ) -> Result<LockedImage> {
+        let PullParams { name, owner, image } = request;
+        let slots = self.slots_of(owner);
+        let _slot = slots.acquire().await;
         progress.send_replace(format!("asking the registry for {name}"));
         let repository = Repository::open(image, Access::Pull, &self.config.registries()).await?;
         let (config, layers) = repository.image().await?;
-        let image = self.cache.blocking(move |cache| cache.admit(&config)).await?;
+        let image = self.cache.blocking(move |cache| cache.add_record(&config)).await?;
         let layers = image.record.match_layers(layers)?;
 
         let sizes = layers.iter().map(|(_, blob)| blob.size);
         let total = sizes.fold(0, u64::saturating_add);
-        Room { limit: self.config.max_size, used: 0 }.take(total)?;
+        SizeBudget { limit: self.config.max_size, used: 0 }.take(total)?;
         let pull = Pull {
             puller: self,
             request,
             repository,
             scratch: self.cache.blocking(Cache::scratch).await?,
             unpacked: AtomicU64::new(0),
-            meter: Arc::new(Meter { name: name.whole(), total, done: AtomicU64::new(0), progress }),
+            reporter: Arc::new(ProgressReporter {
+                name: name.whole(),
+                total,
+                done: AtomicU64::new(0),
+                progress,
+            }),
         };
         let fetched = pull.fetch(&image, layers).await;
         self.cache.discard(&pull.scratch).await;
         fetched.map(|()| image)
     }
 
-    fn places_of(&self, owner: &Audience) -> Arc<Semaphore> {
+    fn slots_of(&self, owner: &Audience) -> Arc<Semaphore> {
         let new = || Arc::new(Semaphore::new(PULLS_AT_ONCE));
-        self.places.lock().entry(owner.clone()).or_insert_with(new).clone()
+        self.slots.lock().entry(owner.clone()).or_insert_with(new).clone()
     }
 }
 
 struct Pull<'a> {
     puller: &'a Puller,
-    request: &'a Request,
+    request: &'a PullParams,
     repository: Repository,
-    scratch: Scratch,
+    scratch: ScratchFolder,
     unpacked: AtomicU64,
-    meter: Arc<Meter>,
+    reporter: Arc<ProgressReporter>,
 }
 
 impl Pull<'_> {
-    async fn fetch(&self, image: &Held, layers: Vec<(Digest, Descriptor)>) -> Result<()> {
-        self.meter.advance(0);
+    async fn fetch(&self, image: &LockedImage, layers: Vec<(Digest, Descriptor)>) -> Result<()> {
+        self.reporter.advance(0);
         stream::iter(layers)
             .map(Ok)
             .try_for_each_concurrent(LAYERS_AT_ONCE_PER_IMAGE, |(digest, blob)| {
@@ -110,7 +121,7 @@ impl Pull<'_> {
             })
             .await?;
         let (name, audience) = (&self.request.name, self.request.audience());
-        self.puller.cache.name_pulled(image, name, audience, &self.scratch)
+        self.puller.cache.link_pulled_name(image, name, audience, &self.scratch)
     }
 
     async fn fetch_layer(&self, digest: Digest, blob: Descriptor) -> Result<()> {
@@ -119,44 +130,44 @@ impl Pull<'_> {
         let _lock = self.puller.layer_locks.lock(key).await;
         let size = match self.puller.cache.reusable_layer(&digest, audience) {
             Some(size) => {
-                self.meter.advance(blob.size);
+                self.reporter.advance(blob.size);
                 size
             }
             None => {
                 let download = || self.download(digest, &blob);
-                let pauses = ExponentialBuilder::new().with_jitter();
-                download.retry(pauses).when(ImageError::is_transient).await?
+                let backoff = ExponentialBuilder::new().with_jitter();
+                download.retry(backoff).when(ImageError::is_transient).await?
             }
         };
-        self.unpacked.fetch_add(self.room().take(size)?, Relaxed);
+        self.unpacked.fetch_add(self.budget().take(size)?, Relaxed);
         Ok(())
     }
 
     async fn download(&self, digest: Digest, blob: &Descriptor) -> Result<u64> {
-        let meter = self.meter.clone();
+        let reporter = self.reporter.clone();
         let pieces = self.repository.layer(blob).await?;
-        let pieces = pieces.inspect_ok(move |piece| meter.advance(piece.len() as u64));
+        let pieces = pieces.inspect_ok(move |piece| reporter.advance(piece.len() as u64));
         let content = SyncIoBridge::new(StreamReader::new(pieces).take(blob.size));
         let audience = self.request.audience();
-        self.puller.cache.add_layer(digest, content, audience, self.room(), &self.scratch).await
+        self.puller.cache.add_layer(digest, content, audience, self.budget(), &self.scratch).await
     }
 
-    fn room(&self) -> Room {
-        Room { limit: self.puller.config.max_size, used: self.unpacked.load(Relaxed) }
+    fn budget(&self) -> SizeBudget {
+        SizeBudget { limit: self.puller.config.max_size, used: self.unpacked.load(Relaxed) }
     }
 }
 
-struct Meter {
+struct ProgressReporter {
     name: String,
     total: u64,
     done: AtomicU64,
     progress: Progress,
 }
 
-impl Meter {
+impl ProgressReporter {
     fn advance(&self, bytes: u64) {
         let before = self.done.fetch_add(bytes, Relaxed);
-        // A retry counts its bytes again.
+        // A retry counts its bytes again, so cap the count at the total.
         let done = (before + bytes).min(self.total) >> 20;
         if bytes == 0 || done != before >> 20 {
             let (name, total) = (&self.name, self.total.div_ceil(1 << 20));

@@ -1,16 +1,17 @@
-//! An image's configuration, which names its layers and is all that the cache keeps of it besides them.
+//! An image's configuration, which lists its layers. The cache stores only this record and the
+//! layers.
 
 use serde::Deserialize;
 
 use super::error::{ImageError, Result};
-use crate::registry::{Digest, Platform, Process, RegistryError};
+use crate::registry::{Digest, Platform, ProcessConfig, RegistryError};
 
-/// Docker builds no image with more.
+/// Docker builds no image with more layers than this.
 const MAX_LAYERS: usize = 128;
 
 #[derive(Deserialize)]
-pub(super) struct Record {
-    config: Option<Process>,
+pub(super) struct ImageRecord {
+    config: Option<ProcessConfig>,
     rootfs: Rootfs,
 }
 
@@ -19,11 +20,11 @@ struct Rootfs {
     diff_ids: Vec<Digest>,
 }
 
-impl Record {
+impl ImageRecord {
     pub(super) fn parse(json: &[u8]) -> Result<Self> {
         let record: Self = serde_json::from_slice(json)?;
         if !serde_json::from_slice::<Platform>(json)?.is_this_machine() {
-            return Err(RegistryError::OtherPlatform.into());
+            return Err(RegistryError::UnsupportedPlatform.into());
         }
         match record.layers().len() {
             1..=MAX_LAYERS => Ok(record),
@@ -48,7 +49,7 @@ impl Record {
         Ok(self.layers().iter().copied().zip(entries).collect())
     }
 
-    pub(super) fn process(&self) -> Process {
+    pub(super) fn process(&self) -> ProcessConfig {
         self.config.clone().unwrap_or_default()
     }
 }

@@ -1,4 +1,4 @@
-//! Sandboxes use the machine's name servers, wherever those are.
+//! Gives sandboxes the machine's name servers, including one that listens on loopback.
 
 use std::{
     fs,
@@ -8,7 +8,7 @@ use std::{
 use sandgate_jail::RESOLVER;
 
 pub(super) struct Dns {
-    /// As a sandbox addresses them.
+    /// The servers' addresses as seen from inside a sandbox.
     servers: Vec<Ipv4Addr>,
 }
 

@@ -1,4 +1,5 @@
-//! A sandbox's way out to the internet. The helper's `net` module carries and guards the packets.
+//! Gives sandboxes outbound internet access. The helper's `net` module forwards and filters the
+//! packets.
 
 mod dns;
 
@@ -20,15 +21,15 @@ const REMEDY: &str = "for outbound internet, install the package `passt`, let th
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NetworkConfig {
-    /// In reach, although private or denied.
+    /// Destinations that sandboxes may reach even if they are private or listed in `deny`.
     pub allow: Vec<Destination>,
-    /// Out of reach, although on the internet.
+    /// Destinations on the internet that sandboxes may not reach.
     pub deny: Vec<Destination>,
 }
 
 pub(super) struct Network {
     jail: Arc<Jail>,
-    /// Or why there is no way out.
+    /// An error here says why sandboxes cannot have outbound access.
     plan: io::Result<NetworkPlan>,
     dns: Dns,
 }
@@ -46,7 +47,7 @@ impl Network {
         Self { plan: plan.await, jail, dns }
     }
 
-    /// What sandboxes that ask for a network must do without, each with its remedy.
+    /// The network features that sandboxes lack on this machine, each with its remedy.
     pub(super) fn limitations(&self) -> Vec<String> {
         match &self.plan {
             Err(cause) => vec![format!("sandboxes have loopback only ({cause}): {REMEDY}")],
@@ -64,8 +65,8 @@ impl Network {
         self.plan.as_ref().map(|_| self.dns.resolv_conf()).unwrap_or_default()
     }
 
-    /// Connects the sandbox whose first process is `init`, for as long as that lives. Loopback is up,
-    /// and no workload runs yet.
+    /// Connects the sandbox whose first process is `init`, until that process exits. The sandbox's
+    /// loopback must be up, and no workload may be running yet.
     pub(super) async fn attach(&self, init: i32) -> io::Result<()> {
         let Ok(plan) = &self.plan else { return Ok(()) };
         let task = Task::AttachNetwork { plan: plan.clone(), init };

@@ -1,4 +1,4 @@
-//! Asks the cluster whether the gateway may do what every start and stop needs.
+//! Asks the cluster whether the gateway has the permissions that every start and stop needs.
 
 use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, core::v1::Pod};
 use kube::{Api, Client, api::PostParams};
@@ -18,7 +18,8 @@ const FOR_SANDBOXES: [Rule; 3] = [
     ("agents.x-k8s.io", "sandboxes", "", &["get", "list", "watch", "create", "patch", "delete"]),
 ];
 
-/// The gateway may have no right to read namespaces, but a dry run in one that is missing says so.
+/// The gateway may lack permission to read namespaces. Creating a pod as a dry run also reveals
+/// whether the namespace exists.
 async fn check_namespace(client: Client) -> Result<()> {
     let namespace = client.default_namespace().to_owned();
     let spec = json!({"containers": [{"name": "main", "image": "unused"}]});
@@ -45,8 +46,10 @@ pub(super) async fn check(client: Client, mode: Resource) -> Result<()> {
         for verb in *verbs {
             let wanted = json!({"namespace": namespace, "group": group, "resource": resource, "subresource": subresource, "verb": verb});
             let review = manifest(json!({"metadata": {}, "spec": {"resourceAttributes": wanted}}));
-            let review =
-                reviews.create(&PostParams::default(), &review).await.map_err(client::refusal)?;
+            let review = reviews
+                .create(&PostParams::default(), &review)
+                .await
+                .map_err(client::classify_error)?;
             if !review.status.is_some_and(|status| status.allowed) {
                 missing.push(
                     format!("{verb} {resource}/{subresource}").trim_end_matches('/').to_owned(),

@@ -1,4 +1,4 @@
-//! What a sandbox's objects say about it.
+//! Derives a sandbox's health and start progress from its Kubernetes objects.
 
 use std::sync::Arc;
 
@@ -13,45 +13,49 @@ use sandgate_model::EndReason;
 use super::{
     client,
     error::COMMAND_NOT_FOUND,
-    names::{CONTAINER, SEEDER},
+    names::{CONTAINER, WORKSPACE_INIT_CONTAINER},
     sandbox::{STARTED_POD, Sandbox},
 };
 use crate::Health;
 
-/// With `resource = "pod"` there is never a `sandbox`; otherwise never a `pod` without one.
+/// A sandbox's objects at one moment. With `resource = "pod"`, `sandbox` is always `None`.
+/// Otherwise `pod` is set only if `sandbox` is.
 #[derive(Default)]
-pub(super) struct Seen {
+pub(super) struct PodObservation {
     pub sandbox: Option<Arc<Sandbox>>,
     pub pod: Option<Arc<Pod>>,
 }
 
-/// How far a start has come. Each text is the cluster's own.
+/// How far a start has progressed. The strings describe the state, mostly in the cluster's words.
 #[derive(Debug, PartialEq)]
-pub(super) enum Stage {
+pub(super) enum StartStage {
     Waiting(String),
-    /// There is no quota or node for it now.
-    Crowded(String),
+    /// No quota or node is available for the pod at the moment.
+    NoCapacity(String),
     NoShell(String),
     Failed(String),
     Running(Arc<Pod>),
 }
 
-impl Seen {
+impl PodObservation {
     pub(super) fn is_gone(&self) -> bool {
         self.sandbox.is_none() && self.pod.is_none()
     }
 
-    /// A pod that is deleted before anything in it ran holds nothing, but stays until its pull ends.
-    pub(super) fn is_as_good_as_gone(&self) -> bool {
+    /// Also true for a pod that was deleted before any of its containers ran. Such a pod uses no
+    /// resources, but remains until its image pull ends.
+    pub(super) fn is_effectively_gone(&self) -> bool {
         let waits = |it: &ContainerStatus| it.state.as_ref().is_some_and(|it| it.waiting.is_some());
         let abandoned =
             |pod: &Pod| pod.metadata.deletion_timestamp.is_some() && containers(pod).all(waits);
         self.is_gone() || self.pod.as_deref().is_some_and(abandoned)
     }
 
-    /// Not before the pod is gone is the volume free for the next one.
+    /// Suspension is complete only when the pod is gone, because only then can the next pod use the
+    /// volume.
     pub(super) fn is_suspended(&self) -> bool {
-        self.pod.is_none() && self.sandbox.as_ref().is_some_and(|sandbox| sandbox.is("Suspended"))
+        self.pod.is_none()
+            && self.sandbox.as_ref().is_some_and(|sandbox| sandbox.is_condition_true("Suspended"))
     }
 
     pub(super) fn health(&self) -> Health {
@@ -61,7 +65,7 @@ impl Seen {
         if sandbox.metadata.deletion_timestamp.is_some() {
             return ended(EndReason::BackendLost, "its Sandbox object was deleted".into());
         }
-        if !sandbox.is_meant_to_run() {
+        if !sandbox.should_run() {
             return Health::Paused;
         }
         let Some(started) = sandbox.annotations().get(STARTED_POD) else { return Health::Starting };
@@ -71,8 +75,8 @@ impl Seen {
         }
     }
 
-    pub(super) fn stage(&self) -> Stage {
-        let deleted = || Stage::Failed("it was deleted while it started".into());
+    pub(super) fn stage(&self) -> StartStage {
+        let deleted = || StartStage::Failed("it was deleted while it started".into());
         let Some(sandbox) = &self.sandbox else {
             return self.pod.as_ref().map_or_else(deleted, pod_stage);
         };
@@ -80,31 +84,34 @@ impl Seen {
             return deleted();
         }
         let Some(ready) = sandbox.condition("Ready") else {
-            return Stage::Waiting("waiting for the agent-sandbox controller".into());
+            return StartStage::Waiting("waiting for the agent-sandbox controller".into());
         };
-        let said = said(Some(&ready.reason), Some(&ready.message));
-        // The controller's refused requests reach us only as text.
+        let description = describe_status(Some(&ready.reason), Some(&ready.message));
+        // When the API server refuses one of the controller's requests, the condition has only the
+        // error's text.
         if ready.reason == "ReconcilerError" {
-            if client::is_about_quota(&said) {
-                return Stage::Crowded(said);
+            if client::is_quota_error(&description) {
+                return StartStage::NoCapacity(description);
             }
-            if mentions(&said, &["is forbidden", "is invalid", "denied the request"]) {
-                return Stage::Failed(said);
+            if contains_any(&description, &["is forbidden", "is invalid", "denied the request"]) {
+                return StartStage::Failed(description);
             }
         }
         match self.pod.as_ref().map(pod_stage) {
-            Some(Stage::Running(_)) if ready.status != "True" => Stage::Waiting(said),
-            stage => stage.unwrap_or(Stage::Waiting(said)),
+            Some(StartStage::Running(_)) if ready.status != "True" => {
+                StartStage::Waiting(description)
+            }
+            stage => stage.unwrap_or(StartStage::Waiting(description)),
         }
     }
 
     pub(super) fn summary(&self) -> String {
         match self.stage() {
-            Stage::Running(_) => "its pod is running".into(),
-            Stage::Waiting(said)
-            | Stage::Crowded(said)
-            | Stage::NoShell(said)
-            | Stage::Failed(said) => said,
+            StartStage::Running(_) => "its pod is running".into(),
+            StartStage::Waiting(description)
+            | StartStage::NoCapacity(description)
+            | StartStage::NoShell(description)
+            | StartStage::Failed(description) => description,
         }
     }
 }
@@ -112,7 +119,8 @@ impl Seen {
 fn pod_health(pod: &Pod) -> Health {
     let status = pod.status.as_ref();
     let reason = status.and_then(|status| status.reason.as_ref());
-    let pods_words = || said(reason, status.and_then(|status| status.message.as_ref()));
+    let describe_pod =
+        || describe_status(reason, status.and_then(|status| status.message.as_ref()));
     let state = containers(pod).find(|it| it.name == CONTAINER).and_then(|it| it.state.as_ref());
     let exit = state.and_then(|state| state.terminated.as_ref());
     let disruption = condition(pod, "DisruptionTarget").filter(|it| it.status == "True");
@@ -124,17 +132,19 @@ fn pod_health(pod: &Pod) -> Health {
     }
 
     let (reason, detail) = match (reason.map(String::as_str), disruption, exit) {
-        (Some("Evicted"), ..) => (EndReason::Evicted, pods_words()),
-        (Some("DeadlineExceeded"), ..) => (EndReason::Lifetime, pods_words()),
-        (_, Some(it), _) => (EndReason::Evicted, said(it.reason.as_ref(), it.message.as_ref())),
+        (Some("Evicted"), ..) => (EndReason::Evicted, describe_pod()),
+        (Some("DeadlineExceeded"), ..) => (EndReason::Lifetime, describe_pod()),
+        (_, Some(it), _) => {
+            (EndReason::Evicted, describe_status(it.reason.as_ref(), it.message.as_ref()))
+        }
         (.., Some(exit)) if exit.exit_code == exit_status::MACHINE_OUT_OF_MEMORY => {
             (EndReason::Evicted, crate::MACHINE_OUT_OF_MEMORY.into())
         }
         (.., Some(exit)) if exit_reason(exit) != EndReason::BackendLost || !deleted => {
-            (exit_reason(exit), exit_words(exit))
+            (exit_reason(exit), describe_exit(exit))
         }
         _ if deleted => (EndReason::BackendLost, "its pod was deleted".into()),
-        _ => (EndReason::BackendLost, pods_words()),
+        _ => (EndReason::BackendLost, describe_pod()),
     };
     let finished = exit.and_then(|exit| exit.finished_at.as_ref());
     let at = finished.and_then(|time| Timestamp::from_second(time.0.as_second()).ok());
@@ -143,7 +153,8 @@ fn pod_health(pod: &Pod) -> Health {
 
 fn exit_reason(exit: &ContainerStateTerminated) -> EndReason {
     match exit.exit_code {
-        // The runtime also says `OOMKilled` when only an earlier command was, so the code comes first.
+        // The runtime also reports `OOMKilled` if only an earlier command was killed, so check the
+        // exit code first.
         exit_status::IDLE => EndReason::Idle,
         exit_status::LIFETIME => EndReason::Lifetime,
         137 if exit.reason.as_deref() == Some("OOMKilled") => EndReason::OutOfMemory,
@@ -151,48 +162,58 @@ fn exit_reason(exit: &ContainerStateTerminated) -> EndReason {
     }
 }
 
-fn pod_stage(pod: &Arc<Pod>) -> Stage {
+fn pod_stage(pod: &Arc<Pod>) -> StartStage {
     let mut waiting = None;
     for container in containers(pod) {
         match &container.state {
             Some(ContainerState { terminated: Some(exit), .. }) if exit.exit_code != 0 => {
-                let said = exit_words(exit);
-                let ours = [CONTAINER, SEEDER].contains(&container.name.as_str());
-                let no_shell =
-                    ours && (exit.exit_code == COMMAND_NOT_FOUND || said.contains("\"/bin/sh\""));
-                return if no_shell { Stage::NoShell(said) } else { Stage::Failed(said) };
+                let description = describe_exit(exit);
+                let is_ours =
+                    [CONTAINER, WORKSPACE_INIT_CONTAINER].contains(&container.name.as_str());
+                let no_shell = is_ours
+                    && (exit.exit_code == COMMAND_NOT_FOUND || description.contains("\"/bin/sh\""));
+                return if no_shell {
+                    StartStage::NoShell(description)
+                } else {
+                    StartStage::Failed(description)
+                };
             }
             Some(ContainerState { waiting: Some(wait), .. }) => {
-                let said = said(wait.reason.as_ref(), wait.message.as_ref());
-                if is_hopeless(&said) {
-                    return Stage::Failed(said);
+                let description = describe_status(wait.reason.as_ref(), wait.message.as_ref());
+                if is_permanent_failure(&description) {
+                    return StartStage::Failed(description);
                 }
-                waiting.get_or_insert(said);
+                waiting.get_or_insert(description);
             }
             _ => {}
         }
     }
     let unscheduled = condition(pod, "PodScheduled").filter(|it| it.status == "False");
     let unschedulable = unscheduled.is_some_and(|it| it.reason.as_deref() == Some("Unschedulable"));
-    match (pod_health(pod), unscheduled.map(|it| said(it.reason.as_ref(), it.message.as_ref()))) {
-        (Health::Running, _) => Stage::Running(pod.clone()),
-        (Health::Ended { detail, .. }, _) => Stage::Failed(detail),
+    let scheduling = unscheduled.map(|it| describe_status(it.reason.as_ref(), it.message.as_ref()));
+    match (pod_health(pod), scheduling) {
+        (Health::Running, _) => StartStage::Running(pod.clone()),
+        (Health::Ended { detail, .. }, _) => StartStage::Failed(detail),
         // The scheduler also says `Unschedulable` while a volume is being made.
-        (_, Some(said)) if unschedulable && !said.contains("unbound") => Stage::Crowded(said),
-        (_, said) => Stage::Waiting(said.or(waiting).unwrap_or_else(|| "Pending".into())),
+        (_, Some(description)) if unschedulable && !description.contains("unbound") => {
+            StartStage::NoCapacity(description)
+        }
+        (_, description) => {
+            StartStage::Waiting(description.or(waiting).unwrap_or_else(|| "Pending".into()))
+        }
     }
 }
 
-/// Whether the scheduler says of every node that emptying it would not help.
-pub(super) fn fits_no_node(said: &str) -> bool {
-    said.split_once("preemption: ").is_some_and(|(_, reasons)| {
+/// Whether the scheduler reports that the pod would fit on no node, even if the node were empty.
+pub(super) fn fits_no_node(description: &str) -> bool {
+    description.split_once("preemption: ").is_some_and(|(_, reasons)| {
         reasons.split(',').all(|reason| reason.contains("Preemption is not helpful"))
     })
 }
 
 /// Whether a container that waits for this reason will never start.
-pub(super) fn is_hopeless(said: &str) -> bool {
-    const PASSING: [&str; 7] = [
+pub(super) fn is_permanent_failure(description: &str) -> bool {
+    const TRANSIENT: [&str; 7] = [
         "QPS exceeded",
         "Too Many Requests",
         "Bad Gateway",
@@ -201,12 +222,12 @@ pub(super) fn is_hopeless(said: &str) -> bool {
         "connection reset",
         "unexpected EOF",
     ];
-    const FINAL: [&str; 4] =
+    const PERMANENT: [&str; 4] =
         ["ErrImagePull", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError"];
-    mentions(said, &FINAL) && !mentions(said, &PASSING)
+    contains_any(description, &PERMANENT) && !contains_any(description, &TRANSIENT)
 }
 
-/// Init containers first, since the others wait for them.
+/// Lists the containers' statuses. Init containers come first, because the others wait for them.
 pub(super) fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     let lists =
         pod.status.iter().flat_map(|it| [&it.init_container_statuses, &it.container_statuses]);
@@ -221,16 +242,20 @@ fn ended(reason: EndReason, detail: String) -> Health {
     Health::Ended { reason, detail, at: None }
 }
 
-fn exit_words(exit: &ContainerStateTerminated) -> String {
-    format!("{} (exit code {})", said(exit.reason.as_ref(), exit.message.as_ref()), exit.exit_code)
+fn describe_exit(exit: &ContainerStateTerminated) -> String {
+    format!(
+        "{} (exit code {})",
+        describe_status(exit.reason.as_ref(), exit.message.as_ref()),
+        exit.exit_code
+    )
 }
 
-pub(super) fn said(reason: Option<&String>, message: Option<&String>) -> String {
+pub(super) fn describe_status(reason: Option<&String>, message: Option<&String>) -> String {
     let parts = reason.into_iter().chain(message).map(|part| part.trim());
     parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
 }
 
-fn mentions(text: &str, phrases: &[&str]) -> bool {
+fn contains_any(text: &str, phrases: &[&str]) -> bool {
     phrases.iter().any(|phrase| text.contains(phrase))
 }
 

@@ -3,16 +3,16 @@ use serde_json::{Value, json};
 use super::*;
 use crate::kubernetes::manifest::manifest;
 
-fn pod(status: Value) -> Seen {
+fn pod(status: Value) -> PodObservation {
     let pod = manifest(json!({"metadata": {"uid": "first"}, "status": status}));
-    Seen { sandbox: None, pod: Some(Arc::new(pod)) }
+    PodObservation { sandbox: None, pod: Some(Arc::new(pod)) }
 }
 
-fn container(state: Value) -> Seen {
+fn container(state: Value) -> PodObservation {
     pod(json!({"containerStatuses": [{"name": CONTAINER, "state": state}]}))
 }
 
-fn running_in_sandbox(started_pod: &str, observed_generation: i64) -> Seen {
+fn running_in_sandbox(started_pod: &str, observed_generation: i64) -> PodObservation {
     let sandbox = manifest(json!({
         "apiVersion": "", "kind": "", "spec": {},
         "metadata": {"generation": 2, "annotations": {STARTED_POD: started_pod}},
@@ -21,11 +21,11 @@ fn running_in_sandbox(started_pod: &str, observed_generation: i64) -> Seen {
              "lastTransitionTime": "2026-01-01T00:00:00Z"},
         ]},
     }));
-    Seen { sandbox: Some(Arc::new(sandbox)), ..container(json!({"running": {}})) }
+    PodObservation { sandbox: Some(Arc::new(sandbox)), ..container(json!({"running": {}})) }
 }
 
-fn end_reason(seen: &Seen) -> Option<EndReason> {
-    match seen.health() {
+fn end_reason(observation: &PodObservation) -> Option<EndReason> {
+    match observation.health() {
         Health::Ended { reason, .. } => Some(reason),
         _ => None,
     }
@@ -36,7 +36,7 @@ fn each_ending_has_its_reason() {
     let exit =
         |code, reason| container(json!({"terminated": {"exitCode": code, "reason": reason}}));
     let failed = |reason| pod(json!({"phase": "Failed", "reason": reason}));
-    for (seen, reason) in [
+    for (observation, reason) in [
         (exit(137, "OOMKilled"), EndReason::OutOfMemory),
         (exit(137, "Error"), EndReason::BackendLost),
         (exit(exit_status::IDLE, "OOMKilled"), EndReason::Idle),
@@ -44,15 +44,15 @@ fn each_ending_has_its_reason() {
         (failed("Evicted"), EndReason::Evicted),
         (failed("DeadlineExceeded"), EndReason::Lifetime),
     ] {
-        assert_eq!(end_reason(&seen), Some(reason));
+        assert_eq!(end_reason(&observation), Some(reason));
     }
 }
 
 #[test]
 fn a_pull_fails_the_start_unless_its_cause_will_pass() {
     let fails = |reason, message| {
-        let seen = container(json!({"waiting": {"reason": reason, "message": message}}));
-        matches!(seen.stage(), Stage::Failed(_))
+        let observation = container(json!({"waiting": {"reason": reason, "message": message}}));
+        matches!(observation.stage(), StartStage::Failed(_))
     };
     assert!(fails("ErrImagePull", "a:1: not found"));
     assert!(fails("ImagePullBackOff", "Back-off pulling image: ErrImagePull: not found"));
@@ -62,8 +62,8 @@ fn a_pull_fails_the_start_unless_its_cause_will_pass() {
 
 #[test]
 fn a_condition_about_an_earlier_spec_is_not_believed() {
-    assert!(matches!(running_in_sandbox("first", 2).stage(), Stage::Running(_)));
-    assert!(matches!(running_in_sandbox("first", 1).stage(), Stage::Waiting(_)));
+    assert!(matches!(running_in_sandbox("first", 2).stage(), StartStage::Running(_)));
+    assert!(matches!(running_in_sandbox("first", 1).stage(), StartStage::Waiting(_)));
 }
 
 #[test]

@@ -9,17 +9,20 @@ use std::{
 
 use crate::local::ids::accounts;
 
-/// Shared where they are folders, and copied where they are links.
+/// Paths that are shared with the sandbox if they are folders, and copied if they are symbolic
+/// links.
 const PROGRAMS: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32";
 const PACKAGE_DATABASE: &str = "/var/lib/dpkg";
 
 /// The places under `/usr` where people keep settings, data and their own projects.
 const PRIVATE: &str = "/usr/etc /usr/home /usr/src /usr/var /usr/local/etc /usr/local/src /usr/local/var /usr/local/www";
 
-/// How deep the folders of `/usr/local` are writable for any gateway: far enough for `site-packages`.
+/// The depth to which the folders of `/usr/local` are made writable, even if the gateway is not
+/// root. It is enough for Python's `site-packages`.
 const LOCAL_DEPTH: usize = 3;
 
-/// A folder is taken apart only if the files directly in it, which are then copied, are this small.
+/// A folder is split into separate mounts only if the files directly in it total at most this size,
+/// because those files must be copied.
 const MAX_LOOSE_BYTES: u64 = 16 << 20;
 
 /// What programs need from `/etc`. A trailing `*` matches any ending.
@@ -46,61 +49,65 @@ pub(super) enum Entry {
     Folder(u32),
     File(u32, Vec<u8>),
     Link(PathBuf),
-    /// Covers the machine's file of this name.
+    /// An overlayfs whiteout, which hides the machine's file of this name.
     Hidden,
 }
 
 #[derive(Debug)]
-pub(super) struct Survey {
-    /// `/`, and then the shared folders, each after any that it lies in.
+pub(super) struct HostLayout {
+    /// The mount points: `/`, and then the shared folders. A folder comes after any folder that
+    /// contains it.
     pub mounts: Vec<PathBuf>,
     entries: BTreeMap<PathBuf, Entry>,
 }
 
-impl Survey {
-    pub(super) fn take(data_dir: &Path, as_root: bool) -> Self {
-        let mut survey = Self { mounts: vec!["/".into()], entries: BTreeMap::new() };
+impl HostLayout {
+    pub(super) fn scan(data_dir: &Path, as_root: bool) -> Self {
+        let mut layout = Self { mounts: vec!["/".into()], entries: BTreeMap::new() };
         let table = fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
         let mounted: Vec<_> =
             table.lines().filter_map(|line| line.split(' ').nth(4)).map(Path::new).collect();
-        let in_the_way = if as_root { &[] } else { &mounted[..] };
+        let blocking_mounts = if as_root { &[] } else { &mounted[..] };
         let local = Some(Path::new("/usr/local")).filter(|local| mounted.contains(local));
         for path in
             paths(PROGRAMS).chain(local).chain(as_root.then_some(Path::new(PACKAGE_DATABASE)))
         {
             if let Ok(metadata) = fs::symlink_metadata(path) {
-                survey.share(path, &metadata, in_the_way);
+                layout.share(path, &metadata, blocking_mounts);
             }
         }
-        // Below that, the files outside `/usr/local` are the distribution's.
-        survey.screen(Path::new("/usr"), 2, 1);
-        survey.screen(Path::new("/usr/local"), usize::MAX, LOCAL_DEPTH);
-        survey.add_settings();
-        survey.add_accounts();
+        // Two levels are enough, because deeper files outside `/usr/local` belong to the
+        // distribution.
+        layout.hide_unreadable(Path::new("/usr"), 2, 1);
+        layout.hide_unreadable(Path::new("/usr/local"), usize::MAX, LOCAL_DEPTH);
+        layout.add_settings();
+        layout.add_accounts();
         for folder in paths(EMPTY_FOLDERS) {
-            survey.add(folder, Entry::Folder(0o755));
+            layout.add(folder, Entry::Folder(0o755));
         }
         for (folder, mode) in [("/root", 0o700), ("/run/lock", 0o1777), ("/var/tmp", 0o1777)] {
-            survey.add(folder, Entry::Folder(mode));
+            layout.add(folder, Entry::Folder(mode));
         }
         for (link, target) in
             [("/etc/mtab", "/proc/mounts"), ("/var/lock", "/run/lock"), ("/var/run", "/run")]
         {
-            survey.add(link, Entry::Link(target.into()));
+            layout.add(link, Entry::Link(target.into()));
         }
         for (path, text) in FIXED_FILES {
-            survey.add(path, Entry::File(0o644, text.into()));
+            layout.add(path, Entry::File(0o644, text.into()));
         }
 
-        let people = accounts().into_iter().filter(|user| user.uid == 0 || !is_system(user.uid));
-        let homes = people.map(|user| PathBuf::from(user.home)).chain(env::home_dir());
+        let login_users =
+            accounts().into_iter().filter(|user| user.uid == 0 || !is_system(user.uid));
+        let homes = login_users.map(|user| PathBuf::from(user.home)).chain(env::home_dir());
         for path in homes.chain(paths(PRIVATE).chain([data_dir]).map(PathBuf::from)) {
-            path.canonicalize().into_iter().for_each(|path| survey.hide(&path));
+            path.canonicalize().into_iter().for_each(|path| layout.hide(&path));
         }
-        survey
+        layout
     }
 
-    /// The entries that belong to the mount at `target`, relative to it, each after its folder.
+    /// The entries of the mount at `target`, with paths relative to `target`. Each entry comes
+    /// after its parent folder.
     pub(super) fn entries_of(&self, target: &Path) -> impl Iterator<Item = (&Path, &Entry)> {
         let own = move |path: &Path| self.mount_above(path) == Some(target);
         let entries = self.entries.iter().filter(move |(path, _)| own(path));
@@ -123,8 +130,9 @@ impl Survey {
         self.entries.insert(path.into(), entry);
     }
 
-    /// Only root can overlay a folder that has mounts inside it, as `/usr/lib` has under WSL. For other
-    /// users such a folder is put together from its parts, without those mounts.
+    /// Shares a folder with the sandbox. Only root can overlay a folder that contains mounts, as
+    /// `/usr/lib` does under WSL. For other users, such a folder is assembled from its children,
+    /// without those mounts.
     fn share(&mut self, path: &Path, metadata: &fs::Metadata, mounted: &[&Path]) {
         if !metadata.is_dir() {
             return self.copy(path, metadata);
@@ -141,7 +149,8 @@ impl Survey {
         }
     }
 
-    /// Hides a path if it lies among the programs. Nothing else is visible to begin with.
+    /// Hides a path that is inside one of the shared folders. Other paths are not visible in the
+    /// first place.
     fn hide(&mut self, path: &Path) {
         if paths(PROGRAMS).any(|shared| path.starts_with(shared) && path != shared) {
             self.entries.retain(|other, _| !other.starts_with(path));
@@ -152,9 +161,10 @@ impl Survey {
         }
     }
 
-    /// Hides what not everybody may read, down to `depth`. Down to `writable_depth` it also gives the
-    /// folders to the sandbox's root, which can then add files whoever owns the machine's.
-    fn screen(&mut self, folder: &Path, depth: usize, writable_depth: usize) {
+    /// Hides the files that are not world-readable, down to `depth`. Down to `writable_depth`, also
+    /// makes the sandbox's root user the owner of the folders, so that it can add files whoever
+    /// owns them on the machine.
+    fn hide_unreadable(&mut self, folder: &Path, depth: usize, writable_depth: usize) {
         if depth == 0 || folder.is_symlink() {
             return;
         }
@@ -165,7 +175,7 @@ impl Survey {
                 if writable_depth > 0 {
                     self.add(&path, Entry::Folder(0o755));
                 }
-                self.screen(&path, depth - 1, writable_depth.saturating_sub(1));
+                self.hide_unreadable(&path, depth - 1, writable_depth.saturating_sub(1));
             }
         }
     }
@@ -199,7 +209,8 @@ impl Survey {
         }
     }
 
-    /// Only the system's accounts, which installed packages refer to, and without passwords.
+    /// Adds only the system accounts, which installed packages refer to. Their passwords are left
+    /// out.
     fn add_accounts(&mut self) {
         let (mut users, mut passwords) = (String::new(), String::new());
         for user in accounts().into_iter().filter(|user| is_system(user.uid)) {
@@ -225,7 +236,7 @@ fn paths(list: &str) -> impl Iterator<Item = &Path> {
     list.split_whitespace().map(Path::new)
 }
 
-/// What cannot be read is left out of the image.
+/// Lists a folder. Entries that cannot be read are skipped, and so are left out of the image.
 fn children(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)))
@@ -240,7 +251,7 @@ fn is_system(id: u32) -> bool {
     id < 1000 || id == 65534
 }
 
-/// Whether a text has a URL with a user in it, as the address of a private mirror may.
+/// Whether the content has a URL with a user name in it, as the address of a private mirror may.
 fn has_login(content: &[u8]) -> bool {
     let text = String::from_utf8_lossy(content);
     let mut authorities =
@@ -254,14 +265,14 @@ mod tests {
 
     #[test]
     fn a_hidden_folder_takes_its_contents_with_it_and_only_shared_ones_need_hiding() {
-        let mut survey =
-            Survey { mounts: vec!["/".into(), "/usr".into()], entries: BTreeMap::new() };
-        survey.add("/usr/people/app/bin", Entry::Folder(0o755));
+        let mut layout =
+            HostLayout { mounts: vec!["/".into(), "/usr".into()], entries: BTreeMap::new() };
+        layout.add("/usr/people/app/bin", Entry::Folder(0o755));
         for path in ["/usr/people/app", "/usr/people/app/data", "/home/web", "/usr", "/"] {
-            survey.hide(Path::new(path));
+            layout.hide(Path::new(path));
         }
         let listed =
-            |target| format!("{:?}", survey.entries_of(Path::new(target)).collect::<Vec<_>>());
+            |target| format!("{:?}", layout.entries_of(Path::new(target)).collect::<Vec<_>>());
         assert_eq!(listed("/usr"), r#"[("people", Folder(493)), ("people/app", Hidden)]"#);
         assert_eq!(listed("/"), r#"[("usr", Folder(493))]"#);
     }

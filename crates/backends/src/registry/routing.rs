@@ -1,8 +1,9 @@
-//! Where requests for an image may go.
+//! Restricts the addresses that requests for an image may go to.
 //!
-//! A registry that the operator has chosen may be anywhere, and may send the gateway anywhere. Any other
-//! is kept to the internet, as a sandbox is. That holds for each connection, so neither a redirect, a
-//! token's address nor a name that changes its meaning leads inside.
+//! A registry that the operator has chosen may have any address, and may redirect the gateway
+//! anywhere. Any other registry is restricted to public internet addresses, as a sandbox is. Every
+//! connection is checked, so a redirect, a token server's URL or a changed DNS record cannot lead
+//! to a private address.
 
 use std::{
     error::Error,
@@ -21,10 +22,11 @@ use reqwest::{
 use sandgate_model::{HttpUrl, glob};
 use tokio::{net::lookup_host, task::spawn_blocking};
 
-use super::error::{Inside, RegistryError, Result};
+use super::error::{PrivateAddress, RegistryError, Result};
 use crate::http;
 
-/// The hosts in `HTTPS_PROXY` and `HTTP_PROXY`. They are often private, and yet the way to the internet.
+/// The hosts in `HTTPS_PROXY` and `HTTP_PROXY`. They are allowed because they lead to the internet,
+/// although their own addresses are often private.
 static PROXIES: LazyLock<Vec<String>> = LazyLock::new(|| {
     let proxy_for = |url: &str| {
         let proxy = Matcher::from_env().intercept(&url.parse().ok()?)?;
@@ -33,7 +35,8 @@ static PROXIES: LazyLock<Vec<String>> = LazyLock::new(|| {
     ["https://any.invalid", "http://any.invalid"].into_iter().filter_map(proxy_for).collect()
 });
 
-/// The registries that the operator lists, each as `host` or `host:port`, in which `*` is any text.
+/// The registries that the operator lists. Each entry is `host` or `host:port`, where `*` matches
+/// any text.
 pub(crate) struct Registries {
     pub plain_http: Vec<String>,
     pub private: Vec<String>,
@@ -50,28 +53,29 @@ impl Registries {
         &self,
         name: &Reference,
         vouched: bool,
-        longest_silence: Duration,
+        read_timeout: Duration,
     ) -> Result<Route> {
         let registry = name.registry();
-        let internet_only =
-            !(vouched || lists(&self.private, registry) || lists(&self.plain_http, registry));
-        let scheme = if self.speaks_plain_http(registry) { "http" } else { "https" };
+        let internet_only = !(vouched
+            || is_listed(&self.private, registry)
+            || is_listed(&self.plain_http, registry));
+        let scheme = if self.uses_plain_http(registry) { "http" } else { "https" };
         let base = format!("{scheme}://{}", name.resolve_registry()).parse();
         let base =
             base.map_err(|_| RegistryError::Unreachable("its address is not valid".into()))?;
 
-        let client = http::client().read_timeout(longest_silence);
-        let client = if internet_only { kept_to_the_internet(client) } else { client };
-        // It reads the system's certificates.
+        let client = http::client().read_timeout(read_timeout);
+        let client = if internet_only { restrict_to_internet(client) } else { client };
+        // Building the client blocks while it reads the system's certificates.
         let client = spawn_blocking(|| client.build()).await??;
         Ok(Route { base, client, internet_only })
     }
 
-    fn speaks_plain_http(&self, registry: &str) -> bool {
+    fn uses_plain_http(&self, registry: &str) -> bool {
         let host = registry.split_once(':').map_or(registry, |(host, _port)| host);
         host == "localhost"
             || host.parse().is_ok_and(|address: Ipv4Addr| address.is_loopback())
-            || lists(&self.plain_http, registry)
+            || is_listed(&self.plain_http, registry)
     }
 }
 
@@ -81,32 +85,33 @@ impl Route {
     }
 
     pub(super) async fn send(&self, request: Request) -> Result<Response> {
-        if self.internet_only && is_plainly_inside(request.url()) {
-            return Err(Inside.into());
+        if self.internet_only && has_private_host(request.url()) {
+            return Err(PrivateAddress.into());
         }
         Ok(self.client.execute(request).await?)
     }
 }
 
-fn lists(entries: &[String], registry: &str) -> bool {
+fn is_listed(entries: &[String], registry: &str) -> bool {
     entries.iter().any(|entry| {
         let entry = entry.split_once("://").map_or(entry.as_str(), |(_scheme, rest)| rest);
         glob(&entry.trim().trim_end_matches('/').to_lowercase(), &registry.to_lowercase())
     })
 }
 
-fn kept_to_the_internet(client: ClientBuilder) -> ClientBuilder {
-    client.dns_resolver(InternetNames).redirect(Policy::custom(|redirect| {
-        if is_plainly_inside(redirect.url()) {
-            redirect.error(Inside)
+fn restrict_to_internet(client: ClientBuilder) -> ClientBuilder {
+    client.dns_resolver(PublicResolver).redirect(Policy::custom(|redirect| {
+        if has_private_host(redirect.url()) {
+            redirect.error(PrivateAddress)
         } else {
             Policy::default().redirect(redirect)
         }
     }))
 }
 
-/// Judges the hosts that [`InternetNames`] does not get to see, or lets pass.
-fn is_plainly_inside(url: &Url) -> bool {
+/// Checks the hosts that [`PublicResolver`] cannot reject: IP addresses, which are never resolved,
+/// and `localhost` and the proxies.
+fn has_private_host(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default();
     match host.trim_matches(['[', ']']).parse() {
         Ok(address) => !is_on_the_internet(address),
@@ -114,16 +119,16 @@ fn is_plainly_inside(url: &Url) -> bool {
     }
 }
 
-struct InternetNames;
+struct PublicResolver;
 
-impl Resolve for InternetNames {
+impl Resolve for PublicResolver {
     fn resolve(&self, name: Name) -> Resolving {
         Box::pin(async move {
             let is_proxy = PROXIES.iter().any(|proxy| proxy.eq_ignore_ascii_case(name.as_str()));
             let all = lookup_host((name.as_str(), 0)).await?;
             let usable = Vec::from_iter(all.filter(|it| is_proxy || is_on_the_internet(it.ip())));
             if usable.is_empty() {
-                return Err(Box::<dyn Error + Send + Sync>::from(Inside));
+                return Err(Box::<dyn Error + Send + Sync>::from(PrivateAddress));
             }
             Ok(Box::new(usable.into_iter()) as Addrs)
         })
@@ -138,18 +143,19 @@ fn is_public(address: IpAddr) -> bool {
     match address.to_canonical() {
         IpAddr::V4(address) => sandgate_jail::is_public(address),
         IpAddr::V6(address) => match address.segments() {
-            // NAT64, which ends in the IPv4 address that it stands for.
+            // A NAT64 address ends in the IPv4 address that it stands for.
             [0x64, 0xff9b, 0, 0, 0, 0, ..] => {
                 sandgate_jail::is_public(Ipv4Addr::from_bits(address.to_bits() as u32))
             }
-            // Teredo and 6to4, which are tunnels to any IPv4 address.
+            // Teredo and 6to4 addresses can tunnel to any IPv4 address.
             [0x2001, 0, ..] | [0x2002, ..] => false,
             [first, ..] => (0x2000..0x4000).contains(&first),
         },
     }
 }
 
-/// Only to reach itself does a machine send from the destination's address. No packet is sent.
+/// Whether `address` belongs to this machine. The kernel picks the destination as the source
+/// address only in that case. No packet is sent.
 fn is_this_machine(address: IpAddr) -> bool {
     let source = || {
         let socket = UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
@@ -171,13 +177,13 @@ mod tests {
     #[test]
     fn only_loopback_and_listed_registries_go_unencrypted() {
         let plain_http = vec!["http://Mirror.example:5000/".into()];
-        let known = Registries { plain_http, private: vec!["10.0.0.1:5000".into()] };
+        let registries = Registries { plain_http, private: vec!["10.0.0.1:5000".into()] };
         for plain in ["localhost", "localhost:5000", "127.0.0.1:5000", "mirror.example:5000"] {
-            assert!(known.speaks_plain_http(plain), "{plain}");
+            assert!(registries.uses_plain_http(plain), "{plain}");
         }
         for secure in ["mirror.example", "localhost.example", "127.0.0.1.example", "10.0.0.1:5000"]
         {
-            assert!(!known.speaks_plain_http(secure), "{secure}");
+            assert!(!registries.uses_plain_http(secure), "{secure}");
         }
     }
 
@@ -200,7 +206,8 @@ mod tests {
     async fn neither_a_redirect_nor_a_name_leads_inside() {
         let inside = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let port = inside.local_addr().unwrap().port();
-        // The client leaves a first address to `Route::send`, so this can stand for one on the internet.
+        // Only `Route::send` checks the first URL's address, so this listener can stand in for a
+        // server on the internet.
         let outside = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let redirecting = format!("http://{}", outside.local_addr().unwrap());
         tokio::spawn(async move {
@@ -212,11 +219,11 @@ mod tests {
 
         #[expect(deprecated, reason = "kube and sqlx are built on ring")]
         rustls::crypto::ring::default_provider().install_default().ok();
-        let client = kept_to_the_internet(http::client().no_proxy().tls_certs_only([]));
+        let client = restrict_to_internet(http::client().no_proxy().tls_certs_only([]));
         let client = client.timeout(Duration::from_secs(60)).build().unwrap();
         for url in [redirecting, format!("http://localhost:{port}")] {
             let error = RegistryError::from(client.get(&url).send().await.unwrap_err());
-            assert!(matches!(error, RegistryError::Inside(_)), "{url}: {error}");
+            assert!(matches!(error, RegistryError::PrivateAddress(_)), "{url}: {error}");
         }
         inside.set_nonblocking(true).unwrap();
         assert!(inside.accept().is_err());
