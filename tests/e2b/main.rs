@@ -3,6 +3,7 @@
 
 mod faults;
 mod placement;
+mod snapshots;
 mod templates;
 mod wire;
 
