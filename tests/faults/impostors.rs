@@ -10,7 +10,7 @@ use futures::{StreamExt, stream};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use sandgate_harness::{Reply, json};
-use sandgate_link::{calls::Greeting, wire};
+use sandgate_link::{calls::HelloReply, wire};
 use tokio::{
     io::{AsyncWriteExt, copy, sink},
     net::{UnixListener, UnixStream},
@@ -50,7 +50,7 @@ where
 /// Greets as an agent does, and then gives `answer` to every call.
 async fn greet_and(link: UnixStream, answer: fn() -> Body) {
     let service = service_fn(move |request: Request<Incoming>| async move {
-        let greeting = Greeting { version: wire::VERSION, boot_id: "impostor".into() };
+        let greeting = HelloReply { version: wire::VERSION, boot_id: "impostor".into() };
         let is_hello = request.uri().path() == "/hello";
         let body = if is_hello { Body::new(wire::encode(&greeting, None)) } else { answer() };
         Ok::<_, Infallible>(Response::new(body))

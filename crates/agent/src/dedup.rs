@@ -14,7 +14,7 @@ use std::{
 use parking_lot::Mutex;
 use sandgate_link::{
     Refusal, RefusalKind,
-    calls::{self, Once, Outcome},
+    calls::{self, CallId, Outcome},
 };
 use tokio::{sync::oneshot, time::Instant};
 
@@ -95,7 +95,7 @@ impl Deduplicator {
     /// withheld for a machine shortage, which is stored like any other result.
     pub(crate) async fn run_once<T: Storable + Clone, F>(
         &'static self,
-        once: Once,
+        once: CallId,
         fingerprint: u64,
         begin: impl FnOnce() -> Result<F, Refusal>,
     ) -> Result<T, Refusal>
@@ -170,7 +170,7 @@ impl CommandTable {
     /// command.
     fn register(
         &mut self,
-        once: Once,
+        once: CallId,
         fingerprint: u64,
         waiter: oneshot::Sender<StoredResult>,
     ) -> Result<bool, Refusal> {
@@ -209,7 +209,7 @@ impl CommandTable {
         Ok(true)
     }
 
-    fn complete(&mut self, once: Once, stored: StoredResult) {
+    fn complete(&mut self, once: CallId, stored: StoredResult) {
         self.running -= 1;
         let Some(mut entry) = self.entries.remove(&once.id) else { return };
         if let State::Running(waiters) = entry.state {

@@ -7,7 +7,7 @@
 use std::io;
 
 use rustix::fs::StatVfsMountFlags;
-use sandgate_jail::Supply;
+use sandgate_jail::ResourceLevel;
 use sandgate_link::{
     Refusal, RefusalKind,
     calls::{Ending, exit_status, shortage_signal},
@@ -138,7 +138,7 @@ impl Limits {
                 self.shares_machine
                     && rustix::fs::statvfs("/").is_ok_and(|disk| {
                         !disk.f_flag.contains(StatVfsMountFlags::RDONLY)
-                            && Supply::of_file_system(&disk).any(Supply::is_exhausted)
+                            && ResourceLevel::of_file_system(&disk).any(ResourceLevel::is_exhausted)
                     })
             }
             Shortage::Pids => self.pids.are_used_up(),

@@ -2,7 +2,7 @@
 
 use std::{fs::File, os::unix::fs::FileExt};
 
-use sandgate_jail::{Resource, Supply};
+use sandgate_jail::{Resource, ResourceLevel};
 
 use crate::options::Options;
 
@@ -39,7 +39,7 @@ impl Pids {
     pub(crate) fn are_used_up(&self) -> bool {
         let counts = number(&self.all_current).zip(number(&self.all_max));
         counts.is_some_and(|(used, total)| {
-            Supply { resource: Resource::Pids, total, free: total.saturating_sub(used) }
+            ResourceLevel { resource: Resource::Pids, total, free: total.saturating_sub(used) }
                 .is_exhausted()
         })
     }

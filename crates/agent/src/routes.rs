@@ -9,7 +9,7 @@ use hyper::body::Incoming;
 use sandgate_link::{
     Payload, Refusal, RefusalKind,
     calls::*,
-    wire::{self, Outgoing, WireError},
+    wire::{self, OutgoingBody, WireError},
 };
 
 use crate::{
@@ -21,9 +21,9 @@ const MESSAGE_LIMIT: usize = 256 << 20;
 
 /// These calls do not count as use of the sandbox, so they leave the idle clock running.
 const PASSIVE_CALLS: [&str; 5] =
-    [Hello::PATH, Status::PATH, CollectBusyTime::PATH, Measure::PATH, SaveVariables::PATH];
+    [Hello::PATH, Status::PATH, CollectBusyTime::PATH, GetStatistics::PATH, SaveVariables::PATH];
 
-type ReplyFuture = BoxFuture<'static, Result<Outgoing, Refusal>>;
+type ReplyFuture = BoxFuture<'static, Result<OutgoingBody, Refusal>>;
 
 fn route(agent: &'static Agent, path: &str, body: Incoming) -> ReplyFuture {
     let Agent { files, launcher, dedup, processes, sessions, watchers, .. } = agent;
@@ -31,7 +31,7 @@ fn route(agent: &'static Agent, path: &str, body: Incoming) -> ReplyFuture {
     let (request, disk) = (IncomingCall { clock, body }, &limits.disk);
     match path {
         Hello::PATH => request.plain(|_: Hello| {
-            ok(Greeting { version: wire::VERSION, boot_id: agent.boot_id.clone() })
+            ok(HelloReply { version: wire::VERSION, boot_id: agent.boot_id.clone() })
         }),
         Configure::PATH => request.plain(|call| sandbox::configure(environment, disk, clock, call)),
         SaveVariables::PATH => request.plain(|_: SaveVariables| ok(environment.save_again())),
@@ -71,7 +71,7 @@ fn route(agent: &'static Agent, path: &str, body: Incoming) -> ReplyFuture {
         ReadChanges::PATH => request.plain(|call| folders::read_changes(watchers, call)),
         Unwatch::PATH => request.plain(|call| folders::unwatch(watchers, call)),
         ConnectPort::PATH => request.streamed(port::connect),
-        Measure::PATH => request.plain(|call| statistics::measure(disk, call)),
+        GetStatistics::PATH => request.plain(|call| statistics::measure(disk, call)),
         _ => {
             let refusal = Refusal::invalid(format!("this sandbox's agent is too old for {path}"));
             std::future::ready(Err(refusal)).boxed()
@@ -87,7 +87,7 @@ pub(crate) struct Router(pub &'static Agent);
 pub(crate) async fn answer(
     Router(agent): Router,
     request: Request<Incoming>,
-) -> Response<Outgoing> {
+) -> Response<OutgoingBody> {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
     let _busy = (!PASSIVE_CALLS.contains(&path)).then(|| agent.clock.busy());

@@ -9,14 +9,14 @@ use std::{
 use rustix::process::Pid;
 use sandgate_link::{
     Refusal,
-    calls::{Measure, Statistics},
+    calls::{GetStatistics, Statistics},
 };
 
 use crate::{blocking, disk::Disk, process::all_processes};
 
 const SAMPLE: Duration = Duration::from_millis(200);
 
-pub(crate) async fn measure(disk: &Disk, _: Measure) -> Result<Statistics, Refusal> {
+pub(crate) async fn measure(disk: &Disk, _: GetStatistics) -> Result<Statistics, Refusal> {
     let measuring = blocking::run(|| {
         let (started, before) = (Instant::now(), cpu_time());
         std::thread::sleep(SAMPLE);

@@ -4,7 +4,10 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use sandgate_link::{
     Refusal, RefusalKind,
-    calls::{Action, Done, Execute, Once, ReadFile, RunInSession, SessionOptions, Step, WriteFile},
+    calls::{
+        Action, ActionOutcome, CallId, Execute, ReadFile, RunInSession, SessionOptions, Step,
+        WriteFile,
+    },
 };
 
 use crate::{
@@ -18,7 +21,7 @@ use crate::{
 
 const ACTION_LIMIT: usize = 256;
 
-type Results = Vec<Result<Done, Refusal>>;
+type Results = Vec<Result<ActionOutcome, Refusal>>;
 
 /// The parts of the agent that a step's actions use.
 #[derive(Clone, Copy)]
@@ -46,7 +49,7 @@ async fn run(context: Context, call: Step) -> Results {
     for action in call.actions {
         let output_cap = call.output_cap.min(budget_left / 2);
         let result = run_action(context, action, call.user.clone(), output_cap, budget_left).await;
-        let succeeded = result.as_ref().is_ok_and(Done::succeeded);
+        let succeeded = result.as_ref().is_ok_and(ActionOutcome::succeeded);
         budget_left = budget_left.saturating_sub(result.size());
         results.push(result);
         if !succeeded {
@@ -62,27 +65,29 @@ async fn run_action(
     user: Option<String>,
     output_cap: usize,
     budget_left: usize,
-) -> Result<Done, Refusal> {
+) -> Result<ActionOutcome, Refusal> {
     // The step's own id already prevents repeats, so each action gets a random id.
     let id = (u128::from(random()) << 64 | u128::from(random())).to_ne_bytes();
-    let once = Once { id, chosen_by_caller: false, first_sent: None };
+    let once = CallId { id, chosen_by_caller: false, first_sent: None };
     match action {
         Action::Write { path, data } => {
             let content = stream::iter([Ok(data)]).boxed();
-            Ok(Done::Wrote(files::write(files, WriteFile { path, user }, content).await?.0.bytes))
+            Ok(ActionOutcome::Wrote(
+                files::write(files, WriteFile { path, user }, content).await?.0.bytes,
+            ))
         }
         Action::Execute { program, cwd, env, timeout } => {
             let call = Execute { once, program, cwd, env, user, stdin: None, timeout, output_cap };
-            execute::execute(launcher, dedup, call).await.map(Done::Ran)
+            execute::execute(launcher, dedup, call).await.map(ActionOutcome::Ran)
         }
         Action::RunInSession { name, command, timeout } => {
             let open_with = Some(SessionOptions { user, ..Default::default() });
             let merge_output = false;
             let call =
                 RunInSession { once, name, open_with, command, merge_output, timeout, output_cap };
-            session::run(sessions, launcher, dedup, call).await.map(Done::Ran)
+            session::run(sessions, launcher, dedup, call).await.map(ActionOutcome::Ran)
         }
-        Action::Read { path } => read(files, path, budget_left).await.map(Done::Read),
+        Action::Read { path } => read(files, path, budget_left).await.map(ActionOutcome::Read),
     }
 }
 
@@ -100,7 +105,7 @@ async fn read(files: &Files, path: String, budget_left: usize) -> Result<Bytes, 
     Ok(chunks.map_err(|error| Refusal::cannot(format!("read {path}"), error))?.concat().into())
 }
 
-impl Storable for Done {
+impl Storable for ActionOutcome {
     fn size(&self) -> usize {
         match self {
             Self::Wrote(_) => 0,

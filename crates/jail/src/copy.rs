@@ -21,7 +21,7 @@ use rustix::{
     },
     io::Errno,
 };
-use sandgate_jail::Supply;
+use sandgate_jail::ResourceLevel;
 
 const MAX_THREADS: usize = 8;
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -146,7 +146,7 @@ fn copy_content(from: &File, to: &File, metadata: &Metadata) -> io::Result<()> {
     if length == 0 || ioctl_ficlone(to, from).is_ok() {
         return Ok(());
     }
-    Supply::require_disk_room(to, metadata.blocks() * 512)?;
+    ResourceLevel::require_disk_room(to, metadata.blocks() * 512)?;
     let mut buffer = vec![0; length.min(CHUNK_BYTES) as usize];
     let mut offset = 0;
     while offset < length {

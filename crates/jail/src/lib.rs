@@ -22,7 +22,7 @@ pub use network::{Destination, NetworkPlan, RESOLVER, is_public, is_routable};
 pub use plan::{Overlay, Plan, Root, entry};
 pub use processes::Processes;
 pub use remove::remove_tree;
-pub use reserve::{Resource, Supply};
+pub use reserve::{Resource, ResourceLevel};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -29,7 +29,7 @@ pub enum Resource {
 
 /// One limit on a resource, and how much is free under that limit.
 #[derive(Clone, Copy, Debug)]
-pub struct Supply {
+pub struct ResourceLevel {
     pub resource: Resource,
     pub total: u64,
     pub free: u64,
@@ -64,7 +64,7 @@ impl Resource {
     }
 }
 
-impl Supply {
+impl ResourceLevel {
     /// Returns the supply of bytes and, if the file system limits them, the supply of inodes.
     pub fn of_disk(file: impl AsFd) -> io::Result<impl Iterator<Item = Self>> {
         Ok(Self::of_file_system(&fstatvfs(file)?))

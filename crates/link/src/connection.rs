@@ -27,7 +27,7 @@ use tokio::{
 };
 use tokio_util::io::InspectReader;
 
-use crate::wire::{self, Outgoing};
+use crate::wire::{self, OutgoingBody};
 
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 /// This is generous, because the agent shares its sandbox's CPU limit with the workload.
@@ -77,7 +77,7 @@ impl Connection {
     pub(crate) async fn post(
         &self,
         path: &str,
-        body: Outgoing,
+        body: OutgoingBody,
     ) -> Result<
         Response<impl Body<Data = Bytes, Error = h2::Error> + Send + Unpin + use<>>,
         h2::Error,
@@ -115,7 +115,7 @@ async fn keep_alive(mut pings: PingPong, received_data: &AtomicBool) -> Result<(
     }
 }
 
-async fn send(mut body: Outgoing, mut stream: SendStream<Bytes>) -> Result<(), h2::Error> {
+async fn send(mut body: OutgoingBody, mut stream: SendStream<Bytes>) -> Result<(), h2::Error> {
     let mut sent = 0;
     while !body.is_end_stream() {
         let frame = tokio::select! {

@@ -53,21 +53,21 @@ pub enum WireError {
 }
 
 /// A body that is being sent.
-pub struct Outgoing {
+pub struct OutgoingBody {
     message: Option<Bytes>,
     payload: Option<Payload>,
 }
 
-pub fn encode(message: &impl Serialize, payload: Option<Payload>) -> Outgoing {
+pub fn encode(message: &impl Serialize, payload: Option<Payload>) -> OutgoingBody {
     let mut bytes = Vec::with_capacity(256);
     bytes.extend([0, 0, 0, 0, payload.is_some().into()]);
     rmp_serde::encode::write_named(&mut bytes, message).expect("messages are plain data");
     let length = u32::try_from(bytes.len() - PREFIX_LENGTH).unwrap_or(u32::MAX);
     bytes[..4].copy_from_slice(&length.to_be_bytes());
-    Outgoing { message: Some(bytes.into()), payload }
+    OutgoingBody { message: Some(bytes.into()), payload }
 }
 
-impl Outgoing {
+impl OutgoingBody {
     /// Calls `guard` with the message's length, and keeps the result alive until the whole message
     /// has been sent.
     pub fn guarded<G: Send + 'static>(mut self, guard: impl FnOnce(usize) -> G) -> Self {
@@ -85,7 +85,7 @@ impl Outgoing {
     }
 }
 
-impl Body for Outgoing {
+impl Body for OutgoingBody {
     type Data = Bytes;
     type Error = Infallible;
 

@@ -44,7 +44,7 @@ async fn a_repeat_runs_only_if_it_cannot_have_been_forgotten() {
     let agent = Agent::start(&[]);
     let (link, _) = agent.link().await;
     let repeat = || {
-        let once = Once { first_sent: Some(Duration::from_secs(3600)), ..once() };
+        let once = CallId { first_sent: Some(Duration::from_secs(3600)), ..once() };
         Execute { once, ..script("echo ran") }
     };
     let first = repeat();

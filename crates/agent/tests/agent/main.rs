@@ -63,10 +63,10 @@ impl Agent {
     }
 }
 
-fn once() -> Once {
+fn once() -> CallId {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     let id = u128::from(NEXT.fetch_add(1, Ordering::Relaxed)).to_be_bytes();
-    Once { id, chosen_by_caller: false, first_sent: None }
+    CallId { id, chosen_by_caller: false, first_sent: None }
 }
 
 fn script(text: &str) -> Execute {

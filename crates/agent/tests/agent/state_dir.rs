@@ -65,7 +65,7 @@ async fn damage(link: &Link, place: &str, command: &str) {
 async fn assert_usable(link: &Link, value: &str) {
     configure(link, &[("B", value)], &[]).await;
     let call = RunInSession {
-        once: Once { chosen_by_caller: true, ..once() },
+        once: CallId { chosen_by_caller: true, ..once() },
         open_with: Some(SessionOptions::default()),
         ..sessions::command(value, "echo $B")
     };

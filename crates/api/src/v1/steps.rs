@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::http::HeaderMap;
 use sandgate_control::Error;
-use sandgate_link::calls::{self, Done};
+use sandgate_link::calls::{self, ActionOutcome};
 use sandgate_model::Seconds;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -100,11 +100,13 @@ pub(super) async fn step(
     let actions = step.actions.into_iter().enumerate().map(|(index, action)| action.check(index));
     let key = idempotency_key(&headers);
     let results = sandbox.step(actions.collect::<Result<_>>()?, step.user, key.as_deref()).await?;
-    let ok = results.iter().all(|result| result.as_ref().is_ok_and(Done::succeeded));
+    let ok = results.iter().all(|result| result.as_ref().is_ok_and(ActionOutcome::succeeded));
     let results = results.into_iter().map(|result| match result {
-        Ok(Done::Wrote(bytes)) => ActionResult::Write { bytes },
-        Ok(Done::Ran(outcome)) => ActionResult::Exec(Execution::new(outcome, encoding)),
-        Ok(Done::Read(content)) => ActionResult::Read { content: encoding.encode(content) },
+        Ok(ActionOutcome::Wrote(bytes)) => ActionResult::Write { bytes },
+        Ok(ActionOutcome::Ran(outcome)) => ActionResult::Exec(Execution::new(outcome, encoding)),
+        Ok(ActionOutcome::Read(content)) => {
+            ActionResult::Read { content: encoding.encode(content) }
+        }
         Err(refusal) => {
             let error = Error::from(refusal);
             ActionResult::Error { code: error.code(), detail: error.to_string() }

@@ -41,7 +41,7 @@ pub(super) struct Templates {
 #[derive(Clone)]
 enum BuildState {
     Building(String),
-    Done(Result<()>),
+    ActionOutcome(Result<()>),
 }
 
 /// The inputs for building a template from an image.
@@ -167,14 +167,14 @@ impl Templates {
             tokio::spawn(async move {
                 let outcome = templates.run(&spec, &state).await;
                 templates.running.lock().remove(&spec.name);
-                state.send_replace(BuildState::Done(outcome));
+                state.send_replace(BuildState::ActionOutcome(outcome));
             });
             watching
         };
         let mut state = self.running.lock().entry(spec.name.clone()).or_insert_with(begin).clone();
         loop {
             match state.borrow_and_update().clone() {
-                BuildState::Done(outcome) => return outcome,
+                BuildState::ActionOutcome(outcome) => return outcome,
                 BuildState::Building(line) => {
                     progress.send_replace(format!("building an E2B template: {line}"))
                 }

@@ -15,7 +15,9 @@ use std::{
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rustix::process::Signal;
-use sandgate_jail::{MemoryUse, Processes, Resource, Supply, Task, number_after, read_number};
+use sandgate_jail::{
+    MemoryUse, Processes, Resource, ResourceLevel, Task, number_after, read_number,
+};
 use sandgate_link::calls::shortage_signal;
 use tokio::runtime::Handle;
 
@@ -35,7 +37,7 @@ const DISKS_MEASURED_AT_ONCE: usize = 8;
 
 pub(super) struct Monitor {
     /// The latest figures for memory and process ids, which take too long to read at each start.
-    latest: Arc<Mutex<Vec<Supply>>>,
+    latest: Arc<Mutex<Vec<ResourceLevel>>>,
 }
 
 impl Monitor {
@@ -66,7 +68,7 @@ impl Monitor {
     }
 }
 
-fn memory_and_pids(runtime: &Runtime) -> Vec<Supply> {
+fn memory_and_pids(runtime: &Runtime) -> Vec<ResourceLevel> {
     let parent = runtime.cgroups.parent();
     [supplies::memory(parent), supplies::pids(parent.map(|parent| parent.pids_folder()))].concat()
 }
@@ -78,10 +80,10 @@ struct ResourceWatcher<F> {
     /// The resources that had run out at the last reading.
     exhausted: Vec<Resource>,
     /// The last shortage for which no sandbox was evicted.
-    unresolved: Option<(Supply, Instant)>,
+    unresolved: Option<(ResourceLevel, Instant)>,
 }
 
-impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> ResourceWatcher<F> {
+impl<F: Fn(&Runtime) -> Vec<ResourceLevel> + Send + 'static> ResourceWatcher<F> {
     fn spawn(runtime: &Arc<Runtime>, read: F) -> io::Result<()> {
         let (runtime, tasks) = (Arc::downgrade(runtime), Handle::current());
         let mut watcher = Self { read, runtime, tasks, exhausted: Vec::new(), unresolved: None };
@@ -106,14 +108,14 @@ impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> ResourceWatcher<F> {
             }
             self.unresolved = (!evicted.unwrap_or(false)).then(|| (*short, Instant::now()));
         }
-        let until_short = |supply: &Supply| {
+        let until_short = |supply: &ResourceLevel| {
             let spare = supply.free.saturating_sub(supply.reserve());
             Duration::from_secs_f64(spare as f64 / supply.resource.top_rate() as f64)
         };
         supplies.iter().map(until_short).fold(MAX_INTERVAL, Duration::min).max(MIN_INTERVAL)
     }
 
-    fn is_due(&self, now: &Supply) -> bool {
+    fn is_due(&self, now: &ResourceLevel) -> bool {
         self.unresolved.is_none_or(|(before, at)| {
             before.resource != now.resource
                 || now.free < before.free / 2
@@ -124,7 +126,7 @@ impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> ResourceWatcher<F> {
     /// Reads the supplies, and signals the sandbox agents when a resource has just run out. They
     /// could not find this out later, because the resource may be available again before their
     /// commands end.
-    fn read_and_report(&mut self, runtime: &Runtime) -> Vec<Supply> {
+    fn read_and_report(&mut self, runtime: &Runtime) -> Vec<ResourceLevel> {
         let supplies = (self.read)(runtime);
         let exhausted =
             Vec::from_iter(supplies.iter().filter(|it| it.is_exhausted()).map(|it| it.resource));
@@ -198,7 +200,7 @@ impl<F: Fn(&Runtime) -> Vec<Supply> + Send + 'static> ResourceWatcher<F> {
 }
 
 /// Measures how much of a resource each sandbox with live processes uses.
-async fn usage_by_sandbox(runtime: &Runtime, short: Supply) -> Vec<(Sandbox, u64)> {
+async fn usage_by_sandbox(runtime: &Runtime, short: ResourceLevel) -> Vec<(Sandbox, u64)> {
     let with_processes = |sandbox: Sandbox| {
         let processes = Processes::of(sandbox.init().ok()??.pid);
         Some((sandbox, processes))

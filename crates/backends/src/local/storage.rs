@@ -19,7 +19,7 @@ use std::{
     sync::Arc,
 };
 
-use sandgate_jail::{Root, Supply, Task, entry};
+use sandgate_jail::{ResourceLevel, Root, Task, entry};
 use sandgate_model::SnapshotId;
 
 use super::{blocking::blocking, jail::Jail};
@@ -75,12 +75,12 @@ impl Storage {
         Ok(storage)
     }
 
-    pub(super) fn supplies(&self) -> io::Result<Vec<Supply>> {
-        Ok(Supply::of_disk(File::open(&self.folder)?)?.collect())
+    pub(super) fn supplies(&self) -> io::Result<Vec<ResourceLevel>> {
+        Ok(ResourceLevel::of_disk(File::open(&self.folder)?)?.collect())
     }
 
     pub(super) fn check_free_space(&self) -> io::Result<()> {
-        Supply::require_disk_room(File::open(&self.folder)?, 0)
+        ResourceLevel::require_disk_room(File::open(&self.folder)?, 0)
     }
 
     /// Takes the lock that allows one eviction of each kind at a time, across processes. Existing

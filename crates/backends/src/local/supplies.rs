@@ -5,12 +5,12 @@
 
 use std::{fs, path::Path};
 
-use sandgate_jail::{Cgroup, MemoryUse, Resource, Supply, number_after, read_number};
+use sandgate_jail::{Cgroup, MemoryUse, Resource, ResourceLevel, number_after, read_number};
 
 pub(super) const CGROUP_MOUNT: &str = "/sys/fs/cgroup";
 
 /// `parent` is the cgroup that holds all sandboxes.
-pub(super) fn memory(parent: Option<&Cgroup>) -> Vec<Supply> {
+pub(super) fn memory(parent: Option<&Cgroup>) -> Vec<ResourceLevel> {
     let resource = Resource::Memory;
     let machine = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let [total, free] =
@@ -20,15 +20,15 @@ pub(super) fn memory(parent: Option<&Cgroup>) -> Vec<Supply> {
         let limit = limits.iter().find_map(|file| read_number(&folder.join(file)));
         let limit = limit.filter(|limit| *limit < total)?;
         let free = limit.saturating_sub(MemoryUse::of_cgroup(folder)?.used);
-        Some(Supply { resource, total: limit, free })
+        Some(ResourceLevel { resource, total: limit, free })
     };
     let cgroups = parent.into_iter().flat_map(|parent| with_ancestors(parent.memory_folder()));
-    cgroups.filter_map(of_cgroup).chain([Supply { resource, total, free }]).collect()
+    cgroups.filter_map(of_cgroup).chain([ResourceLevel { resource, total, free }]).collect()
 }
 
 /// `folder` is a cgroup that holds all sandboxes.
-pub(super) fn pids(folder: Option<&Path>) -> Vec<Supply> {
-    let supply = |total: u64, used| Supply {
+pub(super) fn pids(folder: Option<&Path>) -> Vec<ResourceLevel> {
+    let supply = |total: u64, used| ResourceLevel {
         resource: Resource::Pids,
         total,
         free: total.saturating_sub(used),

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use sandgate_link::{
     Refusal,
     calls::{
-        Action, AwaitJob, Call, CloseSession, Done, Ending, Env, Execute, Once, OpenSession,
-        Outcome, Program, RunInSession, Selector, SessionOptions, SignalProcess, Step,
+        Action, ActionOutcome, AwaitJob, Call, CallId, CloseSession, Ending, Env, Execute,
+        OpenSession, Outcome, Program, RunInSession, Selector, SessionOptions, SignalProcess, Step,
     },
 };
 
@@ -98,7 +98,7 @@ impl Handle {
         actions: Vec<Action>,
         user: Option<String>,
         idempotency_key: Option<&str>,
-    ) -> Result<Vec<std::result::Result<Done, Refusal>>> {
+    ) -> Result<Vec<std::result::Result<ActionOutcome, Refusal>>> {
         let call =
             Step { once: self.once(idempotency_key), actions, user, output_cap: self.output_cap() };
         self.call("step", call, Resend::WithId(|call| &mut call.once)).await
@@ -108,7 +108,7 @@ impl Handle {
         &self,
         operation: &'static str,
         call: C,
-        id: fn(&mut C) -> &mut Once,
+        id: fn(&mut C) -> &mut CallId,
     ) -> Result<Outcome> {
         let mut timer = self.timer(operation);
         let sent = self.send(call, Resend::WithId(id), Upload::None).await;

@@ -10,7 +10,7 @@ use derive_new::new;
 use futures::{StreamExt, TryStreamExt, stream};
 use sandgate_link::{
     LinkError, Payload, RefusalKind,
-    calls::{Activity, Call, FindAccount, FoundAccount, Measure, Once, Statistics, Status},
+    calls::{Activity, Call, CallId, FindAccount, FoundAccount, GetStatistics, Statistics, Status},
     wire::MessageMemory,
 };
 use sandgate_model::Sandbox;
@@ -52,7 +52,7 @@ pub(super) enum Resend<C> {
     /// Send it again, since that does no harm.
     Freely,
     /// Send it again to the same agent, which recognises its id.
-    WithId(fn(&mut C) -> &mut Once),
+    WithId(fn(&mut C) -> &mut CallId),
 }
 
 /// Bytes that follow a call.
@@ -98,15 +98,15 @@ impl Handle {
 
     /// Does not count as a call.
     pub async fn statistics(&self) -> Result<Statistics> {
-        self.call("statistics", Measure, Resend::Freely).await
+        self.call("statistics", GetStatistics, Resend::Freely).await
     }
 
     /// The id under which the agent runs something only once. It depends on the sandbox, since a fork may
     /// remember the original's results.
-    pub(super) fn once(&self, idempotency_key: Option<&str>) -> Once {
+    pub(super) fn once(&self, idempotency_key: Option<&str>) -> CallId {
         let id =
             idempotency_key.map_or_else(rand::random, |key| digest(&(&self.sandbox().id, key)));
-        Once { id, chosen_by_caller: idempotency_key.is_some(), first_sent: None }
+        CallId { id, chosen_by_caller: idempotency_key.is_some(), first_sent: None }
     }
 
     /// Makes a call, and records it under `operation`.

@@ -23,7 +23,7 @@ use rustix::{
     net::{SendFlags, send},
     process::{Resource, Rlimit, getrlimit, prlimit},
 };
-use sandgate_jail::{Processes, Supply};
+use sandgate_jail::{Processes, ResourceLevel};
 
 use crate::disk_use;
 
@@ -158,7 +158,7 @@ impl DiskLimit {
 
     /// Returns whether the free space has changed.
     fn read_free_space(&mut self) -> io::Result<bool> {
-        let free = Supply::of_disk(&self.changes)?.next().map_or(0, |disk| disk.free);
+        let free = ResourceLevel::of_disk(&self.changes)?.next().map_or(0, |disk| disk.free);
         let before = std::mem::replace(&mut self.free_bytes, free);
         let DiskCount { disk_lost, disk_gained, .. } = &mut self.count;
         *disk_lost = disk_lost.saturating_add(before.saturating_sub(free));

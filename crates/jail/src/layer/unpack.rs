@@ -16,7 +16,7 @@ use rustix::{
     fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags},
     io::Errno,
 };
-use sandgate_jail::Supply;
+use sandgate_jail::ResourceLevel;
 use tar::{Archive, Entry, EntryType, Header};
 
 use super::{
@@ -52,7 +52,7 @@ pub(crate) fn unpack(folder: &Path, limit: u64) -> io::Result<()> {
         if size > limit {
             return writeln!(io::stdout(), "{size}");
         }
-        Supply::require_disk_room(&top, entry.size())?;
+        ResourceLevel::require_disk_room(&top, entry.size())?;
         header_bytes_left.set(u64::MAX);
         tree.add(&mut entry, &path, new_folders > 0).map_err(with_path(&path))?;
         io::copy(&mut entry, &mut io::sink())?;

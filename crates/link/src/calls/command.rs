@@ -10,7 +10,7 @@ use super::{Env, call};
 /// An idempotency key, which makes a command safe to send again. The agent runs each id once, and
 /// answers repeats with the result of that run.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Once {
+pub struct CallId {
     pub id: [u8; 16],
     /// True if the API caller chose the id. It may be repeated much later, so the agent keeps the
     /// result as long as it has space.
@@ -31,7 +31,7 @@ pub enum Program {
 /// Runs one command outside any session. The command keeps running if the link drops.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Execute {
-    pub once: Once,
+    pub once: CallId,
     pub program: Program,
     pub cwd: Option<String>,
     pub env: Env,

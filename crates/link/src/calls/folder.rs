@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Once, call};
+use super::{CallId, call};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
@@ -68,7 +68,7 @@ pub struct MadeFolder {
 /// `to` is replaced.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Move {
-    pub once: Once,
+    pub once: CallId,
     pub from: String,
     pub to: String,
     pub user: Option<String>,

@@ -8,13 +8,13 @@ use std::{
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Ending, Env, Once, Program, call};
+use super::{CallId, Ending, Env, Program, call};
 
 /// Starts a process and returns immediately. If the program or directory is missing, the reply
 /// describes a process that has already ended.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StartProcess {
-    pub once: Once,
+    pub once: CallId,
     pub spec: ProcessSpec,
     /// True if a [`ReadOutput`] call will follow. The agent then drops no output while it waits,
     /// for up to ten seconds.
@@ -163,7 +163,7 @@ pub enum OutputEvent {
 /// Writes to the process's pipe or terminal, and returns once all the data has been accepted.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WriteInput {
-    pub once: Once,
+    pub once: CallId,
     pub process: Selector,
     pub data: Bytes,
     /// Whether to close the pipe afterwards. A terminal cannot be closed, so send it byte 4
@@ -183,7 +183,7 @@ call!(ResizeTerminal, "/processes/resize" => ());
 /// the process was still running.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SignalProcess {
-    pub once: Once,
+    pub once: CallId,
     pub process: Selector,
     pub signal: i32,
 }

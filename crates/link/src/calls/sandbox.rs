@@ -26,10 +26,10 @@ pub mod shortage_signal {
 /// The first call on every link. Its format never changes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Hello {}
-call!(Hello, "/hello" => Greeting, at most |_| 1024);
+call!(Hello, "/hello" => HelloReply, at most |_| 1024);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Greeting {
+pub struct HelloReply {
     pub version: u32,
     pub boot_id: String,
 }

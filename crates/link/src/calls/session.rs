@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Env, Once, Outcome, call};
+use super::{CallId, Env, Outcome, call};
 
 #[derive(Clone, Default, Hash, Serialize, Deserialize)]
 pub struct SessionOptions {
@@ -31,7 +31,7 @@ call!(OpenSession, "/sessions/open" => ());
 /// Queues a command in a session. The command keeps running if the link drops.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RunInSession {
-    pub once: Once,
+    pub once: CallId,
     pub name: String,
     /// If the session does not exist, it is opened with these options. With `None`, the call is
     /// refused instead.

@@ -9,8 +9,8 @@ use super::call;
 /// Measures resource usage. The call takes a fifth of a second, over which it samples the CPU. The
 /// reply leaves out the CPU and memory limits, which the gateway knows.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Measure;
-call!(Measure, "/statistics" => Statistics);
+pub struct GetStatistics;
+call!(GetStatistics, "/statistics" => Statistics);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Statistics {

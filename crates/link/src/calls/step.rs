@@ -5,20 +5,20 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Ending, Env, Once, Outcome, Program, call};
+use super::{CallId, Ending, Env, Outcome, Program, call};
 use crate::Refusal;
 
 /// Runs actions in order, and stops after the first that is refused or does not exit with 0. The
 /// step keeps running if the link drops.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Step {
-    pub once: Once,
+    pub once: CallId,
     pub actions: Vec<Action>,
     pub user: Option<String>,
     /// How many bytes to keep of each stream of each command.
     pub output_cap: usize,
 }
-call!(Step, "/step" => Vec<Result<Done, Refusal>>, at most |call| call.budget().saturating_add(4 << 20));
+call!(Step, "/step" => Vec<Result<ActionOutcome, Refusal>>, at most |call| call.budget().saturating_add(4 << 20));
 
 impl Step {
     /// How much output and file content the whole reply may hold.
@@ -38,13 +38,13 @@ pub enum Action {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Done {
+pub enum ActionOutcome {
     Wrote(u64),
     Ran(Outcome),
     Read(Bytes),
 }
 
-impl Done {
+impl ActionOutcome {
     pub fn succeeded(&self) -> bool {
         !matches!(self, Self::Ran(outcome) if outcome.ending != Ending::Exited(0))
     }
