@@ -36,7 +36,7 @@ pub enum Event {
     /// `None` is as long as the operator allows.
     KeepPausedFor(Option<Duration>),
     /// Ignored unless the record still has this [`Sandbox::generation`].
-    Report(u32, Report),
+    Reported(u32, Report),
 }
 
 /// What a replica found out about a sandbox, or did to its machine.
@@ -111,6 +111,25 @@ pub struct Limits {
 impl Event {
     /// A report about the sandbox as it was when this copy of its record was read.
     pub fn about(seen: &Sandbox, report: Report) -> Self {
-        Self::Report(seen.generation, report)
+        Self::Reported(seen.generation, report)
+    }
+
+    /// How long the sandbox has had no calls, as far as this event knows.
+    pub(super) fn idle_for(&self) -> Duration {
+        match self {
+            Self::Reported(_, Report::Checked { idle_for, .. }) => *idle_for,
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// The latest time for the sandbox's next check.
+    pub(super) fn check_by(&self, record: &Sandbox, now: Timestamp) -> Timestamp {
+        match (self, record.check_at) {
+            // If its gateway comes back, that makes the machine agree with the record at once.
+            (Self::Reported(_, Report::Unreachable { .. }), _) => now,
+            // A change of terms must not put off a check that is waiting.
+            (Self::KeepPausedFor(_) | Self::RunAfterResumeFor(_), Some(planned)) => planned,
+            _ => Timestamp::MAX,
+        }
     }
 }

@@ -12,6 +12,9 @@ const MAX_HISTORY: usize = 64;
 /// The longest that a lost machine goes unnoticed while no replica has a link to it.
 const CHECK_RUNNING_EVERY: Duration = Duration::from_secs(60);
 
+const ABANDONED: &str = "the gateway that was starting it went away";
+const NOT_RESUMED: &str = "it could not be resumed";
+
 impl Sandbox {
     pub(super) fn admit(&mut self, start: Start, rate: Rate, now: Timestamp) -> Option<Effect> {
         self.enter(Phase::Starting(start), now);
@@ -36,19 +39,24 @@ impl Sandbox {
         None
     }
 
-    /// Copies what the backend told `attempt`. False if `attempt` was not starting this record's machine.
-    pub(super) fn learn_from(&mut self, attempt: &Self) -> bool {
-        let is_same_machine = matches!(attempt.phase, Phase::Starting(_))
+    /// Whether `attempt` was starting this record's machine, and not waiting in the queue or trying another.
+    pub(super) fn is_machine_of(&self, attempt: &Self) -> bool {
+        matches!(attempt.phase, Phase::Starting(_))
             && attempt.placement.backend == self.placement.backend
-            && attempt.machine_id() == self.machine_id();
-        if is_same_machine {
+            && attempt.machine_id() == self.machine_id()
+    }
+
+    /// Copies what the backend told `attempt` about this record's machine.
+    pub(super) fn learn_from(&mut self, attempt: &Self) -> &mut Self {
+        if self.is_machine_of(attempt) {
             self.placement.handle.clone_from(&attempt.placement.handle);
             self.placement.limitations.clone_from(&attempt.placement.limitations);
         }
-        is_same_machine
+        self
     }
 
     pub(super) fn run(&mut self, attempt: &Self, now: Timestamp) -> Option<Effect> {
+        self.learn_from(attempt);
         self.spec.resources.clone_from(&attempt.spec.resources);
         (self.meter.rate, self.keep_stopped_for) = (attempt.meter.rate, attempt.keep_stopped_for);
         self.enter(Phase::Running, now);
@@ -67,21 +75,67 @@ impl Sandbox {
             Start::Create => self.end(reason, Some(cause), now, now),
             Start::Restart => self.end(EndReason::Requested, Some(cause), now, now),
             // The machine may be running, so it is billed until it has been paused.
-            Start::Resume => Some(Effect::PauseAgain {
-                detail: Some(format!("it could not be resumed: {cause}")),
-            }),
+            Start::Resume => {
+                Some(Effect::PauseAgain { detail: Some(format!("{NOT_RESUMED}: {cause}")) })
+            }
         }
+    }
+
+    pub(super) fn abandon_start(&mut self, start: Start, at: Timestamp) -> Option<Effect> {
+        self.fail_start(start, Failure::new(ABANDONED), at)
+    }
+
+    /// Stops the cost and frees the place of a sandbox whose machine no gateway can reach.
+    pub(super) fn write_off(&mut self, at: Timestamp) -> Option<Effect> {
+        match self.phase.start() {
+            Some(Start::Resume) => {
+                return self.pause(Some(format!("{NOT_RESUMED}: {ABANDONED}")), at);
+            }
+            Some(start) => self.abandon_start(start, at),
+            None if self.phase == Phase::Running => self.end(
+                EndReason::BackendLost,
+                Some("the gateway on its machine went away".into()),
+                at,
+                at,
+            ),
+            None => None,
+        };
+        self.finish_release()
+    }
+
+    pub(super) fn hand_over(&mut self, now: Timestamp) -> Option<Effect> {
+        self.machine = MachineState::Removed;
+        self.end(EndReason::Requested, Some("a start took its machine".into()), now, now)
+    }
+
+    pub(super) fn discard(&mut self, now: Timestamp) -> Option<Effect> {
+        self.keep_stopped_for = None;
+        self.release(now)
+    }
+
+    pub(super) fn keep_paused_for(&mut self, time: Option<Duration>) -> Option<Effect> {
+        self.terms.keep_paused_for = time;
+        None
     }
 
     pub(super) fn pause(&mut self, detail: Option<String>, at: Timestamp) -> Option<Effect> {
         self.enter(Phase::Paused, at);
-        self.detail = detail;
+        self.detail = detail.or(self.detail.take());
         None
     }
 
     pub(super) fn pause_again(&mut self) -> Option<Effect> {
         self.generation += 1;
         Some(Effect::PauseAgain { detail: None })
+    }
+
+    /// A check before the end of the retention means that the machine may not be paused.
+    pub(super) fn enforce_retention(&mut self, now: Timestamp, limits: Limits) -> Option<Effect> {
+        if self.paused_until(limits.retention) > now {
+            return self.pause_again();
+        }
+        let detail = "it was paused for longer than paused sandboxes are kept";
+        self.end(EndReason::Lifetime, Some(detail.into()), now, now)
     }
 
     pub(super) fn enforce_limits(&mut self, idle_for: Duration, now: Timestamp) -> Option<Effect> {
@@ -118,13 +172,17 @@ impl Sandbox {
 
     /// The idle timeout becomes the time that is left. So the sandbox agent still ends the sandbox if no
     /// gateway does, and budgets reserve no more than the sandbox can spend.
-    pub(super) fn set_deadline(&mut self, left: Duration, now: Timestamp, limits: Limits) {
-        let ran = match self.phase {
-            Phase::Running => between(self.state_since, now),
-            _ => Duration::ZERO,
-        };
+    pub(super) fn set_deadline(
+        &mut self,
+        left: Duration,
+        now: Timestamp,
+        limits: Limits,
+    ) -> Option<Effect> {
+        let is_running = self.phase == Phase::Running;
+        let ran = if is_running { between(self.state_since, now) } else { Duration::ZERO };
         self.terms.run_for = Some(ran + left);
         self.spec.idle_timeout = left.min(limits.max_idle_timeout);
+        is_running.then_some(Effect::Configure)
     }
 
     /// The cost stops `at` the end, which may have been noticed only `now`.

@@ -54,7 +54,7 @@ impl Drop for World {
 }
 
 fn describe(event: &Event) -> &'static str {
-    if let Event::Report(_, report) = event { report.into() } else { event.into() }
+    if let Event::Reported(_, report) = event { report.into() } else { event.into() }
 }
 
 fn draft(now: Timestamp) -> Sandbox {
