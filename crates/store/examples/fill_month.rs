@@ -17,7 +17,7 @@ use sandgate_store::{Batch, Operation, Series, Store, StoreError};
 
 const MONTH: Duration = Duration::from_secs(30 * 24 * 3600);
 const BACKENDS: [&str; 3] = ["local", "cluster", "e2b"];
-/// With their usual durations in milliseconds.
+/// The operations, with their usual durations in milliseconds.
 const KINDS: [(&str, f64); 5] = [
     ("execute", 40.0),
     ("run_in_session", 120.0),
@@ -35,11 +35,12 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let (mut random, first) = (SmallRng::seed_from_u64(1), Timestamp::now() - MONTH);
     let mut durations = BTreeMap::<&str, Vec<f64>>::new();
     for numbers in Vec::from_iter(0..count).chunks(100) {
-        let sandboxes =
-            numbers.iter().map(|&number| Life::new(first + MONTH * number / count, &mut random));
+        let sandboxes = numbers
+            .iter()
+            .map(|&number| SimulatedSandbox::new(first + MONTH * number / count, &mut random));
         let sandboxes = Vec::from_iter(sandboxes);
         let mut batch = Batch::default();
-        for Life { sandbox, .. } in &sandboxes {
+        for SimulatedSandbox { sandbox, .. } in &sandboxes {
             let series = Arc::new(Series::from(sandbox));
             for (kind, usual_ms) in KINDS.into_iter().cycle().take(100) {
                 let spread: f64 = (0..3).map(|_| random.random_range(-1.0..1.0)).sum();
@@ -70,16 +71,16 @@ async fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-struct Life {
+struct SimulatedSandbox {
     sandbox: Sandbox,
-    /// Of each time that it runs, and of each pause between.
+    /// The length of each running interval, and of each pause between them.
     stretch: Duration,
     pauses: u32,
     /// How long its machine waited in a pool.
     pooled_for: Option<Duration>,
 }
 
-impl Life {
+impl SimulatedSandbox {
     /// On any day five experiments run, each for one team, over a thousand images.
     fn new(at: Timestamp, random: &mut SmallRng) -> Self {
         let mut sandbox = sandbox(BACKENDS[random.random_range(0..3)], at);
@@ -140,7 +141,7 @@ fn report(sandbox: &mut Sandbox, report: Report, at: Timestamp) {
     apply(sandbox, Event::about(sandbox, report), at);
 }
 
-/// In one transaction, which is quicker than a gateway's several and leaves the same rows.
+/// Records a sandbox's whole life in one transaction. A gateway uses several, but leaves the same rows.
 async fn run(
     store: &Store,
     new: &Sandbox,

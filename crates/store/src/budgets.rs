@@ -1,7 +1,8 @@
 //! Budgets, and what is spent and reserved under each.
 //!
-//! Spending is summed from the cost intervals, so it always agrees with the reports. Each budget keeps
-//! the sum of the older ones, so that admitting a start takes no longer as the history grows.
+//! Spending is summed from the cost intervals, so it always agrees with the reports. To keep that
+//! fast, each budget stores a *settled* amount: the sum of the intervals that closed before
+//! `settled_until`.
 
 use std::time::Duration;
 
@@ -10,12 +11,13 @@ use sandgate_model::{Budget, Money, Overrun, Sandbox, Standing};
 use sqlx::{Any, AnyConnection, AssertSqlSafe, any::AnyArguments, query::QueryAs};
 
 use crate::{
-    InTime, Result, Store, StoreError,
-    intervals::cost_between,
+    QueryTimeout, Result, Store, StoreError,
+    cost::cost_between,
     sandboxes::{COLUMNS, parse_rows},
 };
 
-/// Longer than a transaction lasts and than replicas' clocks differ, so no interval closes in settled time.
+/// How far `settled_until` stays behind the present. It exceeds a transaction's length and the
+/// clock skew between replicas, so no interval closes in time that is already settled.
 const SETTLE_AFTER: Duration = Duration::from_secs(120);
 /// Whether the budget in `$1` to `$3` covers a row of `cost_intervals` or `sandboxes`.
 const COVERED: &str = "($1 IS NULL OR owner = $1) AND ($2 IS NULL OR user_name = $2)
@@ -27,7 +29,7 @@ struct Account {
     settled_until: i64,
 }
 
-/// SQL for whether a row of `budgets` covers a sandbox with these.
+/// SQL for whether a row of `budgets` covers a sandbox with this owner, user and experiment.
 pub(crate) fn covers(owner: &str, user: &str, experiment: &str) -> String {
     let columns = [("owner", owner), ("user_name", user), ("experiment", experiment)];
     let matches =
@@ -35,7 +37,7 @@ pub(crate) fn covers(owner: &str, user: &str, experiment: &str) -> String {
     columns.map(matches).join(" AND ")
 }
 
-/// Refuses a sandbox, which is already written, that one of its budgets cannot afford.
+/// Fails if any budget that covers the sandbox cannot afford it. The sandbox's row must already be written.
 pub(crate) async fn check(
     connection: &mut AnyConnection,
     sandbox: &Sandbox,
@@ -58,7 +60,7 @@ impl Store {
     pub async fn put_budget(&self, budget: &Budget, now: Timestamp) -> Result<Standing> {
         let fresh = Account { budget: budget.clone(), settled: Money::default(), settled_until: 0 };
         let account =
-            self.while_answering(fresh.settle(&mut *self.reads.acquire().await?, now)).await?;
+            self.run_slow_query(fresh.settle(&mut *self.reads.acquire().await?, now)).await?;
         sqlx::query(
             "INSERT INTO budgets VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (name) DO UPDATE SET
                  limit_nanos = $2, period = $3, owner = $4, user_name = $5, experiment = $6,
@@ -72,18 +74,18 @@ impl Store {
         .bind(&budget.experiment)
         .bind(account.settled.nanos())
         .bind(account.settled_until)
-        .execute(&self.writes).in_time()
+        .execute(&self.writes).with_timeout()
         .await?;
-        account.standing(&mut *self.reads.acquire().await?, now, "").in_time().await
+        account.standing(&mut *self.reads.acquire().await?, now, "").with_timeout().await
     }
 
-    /// False if there is none of that name.
+    /// Returns false if there is no budget of that name.
     pub async fn delete_budget(&self, name: &str) -> Result<bool> {
         let delete = sqlx::query("DELETE FROM budgets WHERE name = $1").bind(name);
-        Ok(delete.execute(&self.writes).in_time().await?.rows_affected() == 1)
+        Ok(delete.execute(&self.writes).with_timeout().await?.rows_affected() == 1)
     }
 
-    /// By name. `name` and `key` narrow the list.
+    /// Lists budgets sorted by name, optionally filtered by `name` and `key`.
     pub async fn budgets(
         &self,
         name: Option<&str>,
@@ -94,7 +96,7 @@ impl Store {
         self.standings(condition, &[name, key], now).await
     }
 
-    /// Those under which something costs money right now.
+    /// The budgets that cover at least one sandbox that is being billed now.
     pub async fn budgets_in_use(&self, now: Timestamp) -> Result<Vec<Standing>> {
         let covers = covers("running.owner", "running.user_name", "running.experiment");
         let in_use = format!(
@@ -108,15 +110,15 @@ impl Store {
         let select = format!(
             "SELECT {COLUMNS} FROM sandboxes WHERE state IN ('starting', 'running') AND {COVERED}"
         );
-        parse_rows(under(budget, select).fetch_all(&self.reads).in_time().await?)
+        parse_rows(bind_scope(budget, select).fetch_all(&self.reads).with_timeout().await?)
     }
 
-    /// Adds the intervals that have closed since to each budget's sum.
+    /// Adds newly closed intervals to each budget's settled amount.
     pub async fn settle_budgets(&self, now: Timestamp) -> Result<()> {
         let all = accounts(&mut *self.reads.acquire().await?, "TRUE", &[]).await?;
         for before in all {
             let after = before.settle(&mut *self.reads.acquire().await?, now).await?;
-            // Unless it was replaced or settled meanwhile.
+            // The update does nothing if the budget was replaced or settled meanwhile.
             sqlx::query(
                 "UPDATE budgets SET settled_nanos = $2, settled_until = $3
                  WHERE name = $1 AND settled_nanos = $4 AND settled_until = $5",
@@ -127,7 +129,7 @@ impl Store {
             .bind(before.settled.nanos())
             .bind(before.settled_until)
             .execute(&self.writes)
-            .in_time()
+            .with_timeout()
             .await?;
         }
         Ok(())
@@ -141,23 +143,23 @@ impl Store {
     ) -> Result<Vec<Standing>> {
         let mut connection = self.reads.acquire().await?;
         let mut standings = Vec::new();
-        for account in accounts(&mut connection, condition, values).in_time().await? {
-            standings.push(account.standing(&mut connection, now, "").in_time().await?);
+        for account in accounts(&mut connection, condition, values).with_timeout().await? {
+            standings.push(account.standing(&mut connection, now, "").with_timeout().await?);
         }
         Ok(standings)
     }
 }
 
 impl Account {
-    /// Leaves out what the sandbox `applicant` reserves.
+    /// What is spent and reserved under the budget, without the reservation of `excluded_sandbox`.
     async fn standing(
         self,
         connection: &mut AnyConnection,
         now: Timestamp,
-        applicant: &str,
+        excluded_sandbox: &str,
     ) -> Result<Standing> {
         let spent = self.spent(connection, now, i64::MAX).await?;
-        // The idle clock of one that is starting does not run yet.
+        // A starting sandbox's idle timer has not begun, so its whole window is still reserved.
         let cost = cost_between("since", "reserved_until");
         let select = format!(
             "SELECT CAST(COALESCE(SUM({cost}), 0) AS BIGINT) FROM (
@@ -167,7 +169,8 @@ impl Account {
                  JOIN sandboxes ON id = sandbox_id WHERE id <> $5) AS windows
              WHERE since < reserved_until"
         );
-        let query = under(&self.budget, select).bind(now.as_millisecond()).bind(applicant);
+        let query =
+            bind_scope(&self.budget, select).bind(now.as_millisecond()).bind(excluded_sandbox);
         let (reserved,) = query.fetch_one(connection).await?;
         Ok(Standing { budget: self.budget, spent, reserved: Money::from_nanos(reserved) })
     }
@@ -178,7 +181,8 @@ impl Account {
         Ok(Self { budget: self.budget.clone(), settled, settled_until: until })
     }
 
-    /// In the period that holds `now`, by the intervals whose `closed_at` is `last` at most.
+    /// The spending in the period that contains `now`, counting intervals whose `closed_at` is at
+    /// most `last`.
     async fn spent(
         &self,
         connection: &mut AnyConnection,
@@ -195,7 +199,7 @@ impl Account {
                  FROM cost_intervals WHERE closed_at BETWEEN $6 AND $7 AND {COVERED}) AS parts
              WHERE since < until"
         );
-        let query = under(&self.budget, select).bind(now.as_millisecond()).bind(start);
+        let query = bind_scope(&self.budget, select).bind(now.as_millisecond()).bind(start);
         let query = query.bind(self.settled_until.max(start)).bind(last);
         let (recent,) = query.fetch_one(connection).await?;
         Ok(settled + Money::from_nanos(recent))
@@ -241,8 +245,8 @@ async fn accounts(
     query.fetch_all(connection).await?.into_iter().map(account).collect()
 }
 
-/// A query with [`COVERED`] in it.
-fn under<T>(budget: &Budget, sql: String) -> QueryAs<'static, Any, T, AnyArguments>
+/// Binds the budget's key, user and experiment to a query that contains [`COVERED`].
+fn bind_scope<T>(budget: &Budget, sql: String) -> QueryAs<'static, Any, T, AnyArguments>
 where
     T: for<'row> sqlx::FromRow<'row, sqlx::any::AnyRow>,
 {

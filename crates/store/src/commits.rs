@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use sandgate_model::SandboxId;
 use serde::{Deserialize, Serialize};
 
-use crate::{InTime, Result, Store, parse_all};
+use crate::{QueryTimeout, Result, Store, parse_all};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Commit {
@@ -23,7 +23,7 @@ impl Store {
         )
         .bind(commit.sandbox.as_str())
         .bind(serde_json::to_string(commit)?)
-        .execute(&self.writes).in_time()
+        .execute(&self.writes).with_timeout()
         .await?;
         Ok(())
     }
@@ -32,7 +32,7 @@ impl Store {
         let records = sqlx::query_scalar("SELECT record FROM commits WHERE sandbox_id = $1")
             .bind(sandbox.as_str())
             .fetch_all(&self.reads)
-            .in_time()
+            .with_timeout()
             .await?;
         Ok(parse_all(&records)?.pop())
     }

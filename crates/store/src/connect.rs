@@ -9,16 +9,18 @@ use sqlx::{
     sqlite::SqliteConnectOptions,
 };
 
-use crate::{Engine, InTime, Result, Store, StoreError, transaction_limiter::TransactionLimiter};
+use crate::{
+    Engine, QueryTimeout, Result, Store, StoreError, transaction_limiter::TransactionLimiter,
+};
 
 const CONNECTIONS: u32 = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A connection that has answered this lately is not asked again before its use.
-const STILL_FRESH: Duration = Duration::from_millis(100);
+/// A connection that was used this recently is not pinged before its next use.
+const SKIP_PING_WITHIN: Duration = Duration::from_millis(100);
 
 /// The URL of an SQLite file, given its absolute path.
 pub fn sqlite_url(file: &Path) -> String {
-    // sqlx escapes every character that needs it but this one.
+    // sqlx escapes every special character except `%`.
     let file = file.to_string_lossy().replace('%', "%25");
     SqliteConnectOptions::new().filename(file).create_if_missing(true).to_url_lossy().into()
 }
@@ -34,7 +36,7 @@ impl Store {
         };
         let options = url.parse::<AnyConnectOptions>()?.disable_statement_logging();
 
-        // Outside a pool, which would retry and then report only that it had timed out.
+        // Connect without a pool, which would retry and then report a timeout instead of the real error.
         let mut connection = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await??;
         prepare(engine, &mut connection).await?;
         sqlx::migrate!("../../migrations").run(&mut connection).await.map_err(
@@ -51,11 +53,11 @@ impl Store {
                 .acquire_timeout(CONNECT_TIMEOUT)
                 .after_connect(move |connection, _| Box::pin(prepare(engine, connection)))
                 .test_before_acquire(false)
-                .before_acquire(move |connection, state| match state.idle_for < STILL_FRESH {
+                .before_acquire(move |connection, state| match state.idle_for < SKIP_PING_WITHIN {
                     true => Box::pin(async { Ok(true) }),
-                    false => Box::pin(answers(engine, connection)),
+                    false => Box::pin(ping_connection(engine, connection)),
                 })
-                .after_release(move |connection, _| Box::pin(answers(engine, connection)))
+                .after_release(move |connection, _| Box::pin(ping_connection(engine, connection)))
                 .connect_lazy_with(options.clone())
         };
         let (reads, writes) = match engine {
@@ -66,8 +68,8 @@ impl Store {
             Engine::Sqlite => (pool(4), pool(1)),
         };
         // Some connections stay free for reads and leases.
-        let at_once = (writes.options().get_max_connections() * 3).div_ceil(4);
-        let limiter = TransactionLimiter::new(at_once, CONNECT_TIMEOUT).into();
+        let max_concurrent = (writes.options().get_max_connections() * 3).div_ceil(4);
+        let limiter = TransactionLimiter::new(max_concurrent, CONNECT_TIMEOUT).into();
         Ok(Self { reads, writes, limiter, engine })
     }
 }
@@ -82,10 +84,11 @@ async fn prepare(engine: Engine, connection: &mut AnyConnection) -> sqlx::Result
     Ok(())
 }
 
-/// The pool would wait for ever for a silent connection to come back, and so lose its place.
-async fn answers(engine: Engine, connection: &mut AnyConnection) -> sqlx::Result<bool> {
+/// Pings with a time limit. The pool's own ping has none, so an unresponsive connection would
+/// occupy its slot for ever.
+async fn ping_connection(engine: Engine, connection: &mut AnyConnection) -> sqlx::Result<bool> {
     if engine == Engine::Postgres {
-        connection.ping().in_time().await?;
+        connection.ping().with_timeout().await?;
     }
     Ok(true)
 }

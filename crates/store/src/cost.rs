@@ -1,4 +1,4 @@
-//! The cost report. The database does the adding, since a month may hold a million intervals.
+//! The cost report. The database computes the sums, since a month may hold a million intervals.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,8 @@ use sandgate_model::{ByteSize, Money};
 use sqlx::{AssertSqlSafe, Row, any::AnyRow};
 
 use crate::{
-    Dimension, Group, InTime, Report, Result, Store, intervals::cost_between, listing::Parameters,
+    Dimension, Group, QueryTimeout, Report, Result, Store, listing::Parameters,
+    report::MILLIS_PER_HOUR,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,6 +19,20 @@ pub struct CostRow {
     pub cost: Money,
     /// The part of `cost` for time with no call and no command in flight.
     pub idle_cost: Money,
+}
+
+/// SQL for what a row of `cost_intervals` cost between two moments inside it, in nano-dollars.
+///
+/// It is a difference of running totals, so that parts add up to the whole despite rounding. The
+/// rate is split so that no product overflows.
+pub(crate) fn cost_between(start: &str, end: &str) -> String {
+    let until = |moment: &str| {
+        let elapsed = format!("({moment} - started_at)");
+        format!(
+            "(nanos_per_hour / {MILLIS_PER_HOUR} * {elapsed} + nanos_per_hour % {MILLIS_PER_HOUR} * {elapsed} / {MILLIS_PER_HOUR})"
+        )
+    };
+    format!("({} - {})", until(end), until(start))
 }
 
 impl Store {
@@ -54,13 +69,14 @@ impl Store {
 
         let query = sqlx::query_with(AssertSqlSafe(select), parameters.0);
         let run = async { Ok(query.fetch_all(&mut *self.begin_report().await?).await?) };
-        let rows = self.while_answering(run).await?;
+        let rows = self.run_slow_query(run).await?;
         rows.iter().map(|row| parse(&report.group_by, row)).collect()
     }
 
-    /// SQL for two tables, with the groups in the columns `g0`, `g1` and so on. `uncut` has the closed
-    /// intervals that need no cut. `pieces` has the others, cut to the report's period and at each new day
-    /// or hour that it groups by. One row of each sandbox in each group `is_first`.
+    /// Returns SQL for two tables, with the groups in the columns `g0`, `g1` and so on. `uncut` has
+    /// the closed intervals that need no splitting. `pieces` has the others, clipped to the
+    /// report's period and split at each day or hour that it groups by. `is_first` marks one row
+    /// per sandbox and group, for counting sandboxes.
     fn tables(
         &self,
         report: &Report,
@@ -72,7 +88,7 @@ impl Store {
         let owner = parameters.add(&report.owner)?;
         let ended = format!(
             "COALESCE(ended_at, {})",
-            self.greater(&parameters.add(now.as_millisecond())?, "started_at")
+            self.greatest(&parameters.add(now.as_millisecond())?, "started_at")
         );
 
         let mut kept =
@@ -104,10 +120,10 @@ impl Store {
             kept += &format!(", g{index}");
         }
 
-        let idle_share = self.greater(
+        let idle_share = self.greatest(
             &format!(
                 "1 - CAST(busy_ms AS DOUBLE PRECISION) / {}",
-                self.greater(&format!("{ended} - started_at"), "1")
+                self.greatest(&format!("{ended} - started_at"), "1")
             ),
             "0",
         );
@@ -128,8 +144,8 @@ impl Store {
                         {idle_share} AS idle_share, {} AS until {sources}, {} AS piece_start
                  FROM cost_intervals i {joins}
                  WHERE {condition} AND started_at < {to} AND ({owner} IS NULL OR owner = {owner})",
-                self.lesser(&ended, &to),
-                self.greater("started_at", &from),
+                self.least(&ended, &to),
+                self.greatest("started_at", &from),
             )
         };
         let whole = select(&is_whole);
@@ -139,7 +155,7 @@ impl Store {
         if let Some(period) = period {
             let next = format!("(piece_start / {period} + 1) * {period}");
             starts += &format!(" UNION ALL SELECT {kept}, {next} FROM starts WHERE {next} < until");
-            piece_end = self.lesser(&next, "until");
+            piece_end = self.least(&next, "until");
         }
         Ok(format!(
             "WITH RECURSIVE starts AS ({starts}),
@@ -158,7 +174,7 @@ impl Store {
         .bind(report.from.as_millisecond())
         .bind(report.to.as_millisecond())
         .bind(&report.owner);
-        Ok(BTreeMap::from_iter(rows.fetch_all(&self.reads).in_time().await?))
+        Ok(BTreeMap::from_iter(rows.fetch_all(&self.reads).with_timeout().await?))
     }
 }
 
@@ -167,7 +183,7 @@ fn parse(group_by: &[Dimension], row: &AnyRow) -> Result<(Group, CostRow)> {
         Some(_) => row.try_get(index).map(|start| Some(dimension.name_period(start))),
         None => row.try_get(index),
     });
-    // A sum of nothing is null.
+    // In SQL the sum of no rows is null.
     let sum = |column| row.try_get::<Option<f64>, _>(column).map(Option::unwrap_or_default);
     let total = CostRow {
         sandboxes: row.try_get::<i64, _>("sandboxes")?.unsigned_abs(),

@@ -6,25 +6,29 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Result, Store};
 
-/// It outlasts the locks of a replica that vanished in a transaction.
+/// Longer than Postgres keeps the locks of a replica that died in a transaction.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 const REPORT_TIMEOUT: Duration = Duration::from_secs(300);
 const PING_EVERY: Duration = Duration::from_secs(5);
 
-pub(crate) trait InTime<T, E: From<sqlx::Error>>:
+pub(crate) trait QueryTimeout<T, E: From<sqlx::Error>>:
     Future<Output = std::result::Result<T, E>> + Sized
 {
     /// Fails if the database has not answered within [`QUERY_TIMEOUT`].
-    async fn in_time(self) -> std::result::Result<T, E> {
+    async fn with_timeout(self) -> std::result::Result<T, E> {
         timeout(QUERY_TIMEOUT, self).await.map_err(|late| sqlx::Error::Io(late.into()))?
     }
 }
 
-impl<T, E: From<sqlx::Error>, F: Future<Output = std::result::Result<T, E>>> InTime<T, E> for F {}
+impl<T, E: From<sqlx::Error>, F: Future<Output = std::result::Result<T, E>>> QueryTimeout<T, E>
+    for F
+{
+}
 
 impl Store {
-    /// For a report, which may take long on a large ledger. It fails once the database stops answering pings.
-    pub(crate) async fn while_answering<T>(
+    /// Runs a slow query, such as a report, with a longer timeout. Fails early if the database
+    /// stops answering pings.
+    pub(crate) async fn run_slow_query<T>(
         &self,
         report: impl Future<Output = Result<T>>,
     ) -> Result<T> {

@@ -1,4 +1,4 @@
-//! Which machines the gateways on this database may touch.
+//! The deployment id, which decides the machines that the gateways on this database may manage.
 //!
 //! A copy of the database lists the original's sandboxes, and lacks those that the original started later. So
 //! a copy gets a deployment id of its own, until an operator says that it is the restored original.
@@ -8,13 +8,13 @@ use std::os::unix::fs::MetadataExt;
 use jiff::Timestamp;
 use sandgate_model::DeploymentId;
 
-use crate::{Engine, InTime, Result, Store, StoreError, time};
+use crate::{Engine, QueryTimeout, Result, Store, StoreError, time};
 
 #[derive(Clone, Debug)]
 pub struct Deployment {
-    /// Gateways mark their machines with it.
+    /// Gateways label their machines with this id.
     pub id: DeploymentId,
-    /// Sandboxes and snapshots from before this time belong to the database that this one is a copy of.
+    /// Sandboxes and snapshots created before this time belong to the original database, if this is a copy.
     pub owns_since: Timestamp,
 }
 
@@ -34,7 +34,7 @@ impl Store {
     pub async fn deployment(&self) -> Result<Deployment> {
         let fresh = DeploymentId::random().to_string();
         let first = sqlx::query("INSERT INTO deployment VALUES (1, $1) ON CONFLICT DO NOTHING");
-        first.bind(&fresh).execute(&self.writes).in_time().await?;
+        first.bind(&fresh).execute(&self.writes).with_timeout().await?;
         // Without a WHERE, SQLite takes the ON for the start of a join.
         let row: DatabaseRow = sqlx::query_as(
             "INSERT INTO databases
@@ -46,13 +46,14 @@ impl Store {
         .bind(Timestamp::now().as_millisecond())
         .bind(&fresh)
         .fetch_one(&self.writes)
-        .in_time()
+        .with_timeout()
         .await?;
         let id = serde_json::from_value(row.deployment.into())?;
         Ok(Deployment { id, owns_since: time(row.owns_since) })
     }
 
-    /// Makes this copy take the place of the database that it was copied from. False if there was nothing to do.
+    /// Makes this copy take over the original database's deployment. Returns false if there was
+    /// nothing to do.
     pub async fn claim_deployment(&self) -> Result<bool> {
         let (own, identity) = (self.deployment().await?, self.identity().await?);
         let source: Option<DatabaseRow> = sqlx::query_as(
@@ -60,15 +61,15 @@ impl Store {
         )
         .bind(&identity)
         .fetch_optional(&self.writes)
-        .in_time()
+        .with_timeout()
         .await?;
         let source = source.filter(|source| own.is_copy() && source.deployment != own.id.as_str());
         let Some(source) = source else { return Ok(false) };
 
-        // Their machines carry the id that is about to be given up, so nobody would find them again.
+        // The copy's own machines carry the id that is about to be replaced, so they would be orphaned.
         let count = "SELECT COUNT(*) FROM sandboxes WHERE has_machine = 1 AND created_at >= $1";
         let count = sqlx::query_scalar(count).bind(own.owns_since.as_millisecond());
-        if let left @ 1.. = count.fetch_one(&self.writes).in_time().await? {
+        if let left @ 1.. = count.fetch_one(&self.writes).with_timeout().await? {
             return Err(StoreError::CopyHasSandboxes(left));
         }
         sqlx::query("UPDATE databases SET deployment = $2, owns_since = $3 WHERE identity = $1")
@@ -76,12 +77,13 @@ impl Store {
             .bind(source.deployment)
             .bind(source.owns_since)
             .execute(&self.writes)
-            .in_time()
+            .with_timeout()
             .await?;
         Ok(true)
     }
 
-    /// Stays the same through restarts, other URLs and a failover to a standby, and differs in a copy.
+    /// Identifies the physical database. The value survives restarts, URL changes and failovers,
+    /// but differs in a copy.
     async fn identity(&self) -> Result<String> {
         let select = match self.engine {
             Engine::Postgres => {
@@ -90,11 +92,13 @@ impl Store {
             }
             Engine::Sqlite => "SELECT file FROM pragma_database_list WHERE name = 'main'",
         };
-        let answer: String = sqlx::query_scalar(select).fetch_one(&self.writes).in_time().await?;
+        let answer: String =
+            sqlx::query_scalar(select).fetch_one(&self.writes).with_timeout().await?;
         if self.engine == Engine::Postgres {
             return Ok(answer);
         }
-        // A file that is moved keeps its time of birth, and a copy does not. Some file systems store none.
+        // A moved file keeps its creation time, and a copy does not. Some file systems store no
+        // creation time.
         let file = std::fs::metadata(answer).map_err(sqlx::Error::Io)?;
         let birth = file.created().ok().and_then(|at| Timestamp::try_from(at).ok());
         Ok(birth.map_or_else(|| format!("inode {}", file.ino()), |at| format!("born {at}")))

@@ -4,9 +4,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{InTime, Result, Store, time};
+use crate::{QueryTimeout, Result, Store, time};
 
-/// A name for an image, with whatever its author wants to say about it.
+/// A named image, with its author's description and tags.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Environment {
     pub name: String,
@@ -42,12 +42,13 @@ impl Store {
         .bind(now.as_millisecond())
         .bind(serde_json::to_string(&environment)?)
         .fetch_one(&self.writes)
-        .in_time()
+        .with_timeout()
         .await?;
         Ok(CatalogueEntry { environment, created_at: time(created_at), updated_at: now })
     }
 
-    /// The owner's entries and the shared ones that they do not hide, by name; or just the one `named`.
+    /// The owner's entries and the shared ones, sorted by name. An owner's entry hides a shared
+    /// entry of the same name. `named` selects a single entry.
     pub async fn environments(
         &self,
         owner: Option<&str>,
@@ -66,7 +67,7 @@ impl Store {
         .bind(owner.unwrap_or_default())
         .bind(named)
         .fetch_all(&self.reads)
-        .in_time()
+        .with_timeout()
         .await?;
         let entries = rows.into_iter().map(|Row { record, created_at, updated_at }| {
             let (created_at, updated_at) = (time(created_at), time(updated_at));
@@ -87,7 +88,7 @@ impl Store {
             .bind(owner.unwrap_or_default())
             .bind(name)
             .execute(&self.writes)
-            .in_time()
+            .with_timeout()
             .await?;
         Ok(deleted.rows_affected() == 1)
     }

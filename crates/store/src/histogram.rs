@@ -1,6 +1,7 @@
 //! Durations in buckets that grow by 3%, so that a percentile is within 1.5% and histograms merge by addition.
 //!
-//! It spans only the buckets in use, because most histograms hold a handful of calls and there may be a million.
+//! A histogram stores only the range of buckets in use, because most hold few calls and there may
+//! be a million.
 
 use std::{collections::BTreeMap, time::Duration};
 

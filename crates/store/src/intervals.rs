@@ -1,4 +1,4 @@
-//! The stretches of time that sandboxes ran, which is all that cost is made of.
+//! Cost intervals: the periods for which sandboxes are billed. All costs are computed from them.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use sandgate_model::{Meter, Money, Rate, Sandbox, SandboxId};
 use sqlx::{AnyConnection, AssertSqlSafe};
 
-use crate::{InTime, Result, Store, budgets, report::MILLIS_PER_HOUR, time};
+use crate::{QueryTimeout, Result, Store, budgets, time};
 
 #[derive(Clone, Debug)]
 pub struct Interval {
@@ -17,21 +17,7 @@ pub struct Interval {
     pub busy: Duration,
 }
 
-/// SQL for what a row of `cost_intervals` cost between two moments inside it, in nano-dollars.
-///
-/// It is a difference of running totals, so that parts add up to the whole despite rounding. The
-/// rate is split so that no product overflows.
-pub(crate) fn cost_between(start: &str, end: &str) -> String {
-    let until = |moment: &str| {
-        let elapsed = format!("({moment} - started_at)");
-        format!(
-            "(nanos_per_hour / {MILLIS_PER_HOUR} * {elapsed} + nanos_per_hour % {MILLIS_PER_HOUR} * {elapsed} / {MILLIS_PER_HOUR})"
-        )
-    };
-    format!("({} - {})", until(end), until(start))
-}
-
-/// Says whether a budget covers it, which saves a start that none covers a round trip.
+/// Opens an interval. Returns whether any budget covers the sandbox, which saves a query when none does.
 pub(crate) async fn open(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<bool> {
     let Some(since) = sandbox.meter.since else { return Ok(false) };
     let covers = budgets::covers("$8", "$9", "$10");
@@ -60,7 +46,7 @@ pub(crate) async fn open(connection: &mut AnyConnection, sandbox: &Sandbox) -> R
     Ok(covering > 0)
 }
 
-/// For a machine that turned out to have another size than was planned, from its start.
+/// Corrects the whole open interval, when the machine turns out to have a different size than planned.
 pub(crate) async fn resize(connection: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query(
         "UPDATE cost_intervals SET millicpus = $2, memory_bytes = $3, nanos_per_hour = $4
@@ -75,7 +61,7 @@ pub(crate) async fn resize(connection: &mut AnyConnection, sandbox: &Sandbox) ->
     Ok(())
 }
 
-/// The open interval gets whatever the meter has gained since `before`.
+/// Closes the open interval, with the time and cost that the meter has gained since `before`.
 pub(crate) async fn close(
     connection: &mut AnyConnection,
     before: &Meter,
@@ -95,12 +81,12 @@ pub(crate) async fn close(
 }
 
 impl Store {
-    /// Adds to the sandbox's open interval.
+    /// Adds busy time to the sandbox's open interval.
     pub async fn add_busy_time(&self, id: &SandboxId, busy: Duration) -> Result<()> {
         let add = sqlx::query("UPDATE cost_intervals SET busy_ms = busy_ms + $2 WHERE sandbox_id = $1 AND ended_at IS NULL")
             .bind(id.as_str())
             .bind(busy.as_millis() as i64);
-        add.execute(&self.writes).in_time().await?;
+        add.execute(&self.writes).with_timeout().await?;
         Ok(())
     }
 
@@ -120,7 +106,7 @@ impl Store {
         )
         .bind(id.as_str())
         .fetch_all(&self.reads)
-        .in_time()
+        .with_timeout()
         .await?;
         let intervals = rows.into_iter().map(
             |Row { backend, started_at, ended_at, nanos_per_hour, busy_ms }| Interval {

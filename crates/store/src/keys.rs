@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::{InTime, Result, Store, time};
+use crate::{QueryTimeout, Result, Store, time};
 
 #[derive(Clone, Debug)]
 pub struct Key {
@@ -24,7 +24,7 @@ impl Store {
         .bind(i64::from(key.admin))
         .bind(key.created_at.as_millisecond())
         .execute(&self.writes)
-        .in_time()
+        .with_timeout()
         .await?;
         Ok(inserted.rows_affected() == 1)
     }
@@ -37,7 +37,7 @@ impl Store {
         .bind(name)
         .bind(now.as_millisecond())
         .execute(&self.writes)
-        .in_time()
+        .with_timeout()
         .await?;
         Ok(revoked.rows_affected() == 1)
     }
@@ -56,7 +56,7 @@ impl Store {
             "SELECT name, sha256, admin, created_at, revoked_at FROM api_keys ORDER BY created_at",
         )
         .fetch_all(&self.reads)
-        .in_time()
+        .with_timeout()
         .await?;
         let keys =
             rows.into_iter().map(|Row { name, sha256, admin, created_at, revoked_at }| Key {

@@ -1,6 +1,6 @@
 //! The latency report.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
 
@@ -9,6 +9,7 @@ use crate::{
     pack::Pack,
     report::{MILLIS_PER_DAY, MILLIS_PER_HOUR},
     rollups::{DAILY, DETAILED, HOURLY, LatencyRow},
+    totals::Totals,
 };
 
 #[derive(sqlx::FromRow)]
@@ -18,44 +19,14 @@ struct PackRow {
     numbers: Vec<u8>,
 }
 
-/// A report's rows as they are added up. Each has a slot, by which it is found again without its texts.
-pub(crate) struct Totals<'a> {
-    group_by: &'a [Dimension],
-    slots: HashMap<Group, usize>,
-    histograms: Vec<Histogram>,
-}
-
-impl Totals<'_> {
-    /// The row for calls in the period from `start`. `value` gives each column that is not a time.
-    pub(crate) fn slot<'v>(
-        &mut self,
-        start: i64,
-        value: impl Fn(usize, &Dimension) -> Option<&'v str>,
-    ) -> usize {
-        let group = self.group_by.iter().enumerate().map(|(column, by)| match by.period() {
-            Some(_) => Some(by.name_period(start)),
-            None => value(column, by).map(String::from),
-        });
-        *self.slots.entry(group.collect()).or_insert_with(|| {
-            self.histograms.push(Histogram::default());
-            self.histograms.len() - 1
-        })
-    }
-
-    pub(crate) fn at(&mut self, slot: usize) -> &mut Histogram {
-        &mut self.histograms[slot]
-    }
-}
-
 impl Store {
-    /// Covers every hour that the report's period touches, or every day if it is by image or label.
+    /// The report's period is widened to whole hours, or to whole days when grouping by image or label.
     pub async fn latency(&self, report: &Report) -> Result<BTreeMap<Group, Histogram>> {
-        self.while_answering(self.add_up_latency(report)).await
+        self.run_slow_query(self.add_up_latency(report)).await
     }
 
     async fn add_up_latency(&self, report: &Report) -> Result<BTreeMap<Group, Histogram>> {
-        let mut totals =
-            Totals { group_by: &report.group_by, slots: HashMap::new(), histograms: Vec::new() };
+        let mut totals = Totals::new(&report.group_by);
         let mut transaction = self.begin_report().await?;
         for (level, from, to) in levels(report) {
             let mut rows = sqlx::query_as::<_, LatencyRow>(
@@ -90,20 +61,18 @@ impl Store {
                 }
             }
         }
-        let Totals { slots, mut histograms, .. } = totals;
-        let row = |(group, slot): (_, usize)| (group, std::mem::take(&mut histograms[slot]));
-        Ok(slots.into_iter().map(row).collect())
+        Ok(totals.into_rows())
     }
 }
 
 impl Dimension {
-    /// Latency is kept by day alone for these.
+    /// Whether latency by this dimension is stored only per day, and not per hour.
     pub fn is_detail(&self) -> bool {
         matches!(self, Self::Image | Self::Label(_))
     }
 }
 
-/// Which level to read for which periods: whole days where it can, and hours at the edges.
+/// Chooses the rollup level for each part of the period: days where possible, and hours at the edges.
 fn levels(report: &Report) -> Vec<(&'static str, i64, i64)> {
     let floor = |millis: i64, period: i64| millis - millis.rem_euclid(period);
     let (from, to) =

@@ -1,4 +1,4 @@
-//! The ledger, on Postgres or SQLite. Each query is written once, in the SQL that both speak.
+//! The database, on Postgres or SQLite. Each query is written once, in SQL that both accept.
 
 mod budgets;
 mod commits;
@@ -21,15 +21,17 @@ mod record;
 mod report;
 mod rollups;
 mod sandboxes;
+mod series;
 mod snapshots;
 mod templates;
+mod totals;
 mod transaction;
 mod transaction_limiter;
 
 pub use commits::Commit;
 pub use connect::sqlite_url;
 pub use cost::CostRow;
-use deadline::InTime;
+use deadline::QueryTimeout;
 pub use deployment::Deployment;
 pub use environments::{CatalogueEntry, Environment};
 pub use histogram::Histogram;
@@ -40,9 +42,9 @@ pub use nodes::LostNode;
 pub use occupancy::Waiter;
 pub use operations::{Batch, Operation, PastOperation};
 pub use report::{Dimension, Group, InvalidDimension, Report};
-pub use rollups::Series;
 pub use sandboxes::Reach;
 use serde::de::DeserializeOwned;
+pub use series::Series;
 use sqlx::AnyPool;
 use tokio::time::error::Elapsed;
 pub use transaction::Transaction;
@@ -50,7 +52,7 @@ pub use transaction::Transaction;
 #[derive(Clone)]
 pub struct Store {
     reads: AnyPool,
-    /// For SQLite a single connection, so that writers queue in order instead of polling its lock.
+    /// For SQLite this is a single connection, so that writers queue in order instead of polling its lock.
     writes: AnyPool,
     limiter: std::sync::Arc<transaction_limiter::TransactionLimiter>,
     engine: Engine,
@@ -92,7 +94,7 @@ type Result<T> = std::result::Result<T, StoreError>;
 
 impl Store {
     pub async fn ping(&self) -> Result<()> {
-        sqlx::query("SELECT 1").execute(&self.reads).in_time().await?;
+        sqlx::query("SELECT 1").execute(&self.reads).with_timeout().await?;
         Ok(())
     }
 
@@ -104,22 +106,22 @@ impl Store {
         }
     }
 
-    /// Ends a `SELECT` that is to lock its rows, and pass over those that others have locked.
-    fn unless_locked(&self) -> &'static str {
+    /// The suffix for a `SELECT` that locks its rows and skips rows that are already locked.
+    fn skip_locked(&self) -> &'static str {
         if self.engine == Engine::Postgres { "FOR UPDATE SKIP LOCKED" } else { "" }
     }
 
-    fn greater(&self, one: &str, other: &str) -> String {
+    fn greatest(&self, one: &str, other: &str) -> String {
         let function = if self.engine == Engine::Postgres { "GREATEST" } else { "MAX" };
         format!("{function}({one}, {other})")
     }
 
-    fn lesser(&self, one: &str, other: &str) -> String {
+    fn least(&self, one: &str, other: &str) -> String {
         let function = if self.engine == Engine::Postgres { "LEAST" } else { "MIN" };
         format!("{function}({one}, {other})")
     }
 
-    /// As `json_rows`, for an array of strings.
+    /// Like `json_rows`, but for an array of strings.
     fn json_strings(&self, parameter: &str) -> String {
         match self.engine {
             Engine::Postgres => format!("jsonb_array_elements_text(CAST({parameter} AS jsonb))"),

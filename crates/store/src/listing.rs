@@ -6,7 +6,7 @@ use sandgate_model::{Sandbox, SandboxId, State, Tags};
 use sqlx::{Any, Arguments, AssertSqlSafe, Encode, Type, any::AnyArguments};
 
 use crate::{
-    InTime, Result, Store,
+    QueryTimeout, Result, Store,
     sandboxes::{COLUMNS, parse_rows},
 };
 
@@ -43,7 +43,7 @@ pub struct StateCount {
     pub count: i64,
 }
 
-/// A place in a list, which new sandboxes do not shift.
+/// A position in a list. It stays valid when new sandboxes are added.
 #[derive(Clone, Debug, serde::Deserialize)]
 #[serde(try_from = "String")]
 pub struct Cursor {
@@ -96,7 +96,7 @@ impl Store {
              ORDER BY created_at {order}, id {order} LIMIT {limit} OFFSET {skip}"
         );
         let rows = sqlx::query_as_with(AssertSqlSafe(select), parameters.0);
-        parse_rows(rows.fetch_all(&self.reads).in_time().await?)
+        parse_rows(rows.fetch_all(&self.reads).with_timeout().await?)
     }
 
     pub async fn count_sandboxes(&self, filter: &Filter) -> Result<u64> {
@@ -105,7 +105,7 @@ impl Store {
         let select = format!("SELECT COUNT(*) FROM sandboxes WHERE {conditions}");
         let count: i64 = sqlx::query_scalar_with(AssertSqlSafe(select), parameters.0)
             .fetch_one(&self.reads)
-            .in_time()
+            .with_timeout()
             .await?;
         Ok(count.unsigned_abs())
     }
@@ -116,7 +116,7 @@ impl Store {
             "SELECT backend, state, COUNT(*) AS count FROM sandboxes
              WHERE state IN ('queued', 'starting', 'running', 'paused') GROUP BY backend, state",
         );
-        Ok(counts.fetch_all(&self.reads).in_time().await?)
+        Ok(counts.fetch_all(&self.reads).with_timeout().await?)
     }
 
     fn conditions(&self, filter: &Filter, parameters: &mut Parameters) -> Result<String> {
@@ -134,7 +134,7 @@ impl Store {
                 conditions.push(format!("{column} = {}", parameters.add(wanted.clone())?));
             }
         }
-        // A pool's sandboxes are nobody's yet, so they are listed only when asked for by their owner.
+        // Pooled sandboxes are hidden unless the filter asks for the pool's owner.
         if filter.owner.is_none() {
             conditions.push("pool IS NULL".to_owned());
         }

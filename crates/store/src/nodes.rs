@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::{InTime, Result, Store, time};
+use crate::{QueryTimeout, Result, Store, time};
 
 /// A node whose gateways have all missed their heartbeat.
 pub struct LostNode {
@@ -19,7 +19,7 @@ impl Store {
         .bind(now.as_millisecond())
         .bind(until.as_millisecond())
         .execute(&self.writes)
-        .in_time()
+        .with_timeout()
         .await?;
         Ok(())
     }
@@ -31,7 +31,7 @@ impl Store {
             seen_at: i64,
         }
         let select = sqlx::query_as("SELECT name, seen_at FROM nodes WHERE alive_until < $1");
-        let rows = select.bind(now.as_millisecond()).fetch_all(&self.reads).in_time().await?;
+        let rows = select.bind(now.as_millisecond()).fetch_all(&self.reads).with_timeout().await?;
         let node = |Row { name, seen_at }| LostNode { name, seen_at: time(seen_at) };
         Ok(rows.into_iter().map(node).collect())
     }
@@ -40,7 +40,7 @@ impl Store {
     pub async fn forget_node(&self, node: &LostNode) -> Result<()> {
         let delete = sqlx::query("DELETE FROM nodes WHERE name = $1 AND seen_at = $2");
         let delete = delete.bind(&node.name).bind(node.seen_at.as_millisecond());
-        delete.execute(&self.writes).in_time().await?;
+        delete.execute(&self.writes).with_timeout().await?;
         Ok(())
     }
 }

@@ -1,10 +1,10 @@
-//! Who takes up room on the backends, and who waits for it.
+//! Counts of active and queued sandboxes, for enforcing caps.
 
 use jiff::Timestamp;
 use sandgate_model::scheduling::Tally;
 use sqlx::AnyConnection;
 
-use crate::{InTime, Result, Store};
+use crate::{QueryTimeout, Result, Store};
 
 #[derive(Clone, Debug)]
 pub struct Waiter {
@@ -38,10 +38,11 @@ pub(crate) async fn tallies(connection: &mut AnyConnection) -> Result<Vec<Tally>
 
 impl Store {
     pub async fn tallies(&self) -> Result<Vec<Tally>> {
-        tallies(&mut *self.reads.acquire().await?).in_time().await
+        tallies(&mut *self.reads.acquire().await?).with_timeout().await
     }
 
-    /// Also counts stopped sandboxes whose files are kept. `None` stands for the callers without a key.
+    /// Counts the owner's paused sandboxes, and stopped ones whose files are kept. `None` means
+    /// callers without a key.
     pub async fn count_paused(&self, owner: Option<&str>) -> Result<u64> {
         self.count_owned(
             "SELECT COUNT(*) FROM sandboxes WHERE has_machine = 1 AND active = 0 AND COALESCE(owner, '') = $1",
@@ -56,7 +57,7 @@ impl Store {
         owner: Option<&str>,
     ) -> Result<u64> {
         let count = sqlx::query_scalar::<_, i64>(query).bind(owner.unwrap_or_default());
-        Ok(count.fetch_one(&self.reads).in_time().await?.unsigned_abs())
+        Ok(count.fetch_one(&self.reads).with_timeout().await?.unsigned_abs())
     }
 
     /// The queued sandboxes. The key whose last admission is longest ago comes first, going by the
@@ -76,7 +77,7 @@ impl Store {
         )
         .bind(since.as_millisecond())
         .fetch_all(&self.reads)
-        .in_time()
+        .with_timeout()
         .await?;
         let waiter =
             |Row { id, owner, waits_for }| Waiter { id, owner, waits_for: names(&waits_for) };

@@ -7,11 +7,11 @@ use sandgate_model::SandboxId;
 use sqlx::AssertSqlSafe;
 
 use crate::{
-    Histogram, InTime, Result, Series, Store, report::MILLIS_PER_HOUR, rollups::Rollups, time,
+    Histogram, QueryTimeout, Result, Series, Store, report::MILLIS_PER_HOUR, rollups::Rollups, time,
 };
 
-/// Past this many in one batch, which takes a database that is away for long, operations go into
-/// the histograms alone.
+/// Caps a batch's memory during a long database outage. Further operations are counted only in the
+/// histograms.
 const MAX_RAW_ROWS: usize = 100_000;
 
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ pub struct Operation {
     pub sandbox: SandboxId,
     pub series: Arc<Series>,
     pub kind: &'static str,
-    /// The cause, if it failed. A command that exits with another status than 0 has not.
+    /// The cause, if the operation failed. A non-zero exit code is not a failure.
     pub error: Option<&'static str>,
     pub duration: Duration,
     pub bytes: u64,
@@ -42,7 +42,7 @@ pub struct PastOperation {
     pub bytes: u64,
 }
 
-/// Operations that are written together, and only once however often that is tried.
+/// Operations that are written together. Retrying the write does not store them twice.
 pub struct Batch {
     id: u128,
     raw: Vec<Operation>,
@@ -73,7 +73,7 @@ impl Batch {
 
 impl Store {
     pub async fn write_operations(&self, batch: &Batch, now: Timestamp) -> Result<()> {
-        self.while_answering(self.write_batch(batch, now)).await
+        self.run_slow_query(self.write_batch(batch, now)).await
     }
 
     async fn write_batch(&self, batch: &Batch, now: Timestamp) -> Result<()> {
@@ -137,7 +137,7 @@ impl Store {
         .bind(id.as_str())
         .bind(i64::from(limit))
         .fetch_all(&self.reads)
-        .in_time()
+        .with_timeout()
         .await?;
         let operations =
             rows.into_iter().rev().map(|Row { at, operation, outcome, duration_us, bytes }| {

@@ -1,8 +1,8 @@
-//! Many histograms in one value.
+//! A pack: many histograms, encoded compactly in one database row.
 //!
-//! By image or label there is a histogram for nearly every sandbox and operation, so a month has too many
-//! to read as rows. Packed, a call takes about a byte. The numbers are LEB128, each list begins with its
-//! length, and a text is its place in `texts`, counted from 1:
+//! By image or label there is a histogram for nearly every sandbox and operation, so a month has
+//! too many to read as rows. In a pack, a call takes about a byte. Numbers are LEB128, each list
+//! begins with its length, and a text is stored as its position in `texts`, counted from 1:
 //!
 //! ```text
 //! numbers   = [series]
@@ -13,9 +13,9 @@
 
 use std::collections::HashMap;
 
-use crate::{Dimension, Histogram, Report, Result, Series, latency::Totals};
+use crate::{Dimension, Histogram, Report, Result, Series, totals::Totals};
 
-/// In the place of a text.
+/// The position that means "no text".
 const NONE: usize = 0;
 
 pub(crate) struct Pack {
@@ -24,10 +24,10 @@ pub(crate) struct Pack {
 }
 
 impl Pack {
-    /// Takes each series' operations.
+    /// Packs the histograms of each series, given per operation.
     pub(crate) fn of(calls: HashMap<Series, Vec<(String, Histogram)>>) -> Self {
         let mut calls = Vec::from_iter(calls);
-        // So that a report by image adds to one histogram at a time.
+        // Sort by image, so that a report by image adds to one histogram at a time.
         calls.sort_by(|(a, _), (b, _)| a.value(&Dimension::Image).cmp(&b.value(&Dimension::Image)));
         let mut writer = Writer::default();
         writer.list(calls, |writer, (series, operations)| {
@@ -40,17 +40,19 @@ impl Pack {
                 writer.histogram(&histogram);
             });
         });
-        let mut texts = Vec::from_iter(writer.places);
-        texts.sort_by_key(|(_, place)| *place);
+        let mut texts = Vec::from_iter(writer.positions);
+        texts.sort_by_key(|(_, position)| *position);
         Self { texts: texts.into_iter().map(|(text, _)| text).collect(), numbers: writer.numbers }
     }
 
-    /// Adds the calls that the report covers, which were made on this `day`.
+    /// Adds the pack's calls that the report covers to `totals`. All of them were made on `day`.
     pub(crate) fn add_to(&self, totals: &mut Totals, report: &Report, day: i64) -> Result<()> {
-        let names = Vec::from_iter(report.group_by.iter().map(|it| self.place_of(&it.to_string())));
+        let names =
+            Vec::from_iter(report.group_by.iter().map(|it| self.position_of(&it.to_string())));
         let (key_name, wanted_key) =
-            (self.place_of("key"), report.owner.as_ref().map(|it| self.place_of(it)));
-        // The texts of a group, and where `totals` has it.
+            (self.position_of("key"), report.owner.as_ref().map(|it| self.position_of(it)));
+        // `group` holds the positions of the current row's texts, and `slots` caches each group's
+        // slot in `totals`.
         let (mut group, mut slots) = (vec![NONE; names.len()], HashMap::<Vec<usize>, usize>::new());
         let (mut reader, mut unwanted) = (Reader(&self.numbers), Histogram::default());
 
@@ -100,18 +102,18 @@ impl Pack {
         Ok(())
     }
 
-    fn text(&self, place: usize) -> Option<&str> {
-        self.texts.get(place.checked_sub(1)?).map(String::as_str)
+    fn text(&self, position: usize) -> Option<&str> {
+        self.texts.get(position.checked_sub(1)?).map(String::as_str)
     }
 
-    fn place_of(&self, text: &str) -> Option<usize> {
+    fn position_of(&self, text: &str) -> Option<usize> {
         self.texts.iter().position(|known| known == text).map(|index| index + 1)
     }
 }
 
 #[derive(Default)]
 struct Writer {
-    places: HashMap<String, usize>,
+    positions: HashMap<String, usize>,
     numbers: Vec<u8>,
 }
 
@@ -121,9 +123,9 @@ impl Writer {
     }
 
     fn text(&mut self, text: String) {
-        let next = self.places.len() + 1;
-        let place = *self.places.entry(text).or_insert(next);
-        self.number(place as u64);
+        let next = self.positions.len() + 1;
+        let position = *self.positions.entry(text).or_insert(next);
+        self.number(position as u64);
     }
 
     fn list<T>(&mut self, items: impl IntoIterator<Item = T>, mut write: impl FnMut(&mut Self, T)) {

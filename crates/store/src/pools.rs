@@ -1,13 +1,14 @@
-//! Which of a pool's sizes starts have been asking for.
+//! When each size class of a pool was last requested.
 
 use std::collections::HashMap;
 
 use jiff::Timestamp;
 
-use crate::{InTime, Result, Store, time};
+use crate::{QueryTimeout, Result, Store, time};
 
 impl Store {
-    /// Notes that these were asked for `now`, and gives when each was last, by fingerprint.
+    /// Records that these fingerprints were requested at `now`. Returns the last request time of
+    /// every fingerprint.
     pub async fn pool_demand(
         &self,
         asked_for: &[&str],
@@ -19,11 +20,11 @@ impl Store {
             )
             .bind(*fingerprint)
             .bind(now.as_millisecond())
-            .execute(&self.writes).in_time()
+            .execute(&self.writes).with_timeout()
             .await?;
         }
         let select = sqlx::query_as("SELECT fingerprint, asked_at FROM pool_demand");
-        let rows: Vec<(String, i64)> = select.fetch_all(&self.reads).in_time().await?;
+        let rows: Vec<(String, i64)> = select.fetch_all(&self.reads).with_timeout().await?;
         Ok(rows.into_iter().map(|(fingerprint, at)| (fingerprint, time(at))).collect())
     }
 }

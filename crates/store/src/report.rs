@@ -42,7 +42,7 @@ pub enum Dimension {
 )]
 pub struct InvalidDimension(String);
 
-const NAMED: [(&str, Dimension); 8] = [
+const DIMENSION_NAMES: [(&str, Dimension); 8] = [
     ("backend", Dimension::Backend),
     ("key", Dimension::Key),
     ("user", Dimension::User),
@@ -59,7 +59,8 @@ impl FromStr for Dimension {
     fn from_str(text: &str) -> std::result::Result<Self, InvalidDimension> {
         let text = text.trim();
         let label = text.strip_prefix("label:").map(|name| Self::Label(name.to_owned()));
-        let named = || NAMED.into_iter().find(|(name, _)| *name == text).map(|(_, known)| known);
+        let named =
+            || DIMENSION_NAMES.into_iter().find(|(name, _)| *name == text).map(|(_, known)| known);
         label.or_else(named).ok_or_else(|| InvalidDimension(text.to_owned()))
     }
 }
@@ -68,7 +69,9 @@ impl fmt::Display for Dimension {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Label(name) => write!(f, "label:{name}"),
-            _ => f.write_str(NAMED.iter().find(|(_, known)| known == self).ok_or(fmt::Error)?.0),
+            _ => f.write_str(
+                DIMENSION_NAMES.iter().find(|(_, known)| known == self).ok_or(fmt::Error)?.0,
+            ),
         }
     }
 }
@@ -91,11 +94,12 @@ impl Dimension {
 }
 
 impl Store {
-    /// All of its queries see the same moment.
+    /// Begins a transaction in which all queries see the same snapshot of the data.
     pub(crate) async fn begin_report(&self) -> Result<Transaction<'static, Any>> {
         let mut transaction = self.reads.begin().await?;
         if self.engine == Engine::Postgres {
-            // By default it would group on disk, and spend longer compiling a query than running it.
+            // With its defaults, Postgres would group on disk and spend longer on JIT compilation
+            // than on the query.
             let settings = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
                             SET LOCAL work_mem = '64MB'; SET LOCAL jit = off";
             sqlx::raw_sql(settings).execute(&mut *transaction).await?;

@@ -1,65 +1,22 @@
-//! Keeps the histograms that outlive single operations' rows.
+//! Rollups: latency histograms that are kept after the rows of single operations have expired.
 //!
-//! Each call is counted at three levels, so that a usual report reads few rows. Images and labels can
-//! differ for every sandbox, so only the last level tells them apart, and its finished days are packed.
+//! Each call is counted at three levels (hourly, daily and detailed), so that a typical report
+//! reads few rows. Images and labels can differ for every sandbox, so only the detailed level has
+//! them. Its finished days are compacted into packs (see [`crate::pack`]).
 
 use std::collections::{BTreeMap, HashMap};
 
 use futures::TryStreamExt;
 use jiff::Timestamp;
-use sandgate_model::{Sandbox, Tags};
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use sqlx::{AnyConnection, AssertSqlSafe};
 
-use crate::{Dimension, Histogram, Result, Store, pack::Pack, report::MILLIS_PER_DAY};
+use crate::{Histogram, Result, Series, Store, pack::Pack, report::MILLIS_PER_DAY};
 
 pub(crate) const HOURLY: &str = "hour";
 pub(crate) const DAILY: &str = "day";
 pub(crate) const DETAILED: &str = "detailed";
 const ROWS_IN_A_PACK: u32 = 30_000;
-
-/// What latency can be grouped by, apart from operation and time.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Series {
-    pub backend: String,
-    owner: Option<String>,
-    user: Option<String>,
-    experiment: Option<String>,
-    image: Option<String>,
-    labels: sandgate_model::Labels,
-}
-
-impl From<&Sandbox> for Series {
-    fn from(sandbox: &Sandbox) -> Self {
-        let Tags { user, experiment, labels, .. } = sandbox.tags.clone();
-        let (backend, owner) = (sandbox.placement.backend.clone(), sandbox.owner.clone());
-        Self { backend, owner, user, experiment, image: Some(sandbox.image.clone()), labels }
-    }
-}
-
-impl Series {
-    /// `None` also for operation and time.
-    pub(crate) fn value(&self, dimension: &Dimension) -> Option<&str> {
-        match dimension {
-            Dimension::Backend => Some(&self.backend),
-            Dimension::Key => self.owner.as_deref(),
-            Dimension::User => self.user.as_deref(),
-            Dimension::Experiment => self.experiment.as_deref(),
-            Dimension::Image => self.image.as_deref(),
-            Dimension::Label(name) => self.labels.get(name).map(String::as_str),
-            Dimension::Operation | Dimension::Day | Dimension::Hour => None,
-        }
-    }
-
-    /// Every dimension that it has a value for.
-    pub(crate) fn values(&self) -> impl Iterator<Item = (Dimension, &str)> {
-        use Dimension::{Backend, Experiment, Image, Key, Label, User};
-        let labels = self.labels.keys().cloned().map(Label);
-        let dimensions = [Image, Backend, Key, User, Experiment].into_iter().chain(labels);
-        dimensions.filter_map(|dimension| self.value(&dimension).map(|value| (dimension, value)))
-    }
-}
 
 #[derive(sqlx::FromRow)]
 pub(crate) struct LatencyRow {
@@ -88,7 +45,7 @@ impl Rollups {
         calls: &Histogram,
     ) -> Result<()> {
         let day = hour - hour % MILLIS_PER_DAY;
-        let coarse = Series { image: None, labels: Default::default(), ..series.clone() };
+        let coarse = series.without_details();
         for (level, start, series) in
             [(HOURLY, hour, &coarse), (DAILY, day, &coarse), (DETAILED, day, series)]
         {
@@ -117,13 +74,13 @@ impl Store {
         Ok(())
     }
 
-    /// False if another replica has all the rows that are left.
+    /// Packs some of the day's rows. Returns false if none is left that another replica has not locked.
     async fn pack_part_of(&self, day: i64) -> Result<bool> {
         let take = format!(
             "DELETE FROM latency WHERE id IN (
                  SELECT id FROM latency WHERE level = $1 AND period_start = $2 LIMIT {ROWS_IN_A_PACK} {})
              RETURNING period_start, series, operation, histogram",
-            self.unless_locked()
+            self.skip_locked()
         );
         let take = sqlx::query_as::<_, LatencyRow>(AssertSqlSafe(take));
         let mut transaction = self.writes.begin().await?;

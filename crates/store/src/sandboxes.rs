@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use sandgate_model::{Phase, Sandbox, SandboxId, Start};
 use sqlx::AssertSqlSafe;
 
-use crate::{InTime, Result, Store, time};
+use crate::{QueryTimeout, Result, Store, time};
 
 /// The columns of a [`SandboxRow`].
 pub(crate) const COLUMNS: &str = "record, check_at, lease_until";
@@ -66,7 +66,7 @@ impl Store {
     pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
         let select = format!("SELECT {COLUMNS} FROM sandboxes WHERE id = $1");
         let rows = sqlx::query_as(AssertSqlSafe(select)).bind(id.as_str());
-        Ok(parse_rows(rows.fetch_all(&self.reads).in_time().await?)?.pop())
+        Ok(parse_rows(rows.fetch_all(&self.reads).with_timeout().await?)?.pop())
     }
 
     /// Takes a lease on sandboxes whose check is due, so that one replica checks each.
@@ -77,7 +77,7 @@ impl Store {
         lease_until: Timestamp,
         limit: u32,
     ) -> Result<Vec<Sandbox>> {
-        let (backends, unless_locked) = (self.json_strings("$4"), self.unless_locked());
+        let (backends, skip_locked) = (self.json_strings("$4"), self.skip_locked());
         let is_due = "check_at <= $1 AND COALESCE(lease_until, 0) <= $1";
         let claim = format!(
             "UPDATE sandboxes SET lease_until = $2
@@ -85,7 +85,7 @@ impl Store {
                  SELECT id FROM sandboxes
                  WHERE {is_due} AND COALESCE(node, $3) = $3 AND created_at >= $6
                    AND backend IN (SELECT value FROM {backends})
-                 ORDER BY check_at LIMIT $5 {unless_locked})
+                 ORDER BY check_at LIMIT $5 {skip_locked})
              RETURNING {COLUMNS}"
         );
         let rows = sqlx::query_as(AssertSqlSafe(claim))
@@ -95,10 +95,11 @@ impl Store {
             .bind(serde_json::to_string(&reach.backends)?)
             .bind(i64::from(limit))
             .bind(reach.created_since.as_millisecond());
-        parse_rows(rows.fetch_all(&self.writes).in_time().await?)
+        parse_rows(rows.fetch_all(&self.writes).with_timeout().await?)
     }
 
-    /// Active sandboxes whose check has been due, with no lease, since `since`. Either those that run or the others.
+    /// Active sandboxes whose check is overdue: due and unleased since before `since`. `running`
+    /// selects either the running ones or all the others.
     pub async fn unchecked(&self, since: Timestamp, running: bool) -> Result<Vec<Sandbox>> {
         let select = format!(
             "SELECT {COLUMNS} FROM sandboxes
@@ -106,14 +107,14 @@ impl Store {
             if running { "=" } else { "<>" }
         );
         let rows = sqlx::query_as(AssertSqlSafe(select)).bind(since.as_millisecond());
-        parse_rows(rows.fetch_all(&self.reads).in_time().await?)
+        parse_rows(rows.fetch_all(&self.reads).with_timeout().await?)
     }
 
-    /// The sandboxes that hold a place on this node.
+    /// The active sandboxes on this node.
     pub async fn active_on(&self, node: &str) -> Result<Vec<Sandbox>> {
         let select = format!("SELECT {COLUMNS} FROM sandboxes WHERE active = 1 AND node = $1");
         let rows = sqlx::query_as(AssertSqlSafe(select)).bind(node);
-        parse_rows(rows.fetch_all(&self.reads).in_time().await?)
+        parse_rows(rows.fetch_all(&self.reads).with_timeout().await?)
     }
 
     /// Renews the leases of those that are still queued or starting, and returns their ids. A start needs a
@@ -131,27 +132,27 @@ impl Store {
         let renewed = sqlx::query_scalar(AssertSqlSafe(renew))
             .bind(serde_json::to_string(ids)?)
             .bind(until.as_millisecond());
-        Ok(HashSet::from_iter(renewed.fetch_all(&self.writes).in_time().await?))
+        Ok(HashSet::from_iter(renewed.fetch_all(&self.writes).with_timeout().await?))
     }
 
     /// The ids of the sandboxes that may have a machine, on any backend.
     pub async fn sandboxes_with_machines(&self) -> Result<HashSet<String>> {
         let ids = sqlx::query_scalar("SELECT id FROM sandboxes WHERE has_machine = 1");
-        Ok(HashSet::from_iter(ids.fetch_all(&self.reads).in_time().await?))
+        Ok(HashSet::from_iter(ids.fetch_all(&self.reads).with_timeout().await?))
     }
 
     /// The ids of the machines that sandboxes may have on this backend.
     pub async fn machines(&self, backend: &str) -> Result<HashSet<String>> {
         let select = "SELECT machine FROM sandboxes WHERE has_machine = 1 AND backend = $1";
         let ids = sqlx::query_scalar(select).bind(backend);
-        Ok(HashSet::from_iter(ids.fetch_all(&self.reads).in_time().await?))
+        Ok(HashSet::from_iter(ids.fetch_all(&self.reads).with_timeout().await?))
     }
 
     /// During a rolling upgrade, replicas of format 1 remove machines without clearing `has_machine`.
     pub async fn repair_has_machine(&self) -> Result<()> {
         let update =
             "UPDATE sandboxes SET has_machine = 0 WHERE has_machine = 1 AND check_at IS NULL";
-        sqlx::query(update).execute(&self.writes).in_time().await?;
+        sqlx::query(update).execute(&self.writes).with_timeout().await?;
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use sandgate_model::{Snapshot, SnapshotId};
 
-use crate::{InTime, Result, Store, parse_all};
+use crate::{QueryTimeout, Result, Store, parse_all};
 
 impl Store {
     /// The snapshot is in no list until [`Store::update_snapshot`] removes its expiry.
@@ -16,12 +16,12 @@ impl Store {
         .bind(snapshot.created_at.as_millisecond())
         .bind(serde_json::to_string(snapshot)?)
         .bind(expires_at.as_millisecond())
-        .execute(&self.writes).in_time()
+        .execute(&self.writes).with_timeout()
         .await?;
         Ok(())
     }
 
-    /// Moves the expiry of a snapshot that has an earlier one.
+    /// Extends the snapshot's expiry to `until`, if it has an earlier expiry.
     pub async fn extend_snapshot(&self, id: &SnapshotId, until: Timestamp) -> Result<()> {
         let update =
             sqlx::query("UPDATE snapshots SET expires_at = $2 WHERE id = $1 AND expires_at < $2");
@@ -29,7 +29,7 @@ impl Store {
             .bind(id.as_str())
             .bind(until.as_millisecond())
             .execute(&self.writes)
-            .in_time()
+            .with_timeout()
             .await?;
         Ok(())
     }
@@ -47,7 +47,7 @@ impl Store {
         .bind(serde_json::to_string(snapshot)?)
         .bind(expires_at.map(Timestamp::as_millisecond))
         .execute(&self.writes)
-        .in_time()
+        .with_timeout()
         .await?;
         Ok(updated.rows_affected() == 1)
     }
@@ -57,7 +57,7 @@ impl Store {
             sqlx::query_scalar("SELECT record FROM snapshots WHERE id = $1 AND deleted = 0")
                 .bind(id.as_str())
                 .fetch_all(&self.reads);
-        Ok(parse_all(&records.in_time().await?)?.pop())
+        Ok(parse_all(&records.with_timeout().await?)?.pop())
     }
 
     /// One owner's snapshots or everybody's, newest first.
@@ -67,12 +67,12 @@ impl Store {
              ORDER BY created_at DESC, id",
         )
         .bind(owner)
-        .fetch_all(&self.reads).in_time()
+        .fetch_all(&self.reads).with_timeout()
         .await?;
         parse_all(&records)
     }
 
-    /// As many as [`Store::snapshots`] lists for this owner, where `None` is the callers without a key.
+    /// Counts what [`Store::snapshots`] lists for this owner. `None` means callers without a key.
     pub async fn count_snapshots(&self, owner: Option<&str>) -> Result<u64> {
         self.count_owned(
             "SELECT COUNT(*) FROM snapshots WHERE deleted = 0 AND expires_at IS NULL AND COALESCE(owner, '') = $1",
@@ -81,29 +81,29 @@ impl Store {
         .await
     }
 
-    /// From then on only [`Store::deleted_snapshots`] finds it.
+    /// Afterwards only [`Store::deleted_snapshots`] returns the snapshot.
     pub async fn mark_snapshot_deleted(&self, id: &SnapshotId) -> Result<()> {
         sqlx::query("UPDATE snapshots SET deleted = 1 WHERE id = $1")
             .bind(id.as_str())
             .execute(&self.writes)
-            .in_time()
+            .with_timeout()
             .await?;
         Ok(())
     }
 
-    /// Marks those that have expired as deleted, and gives all that are so marked.
+    /// Marks expired snapshots as deleted, and returns all snapshots that are marked as deleted.
     pub async fn deleted_snapshots(&self, now: Timestamp) -> Result<Vec<Snapshot>> {
         let expire = sqlx::query("UPDATE snapshots SET deleted = 1 WHERE expires_at < $1");
-        expire.bind(now.as_millisecond()).execute(&self.writes).in_time().await?;
+        expire.bind(now.as_millisecond()).execute(&self.writes).with_timeout().await?;
         let records = sqlx::query_scalar("SELECT record FROM snapshots WHERE deleted = 1");
-        parse_all(&records.fetch_all(&self.reads).in_time().await?)
+        parse_all(&records.fetch_all(&self.reads).with_timeout().await?)
     }
 
     pub async fn forget_snapshot(&self, id: &SnapshotId) -> Result<()> {
         sqlx::query("DELETE FROM snapshots WHERE id = $1")
             .bind(id.as_str())
             .execute(&self.writes)
-            .in_time()
+            .with_timeout()
             .await?;
         Ok(())
     }

@@ -1,8 +1,8 @@
-//! Templates' records. One that is made of a snapshot goes when the snapshot does.
+//! Templates' records. A template that is based on a snapshot is deleted with that snapshot.
 
 use sandgate_model::{SnapshotId, Template, TemplateId};
 
-use crate::{InTime, Result, Store, parse_all, record};
+use crate::{QueryTimeout, Result, Store, parse_all, record};
 
 impl Store {
     pub async fn insert_template(&self, template: &Template) -> Result<()> {
@@ -14,16 +14,16 @@ impl Store {
             .bind(template.snapshot().map(SnapshotId::to_string))
             .bind(serde_json::to_string(template)?)
             .execute(&self.writes)
-            .in_time()
+            .with_timeout()
             .await?;
         Ok(())
     }
 
-    /// False if the record is no longer as it was `seen`.
+    /// Replaces the template. Returns false if the stored record no longer equals `seen`.
     pub async fn replace_template(&self, seen: &Template, template: &Template) -> Result<bool> {
         let select = sqlx::query_scalar("SELECT record FROM templates WHERE id = $1");
         let stored: Option<String> =
-            select.bind(seen.id.as_str()).fetch_optional(&self.writes).in_time().await?;
+            select.bind(seen.id.as_str()).fetch_optional(&self.writes).with_timeout().await?;
         let is_as_seen =
             |text: &String| serde_json::from_str(text).is_ok_and(|it: Template| it == *seen);
         let Some(stored) = stored.filter(is_as_seen) else { return Ok(false) };
@@ -35,7 +35,7 @@ impl Store {
         .bind(template.snapshot().map(SnapshotId::to_string))
         .bind(record::rewrite(&stored, seen, template)?)
         .execute(&self.writes)
-        .in_time()
+        .with_timeout()
         .await?;
         Ok(replaced.rows_affected() > 0)
     }
@@ -48,7 +48,7 @@ impl Store {
         )
         .bind(owner.unwrap_or_default())
         .bind(name);
-        parse_all(&records.fetch_all(&self.reads).in_time().await?)
+        parse_all(&records.fetch_all(&self.reads).with_timeout().await?)
     }
 
     /// One owner's builds that are made of a snapshot, newest first.
@@ -58,7 +58,7 @@ impl Store {
              ORDER BY created_at DESC, id DESC",
         )
         .bind(owner.unwrap_or_default())
-        .fetch_all(&self.reads).in_time()
+        .fetch_all(&self.reads).with_timeout()
         .await?;
         parse_all(&records)
     }
@@ -67,7 +67,7 @@ impl Store {
         sqlx::query("DELETE FROM templates WHERE id = $1")
             .bind(id.as_str())
             .execute(&self.writes)
-            .in_time()
+            .with_timeout()
             .await?;
         Ok(())
     }

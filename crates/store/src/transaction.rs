@@ -1,8 +1,8 @@
-//! Changes to sandboxes that stand or fall together.
+//! Transactions on sandboxes' rows.
 //!
-//! Cost intervals follow the sandboxes' meters, and none opens that a budget does not cover.
-//! The gate is the one row that every start with a cap or a budget locks. To avoid deadlocks, lock a
-//! sandbox before the gate.
+//! Saving a sandbox also opens and closes its cost intervals, and fails if a new interval would
+//! exceed a budget. The *gate* is a single row that every start with a cap or a budget locks. To
+//! avoid deadlocks, lock a sandbox before the gate.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use sqlx::{Any, AssertSqlSafe, any::AnyArguments, query::Query};
 use tokio::sync::SemaphorePermit;
 
 use crate::{
-    InTime, Result, Store, budgets, intervals, occupancy, record,
+    QueryTimeout, Result, Store, budgets, intervals, occupancy, record,
     sandboxes::{COLUMNS, SandboxRow},
 };
 
@@ -28,19 +28,19 @@ macro_rules! update_row {
     };
 }
 
-/// Dropping it undoes all that it did.
+/// A transaction that rolls back when dropped.
 pub struct Transaction<'a> {
     store: &'a Store,
     inner: sqlx::Transaction<'static, Any>,
     holds_gate: bool,
-    /// The stored text of each record that it has locked.
+    /// The stored text of each locked record.
     locked: HashMap<SandboxId, String>,
     _permit: SemaphorePermit<'a>,
 }
 
 impl Store {
     pub async fn begin(&self) -> Result<Transaction<'_>> {
-        let (inner, _permit) = self.limiter.acquire(self.writes.begin().in_time()).await?;
+        let (inner, _permit) = self.limiter.acquire(self.writes.begin().with_timeout()).await?;
         Ok(Transaction { store: self, inner, holds_gate: false, locked: HashMap::new(), _permit })
     }
 
@@ -56,25 +56,25 @@ impl Store {
             serde_json::to_string(sandbox)?,
         );
         let swap = swap.bind(serde_json::to_string(before)?).execute(&self.writes);
-        Ok(self.limiter.acquire(swap.in_time()).await?.0.rows_affected() == 1)
+        Ok(self.limiter.acquire(swap.with_timeout()).await?.0.rows_affected() == 1)
     }
 }
 
 impl Transaction<'_> {
     pub async fn commit(self) -> Result<()> {
-        Ok(self.inner.commit().in_time().await?)
+        Ok(self.inner.commit().with_timeout().await?)
     }
 
     pub async fn lock(&mut self, id: &SandboxId) -> Result<Option<Sandbox>> {
         self.lock_where("id = $1", id.as_str()).await
     }
 
-    /// Locks the pool's oldest running sandbox that nobody else is about to take.
+    /// Locks the pool's oldest running sandbox that no other transaction has locked.
     pub async fn lock_pooled(&mut self, pool: &str) -> Result<Option<Sandbox>> {
-        let unless_locked = self.store.unless_locked();
+        let skip_locked = self.store.skip_locked();
         let oldest = format!(
             "id = (SELECT id FROM sandboxes WHERE active = 1 AND pool = $1 AND state = 'running'
-                   ORDER BY created_at LIMIT 1 {unless_locked})"
+                   ORDER BY created_at LIMIT 1 {skip_locked})"
         );
         self.lock_where(&oldest, pool).await
     }
@@ -82,17 +82,17 @@ impl Transaction<'_> {
     /// Locks the gate, so no other start with a cap is admitted until this transaction ends.
     pub async fn tallies(&mut self) -> Result<Vec<Tally>> {
         self.lock_gate().await?;
-        occupancy::tallies(&mut self.inner).in_time().await
+        occupancy::tallies(&mut self.inner).with_timeout().await
     }
 
     /// False if the id is taken.
     pub async fn insert(&mut self, sandbox: &Sandbox) -> Result<bool> {
-        self.insert_rows(sandbox).in_time().await
+        self.insert_rows(sandbox).with_timeout().await
     }
 
     /// `before` is the sandbox as this transaction locked it.
     pub async fn save(&mut self, before: &Sandbox, sandbox: &Sandbox) -> Result<()> {
-        self.update_rows(before, sandbox).in_time().await
+        self.update_rows(before, sandbox).with_timeout().await
     }
 
     async fn insert_rows(&mut self, sandbox: &Sandbox) -> Result<bool> {
@@ -153,12 +153,12 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    /// A write that changes nothing is the one way to lock a row that both engines have.
+    /// Locks with an update that changes nothing, the only way to lock a row that works on both engines.
     async fn lock_where(&mut self, condition: &str, value: &str) -> Result<Option<Sandbox>> {
         let lock =
             format!("UPDATE sandboxes SET state = state WHERE {condition} RETURNING {COLUMNS}");
         let lock = sqlx::query_as(AssertSqlSafe(lock)).bind(value);
-        let row: Option<SandboxRow> = lock.fetch_optional(&mut *self.inner).in_time().await?;
+        let row: Option<SandboxRow> = lock.fetch_optional(&mut *self.inner).with_timeout().await?;
         let Some(row) = row else { return Ok(None) };
         let sandbox = row.parse()?;
         self.locked.insert(sandbox.id.clone(), row.record);
@@ -167,7 +167,10 @@ impl Transaction<'_> {
 
     async fn lock_gate(&mut self) -> Result<()> {
         if !self.holds_gate {
-            sqlx::query("UPDATE gate SET only_row = 1").execute(&mut *self.inner).in_time().await?;
+            sqlx::query("UPDATE gate SET only_row = 1")
+                .execute(&mut *self.inner)
+                .with_timeout()
+                .await?;
             self.holds_gate = true;
         }
         Ok(())

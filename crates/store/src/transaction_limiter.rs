@@ -1,7 +1,8 @@
 //! Limits how many transactions run at once, and queues the others in memory.
 //!
-//! A burst of starts would otherwise take every connection, and the last ones would time out as if the
-//! database were down. Here a transaction waits for as long as those ahead of it still get connections.
+//! A burst of starts would otherwise take every connection, and the last starts would time out as
+//! if the database were down. Here a transaction keeps waiting as long as those ahead of it are
+//! getting connections.
 
 use std::time::Duration;
 
@@ -13,15 +14,15 @@ use tokio::{
 
 pub(crate) struct TransactionLimiter {
     permits: Semaphore,
-    patience: Duration,
+    stall_timeout: Duration,
     last_connected: Mutex<Instant>,
 }
 
 impl TransactionLimiter {
-    pub(crate) fn new(at_once: u32, patience: Duration) -> Self {
+    pub(crate) fn new(max_concurrent: u32, stall_timeout: Duration) -> Self {
         Self {
-            permits: Semaphore::new(at_once as usize),
-            patience,
+            permits: Semaphore::new(max_concurrent as usize),
+            stall_timeout,
             last_connected: Instant::now().into(),
         }
     }
@@ -33,9 +34,9 @@ impl TransactionLimiter {
     ) -> sqlx::Result<(T, SemaphorePermit<'_>)> {
         let mut permit = std::pin::pin!(self.permits.acquire());
         let permit = loop {
-            match timeout(self.patience, &mut permit).await {
+            match timeout(self.stall_timeout, &mut permit).await {
                 Ok(permit) => break permit.map_err(|_| sqlx::Error::PoolClosed)?,
-                Err(_) if self.last_connected.lock().elapsed() < self.patience => {}
+                Err(_) if self.last_connected.lock().elapsed() < self.stall_timeout => {}
                 Err(_) => return Err(sqlx::Error::PoolTimedOut),
             }
         };

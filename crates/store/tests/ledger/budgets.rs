@@ -27,7 +27,7 @@ async fn spending_agrees_with_the_report_however_often_it_is_settled() {
         }
     };
 
-    // Each end is learnt after the sums were settled, and lies before that. The last runs on.
+    // Each stop is recorded after settling, but dated before it. The last sandbox keeps running.
     for (sandbox, hours_ago) in sandboxes.iter().zip([60, 1, 0]) {
         store.settle_budgets(Timestamp::now()).await.unwrap();
         let end = |sandbox: &mut Sandbox| apply(sandbox, Event::Stop, today - hours_ago * HOUR);
