@@ -1,4 +1,5 @@
-//! `sandgate copy-agent`, by which the gateway's image supplies the agent to pods without a shell.
+//! `sandgate copy-agent`, with which the gateway's image supplies the sandbox agent to pods that
+//! have no shell.
 
 use std::{
     fs::{self, Permissions},

@@ -27,12 +27,12 @@ pub(crate) struct BackendConfig {
     kind: Kind,
     price: Option<Price>,
     max_sandboxes: Option<u32>,
-    own: OwnConfig,
-    /// What `own` was read from.
+    kind_config: KindConfig,
+    /// The table that `kind_config` was parsed from.
     settings: toml::Table,
 }
 
-enum OwnConfig {
+enum KindConfig {
     Local(LocalConfig),
     Kubernetes(Box<KubernetesConfig>),
     E2b(E2bConfig),
@@ -45,7 +45,7 @@ struct Table {
     price: Option<Price>,
     max_sandboxes: Option<u32>,
     #[serde(flatten)]
-    own: toml::Table,
+    kind_config: toml::Table,
 }
 
 impl Kind {
@@ -57,27 +57,31 @@ impl Kind {
 impl TryFrom<Table> for BackendConfig {
     type Error = String;
 
-    fn try_from(Table { kind, price, max_sandboxes, own }: Table) -> Result<Self, Self::Error> {
-        let settings = own.clone();
-        let own = match kind {
-            Kind::Local => own.try_into().map(OwnConfig::Local),
-            Kind::Kubernetes => own.try_into().map(OwnConfig::Kubernetes),
-            Kind::E2b => own.try_into().map(OwnConfig::E2b),
+    fn try_from(
+        Table { kind, price, max_sandboxes, kind_config }: Table,
+    ) -> Result<Self, Self::Error> {
+        let settings = kind_config.clone();
+        let kind_config = match kind {
+            Kind::Local => kind_config.try_into().map(KindConfig::Local),
+            Kind::Kubernetes => kind_config.try_into().map(KindConfig::Kubernetes),
+            Kind::E2b => kind_config.try_into().map(KindConfig::E2b),
         };
-        let own = own.map_err(|error| match error.message().starts_with("unknown field") {
-            true => format!(
-                "{}; any backend also takes `kind`, `price` and `max_sandboxes`",
-                error.to_string().trim()
-            ),
-            false => error.to_string(),
-        })?;
-        Ok(Self { kind, price, max_sandboxes, own, settings })
+        let kind_config =
+            kind_config.map_err(|error| match error.message().starts_with("unknown field") {
+                true => format!(
+                    "{}; any backend also takes `kind`, `price` and `max_sandboxes`",
+                    error.to_string().trim()
+                ),
+                false => error.to_string(),
+            })?;
+        Ok(Self { kind, price, max_sandboxes, kind_config, settings })
     }
 }
 
 impl BackendConfig {
     pub(crate) fn default_for(kind: Kind) -> Result<Self> {
-        let table = Table { kind, price: None, max_sandboxes: None, own: toml::Table::new() };
+        let table =
+            Table { kind, price: None, max_sandboxes: None, kind_config: toml::Table::new() };
         table.try_into().map_err(anyhow::Error::msg)
     }
 
@@ -87,17 +91,17 @@ impl BackendConfig {
 
     pub(crate) async fn connect(&self, context: Context) -> Result<ConfiguredBackend> {
         let name = context.name.clone();
-        // It goes into labels and file names, as ids do.
+        // The name is used in labels and file names, so it must follow the rules for ids.
         name.parse::<SandboxId>().context("its name will not do")?;
-        let (backend, list_price): (Box<dyn Backend>, _) = match &self.own {
-            OwnConfig::Local(config) => {
+        let (backend, list_price): (Box<dyn Backend>, _) = match &self.kind_config {
+            KindConfig::Local(config) => {
                 (Box::new(LocalBackend::new(config.clone(), context).await?), Price::SELF_HOSTED)
             }
-            OwnConfig::Kubernetes(config) => (
+            KindConfig::Kubernetes(config) => (
                 Box::new(KubernetesBackend::new(*config.clone(), context).await?),
                 Price::SELF_HOSTED,
             ),
-            OwnConfig::E2b(config) => {
+            KindConfig::E2b(config) => {
                 (Box::new(E2bBackend::new(config.clone(), &context)?), Price::E2B)
             }
         };

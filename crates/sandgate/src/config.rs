@@ -40,7 +40,7 @@ pub(crate) struct Config {
     pub(crate) e2b: sandgate_api::E2bConfig,
 }
 
-/// Who may call.
+/// The settings for authentication.
 #[derive(Default)]
 pub(crate) struct Access {
     pub(crate) admin_key: Option<String>,

@@ -27,10 +27,10 @@ impl Findings {
         &mut self,
         subject: &str,
         outcome: Result<T>,
-        when_well: impl FnOnce(&T) -> String,
+        describe: impl FnOnce(&T) -> String,
     ) -> Option<T> {
         match &outcome {
-            Ok(value) => println!("ok    {subject}: {}", when_well(value)),
+            Ok(value) => println!("ok    {subject}: {}", describe(value)),
             Err(error) => println!("FAIL  {subject}: {error:#}"),
         }
         self.failed |= outcome.is_err();
@@ -63,7 +63,7 @@ impl Doctor {
             );
         }
 
-        // One at a time, so that a backend that cannot be set up hides nothing about the others.
+        // Set up each backend separately, so that one failure does not hide the results of the others.
         for (name, config) in config.split_by_backend() {
             let (subject, key) =
                 (format!("backend {name}"), format!("{:032x}", rand::random::<u128>()));

@@ -77,7 +77,7 @@ async fn prepare_all(
 ) -> Result<()> {
     let list =
         fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
-    let images = listed(&list);
+    let images = parse_list(&list);
     ensure!(!images.is_empty(), "{} lists no image", file.display());
     let (config, (store, _)) = (options.read_config()?, options.storage.open().await?);
     let control = config.control(&options.storage, store, Access::default()).await?;
@@ -121,7 +121,7 @@ async fn prepare(
     }
 }
 
-fn listed(text: &str) -> BTreeSet<&str> {
+fn parse_list(text: &str) -> BTreeSet<&str> {
     let lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']);
     lines
         .filter_map(|line| line.split('#').next())
@@ -134,7 +134,7 @@ fn listed(text: &str) -> BTreeSet<&str> {
 mod tests {
     #[test]
     fn a_list_may_come_from_any_editor() {
-        let images = super::listed("\u{feff}a:1\r\n\r\n# tasks\r  b:2  # big\r\na:1");
+        let images = super::parse_list("\u{feff}a:1\r\n\r\n# tasks\r  b:2  # big\r\na:1");
         assert_eq!(Vec::from_iter(images), ["a:1", "b:2"]);
     }
 }

@@ -8,7 +8,7 @@ use opentelemetry_otlp::{SpanExporter, WithExportConfig};
 use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
 use tracing_subscriber::{EnvFilter, prelude::*};
 
-/// The libraries' chatter is left out unless `RUST_LOG` asks for it.
+/// Libraries log only warnings and errors unless `RUST_LOG` says otherwise.
 const DEFAULT_FILTER: &str = "warn,sandgate=info";
 
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ enum Format {
     Json,
 }
 
-/// Sends the last traces when it is dropped.
+/// Flushes the remaining traces when dropped.
 pub(crate) struct Traces(Option<SdkTracerProvider>);
 
 impl Logging {

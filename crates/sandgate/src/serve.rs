@@ -83,7 +83,7 @@ impl Serve {
             signers: Default::default(),
         });
         let mut limits = config.limits;
-        // Clients must leave descriptors for links and the database.
+        // Keep half of the file descriptors for links and the database.
         if let Some(half) = maximum.and_then(|all| NonZeroU32::new((all / 2).try_into().ok()?)) {
             limits.max_connections = limits.max_connections.min(half);
         }
@@ -99,8 +99,8 @@ impl Serve {
             _ = timeout_at(deadline, server) => {}
             () = signalled() => deadline = Instant::now(),
         }
-        let patience = deadline.saturating_duration_since(Instant::now());
-        control.jobs.shut_down(patience).await.context("the last operations were not recorded")
+        let time_left = deadline.saturating_duration_since(Instant::now());
+        control.jobs.shut_down(time_left).await.context("the last operations were not recorded")
     }
 }
 

@@ -12,8 +12,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{FallocateFlags, fallocate};
 use sandgate_store::Store;
 
-/// With a longer log SQLite's index of it would have to grow, which takes room too.
-const ROOM_FOR_COMMITS: u64 = 16 << 20;
+/// How much of SQLite's write-ahead log is preallocated. A longer log would also need a larger index file.
+const WAL_RESERVE_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Storage {
@@ -41,14 +41,14 @@ impl Storage {
         Ok(dir)
     }
 
-    /// Also says which database it is, without its password.
+    /// Opens the store. Also returns the database's name for display, without its password.
     pub(crate) async fn open(&self) -> Result<(Store, String)> {
         let given = self.database_url.clone().or_else(|| env::var("DATABASE_URL").ok());
         let (url, name) = match given.as_deref().map(str::trim).filter(|url| !url.is_empty()) {
             Some(url) => (url.to_owned(), without_secrets(url)),
             None => {
                 let file = self.make_data_dir()?.join("sandgate.db");
-                tokio::spawn(keep_room_for_commits(file.with_extension("db-wal")));
+                tokio::spawn(preallocate_wal(file.with_extension("db-wal")));
                 (sandgate_store::sqlite_url(&file), file.display().to_string())
             }
         };
@@ -57,21 +57,24 @@ impl Storage {
         Ok((store, name))
     }
 
-    /// Names this data folder. Host names alone would not do: they change, and one host may have several.
+    /// The node name, which identifies this data folder. A host name is not enough: it can change,
+    /// and one host may have several data folders.
     pub(crate) fn node(&self) -> Result<String> {
         let host = rustix::system::uname();
         let fresh = format!("{}-{:08x}", host.nodename().to_string_lossy(), rand::random::<u32>());
-        self.remembered("node", fresh)
+        self.read_or_create("node", fresh)
     }
 
-    /// Not in the database, whose readers could otherwise open every sandbox.
+    /// The secret is kept outside the database, so that reading the database does not give access
+    /// to sandboxes.
     pub(crate) fn token_secret(&self) -> Result<String> {
-        let secret = self.remembered("token-secret", format!("{:032x}", rand::random::<u128>()));
+        let secret =
+            self.read_or_create("token-secret", format!("{:032x}", rand::random::<u128>()));
         secret.context("there is nowhere to keep the token secret, so give --token-secret")
     }
 
-    /// The text of a private file in the data folder, which is `fresh` the first time.
-    fn remembered(&self, name: &str, fresh: String) -> Result<String> {
+    /// Reads a private file in the data folder, first creating it with the text `fresh` if it is missing.
+    fn read_or_create(&self, name: &str, fresh: String) -> Result<String> {
         let folder = self.make_data_dir()?;
         let file = folder.join(name);
         let read_or_make = || {
@@ -79,7 +82,7 @@ impl Storage {
                 let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
                 draft.write_all(fresh.as_bytes())?;
                 draft.as_file().sync_all()?;
-                // If another gateway came first, its text holds.
+                // If another gateway created the file first, its text is kept.
                 draft.persist_noclobber(&file).ok();
             }
             fs::read_to_string(&file)
@@ -90,13 +93,14 @@ impl Storage {
     }
 }
 
-/// Local sandboxes share SQLite's disk, and it takes a commit to stop one that has filled it. So blocks are
-/// set aside for the log, again and again, since SQLite deletes that whenever its last connection closes.
-async fn keep_room_for_commits(log: PathBuf) {
+/// Preallocates disk blocks for SQLite's write-ahead log. A local sandbox can fill the disk, and
+/// stopping it needs a commit. This repeats because SQLite deletes the log whenever its last
+/// connection closes.
+async fn preallocate_wal(log: PathBuf) {
     loop {
-        // SQLite locks its other files, and closing one of those would drop the locks.
+        // Open only the log. SQLite locks its other files, and closing one here would release those locks.
         if let Ok(log) = fs::File::options().write(true).open(&log) {
-            fallocate(log, FallocateFlags::KEEP_SIZE, 0, ROOM_FOR_COMMITS).ok();
+            fallocate(log, FallocateFlags::KEEP_SIZE, 0, WAL_RESERVE_BYTES).ok();
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }

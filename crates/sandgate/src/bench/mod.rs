@@ -51,10 +51,10 @@ pub(crate) struct Bench {
     max_usd: f64,
     #[command(flatten)]
     gateway: Gateway,
-    /// Marks all that this run starts.
+    /// The experiment tag on every sandbox that this run starts.
     #[arg(skip = format!("bench-{:08x}", rand::random::<u32>()))]
     experiment: String,
-    /// Once it fires, no new sample begins.
+    /// Once this is cancelled, no new sample begins.
     #[arg(skip)]
     halt: CancellationToken,
 }
@@ -81,7 +81,8 @@ impl Bench {
                 () = signals.next() => Some(anyhow!("it was interrupted")),
             };
             if cause.is_some() {
-                // A call that is dropped could still make a sandbox or a snapshot, so each is seen to its end.
+                // Wait for the calls in flight, because a dropped call could still create a sandbox
+                // or a snapshot.
                 self.halt.cancel();
                 eprintln!("cleaning up");
                 tokio::select! {
@@ -140,7 +141,7 @@ impl Bench {
         }
     }
 
-    /// Not a budget, since only an admin key can make one.
+    /// Fails once the run has cost `--max-usd`. This polls because only an admin key can set a budget.
     async fn watch_spending(&self) -> Result<()> {
         loop {
             sleep(CHECK_EVERY).await;
@@ -149,7 +150,7 @@ impl Bench {
         }
     }
 
-    /// Makes the calls in flight end soon.
+    /// Stops the run's sandboxes repeatedly, so that the calls in flight end soon.
     async fn keep_stopping(&self) -> Result<()> {
         loop {
             self.stop_all().await?;

@@ -10,14 +10,14 @@ use tokio::time::Instant;
 
 use super::Bench;
 
-/// Ends the sandboxes of a run that was killed.
+/// Stops the sandboxes if the benchmark is killed before it can clean up.
 const IDLE_TIMEOUT_S: u32 = 300;
 const FILE: [(&str, &str); 1] = [("path", "/tmp/sandgate-bench")];
 
 /// Each measure's times, in the order in which the measures were first taken.
 pub(super) type Samples = Vec<(String, Vec<Duration>)>;
 
-/// One trial's way to one backend.
+/// Makes and times one trial's calls to one backend.
 pub(super) struct Probe<'a> {
     pub(super) bench: &'a Bench,
     backend: &'a str,
@@ -70,8 +70,8 @@ impl<'a> Probe<'a> {
         Ok(copy)
     }
 
-    /// Asks for a `pause`, a `resume` or one of the `snapshots`, and gives the id in the reply.
-    pub(super) async fn ask(&self, id: &str, action: &str) -> Result<String> {
+    /// Posts `action` (`pause`, `resume` or `snapshots`) to a sandbox, and returns the id in the reply.
+    pub(super) async fn post_action(&self, id: &str, action: &str) -> Result<String> {
         id_of(&self.call(self.post(id, action)).await?)
     }
 

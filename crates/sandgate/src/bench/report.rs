@@ -72,7 +72,7 @@ pub(super) fn cost(sandboxes: &[Value]) -> f64 {
     sandboxes.iter().filter_map(|sandbox| sandbox["cost_usd"].as_f64()).sum()
 }
 
-/// By nearest rank, so it is always a time that was measured.
+/// Uses the nearest-rank method, so the result is always a time that was measured.
 fn percentile_ms(sorted: &[Duration], rank: usize) -> f64 {
     sorted[(sorted.len() * rank).div_ceil(100) - 1].as_micros() as f64 / 1000.0
 }

@@ -1,4 +1,4 @@
-//! What is timed. A trial starts its own sandboxes, and leaves it to the run to stop them.
+//! The benchmark's trials. Each starts its own sandboxes, and the run stops any that are left.
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -44,7 +44,8 @@ impl Trial {
             Self::Start => starts(probe, few).await,
             Self::Burst => {
                 let measure = format!("start, {} at once", probe.bench.sandboxes);
-                at_once(probe, async || probe.time(&measure, probe.start()).await.map(drop)).await
+                concurrently(probe, async || probe.time(&measure, probe.start()).await.map(drop))
+                    .await
             }
             Self::Command => commands(probe, many).await,
             Self::Files => {
@@ -60,7 +61,7 @@ impl Trial {
 }
 
 async fn starts(probe: &Probe<'_>, count: u32) -> Result<()> {
-    // The first may have to fetch the image.
+    // The first start is not timed, because it may have to pull the image.
     probe.delete("sandboxes", &probe.start().await?).await?;
     for _ in 0..count {
         let id = probe.time("start", probe.start()).await?;
@@ -81,7 +82,7 @@ async fn commands(probe: &Probe<'_>, count: u32) -> Result<()> {
 }
 
 async fn transfers(probe: &Probe<'_>, mib: usize, count: u32) -> Result<()> {
-    let (content, id) = (noise(mib * MIB), probe.start().await?);
+    let (content, id) = (random_bytes(mib * MIB), probe.start().await?);
     for _ in 0..count {
         probe.time(&format!("upload {mib} MiB"), probe.upload(&id, &content)).await?;
         probe.time(&format!("download {mib} MiB"), probe.download(&id, &content)).await?;
@@ -99,9 +100,9 @@ async fn streams(probe: &Probe<'_>, count: u32) -> Result<()> {
 
 async fn copies(probe: &Probe<'_>, count: u32) -> Result<()> {
     let id = probe.start().await?;
-    probe.upload(&id, &noise(MIB)).await?;
+    probe.upload(&id, &random_bytes(MIB)).await?;
     for _ in 0..count {
-        let snapshot = probe.time("snapshot", probe.ask(&id, "snapshots")).await?;
+        let snapshot = probe.time("snapshot", probe.post_action(&id, "snapshots")).await?;
         probe.delete("snapshots", &snapshot).await?;
         let copy = probe.time("fork", probe.fork(&id)).await?;
         probe.delete("sandboxes", &copy).await?;
@@ -113,14 +114,14 @@ async fn pauses(probe: &Probe<'_>, count: u32) -> Result<()> {
     let id = probe.start().await?;
     for _ in 0..count {
         for action in ["pause", "resume"] {
-            probe.time(action, probe.ask(&id, action)).await?;
+            probe.time(action, probe.post_action(&id, action)).await?;
         }
     }
     Ok(())
 }
 
 async fn rollout(probe: &Probe<'_>) -> Result<()> {
-    let (content, bench) = (noise(4 << 10), probe.bench);
+    let (content, bench) = (random_bytes(4 << 10), probe.bench);
     let step = async |id: &str| {
         probe.echo(id, None).await?;
         probe.upload(id, &content).await?;
@@ -134,16 +135,17 @@ async fn rollout(probe: &Probe<'_>) -> Result<()> {
         probe.delete("sandboxes", &id).await
     };
     let measure = format!("rollout, {} x {} steps", bench.sandboxes, bench.steps);
-    probe.time(&measure, at_once(probe, episode)).await
+    probe.time(&measure, concurrently(probe, episode)).await
 }
 
-/// Waits for all of them even if one fails, so that none is still starting at the clean-up.
-async fn at_once(probe: &Probe<'_>, work: impl AsyncFn() -> Result<()>) -> Result<()> {
+/// Runs `work` once per sandbox. Waits for all runs even if one fails, so that no start is in
+/// flight during clean-up.
+async fn concurrently(probe: &Probe<'_>, work: impl AsyncFn() -> Result<()>) -> Result<()> {
     join_all((0..probe.bench.sandboxes).map(|_| work())).await.into_iter().collect()
 }
 
-/// Nothing on the way can compress it.
-fn noise(length: usize) -> Bytes {
+/// Random data, so that compression in transit cannot affect the timing.
+fn random_bytes(length: usize) -> Bytes {
     let mut block = vec![0u8; length.min(MIB)];
     rand::fill(&mut block[..]);
     block.repeat(length / block.len()).into()

@@ -59,8 +59,9 @@ struct Budget {
 }
 
 impl Budget {
-    /// Keeps what is not given, or a new limit alone would make the budget cover everything.
-    fn over(&self, budgets: &Value) -> Result<Value> {
+    /// Fills unset fields from the existing budget. Otherwise setting only a new limit would make
+    /// the budget cover everything.
+    fn merged_with(&self, budgets: &Value) -> Result<Value> {
         let known =
             budgets.as_array().into_iter().flatten().find(|known| known["name"] == self.name);
         let mut fields = serde_json::to_value(self)?;
@@ -85,7 +86,7 @@ impl Budgets {
             None | Some(Change::List) => {}
             Some(Change::Set(budget)) => {
                 let request = gateway.request(Method::PUT, &["budgets", &budget.name]);
-                gateway.send(request.json(&budget.over(&list().await?)?)).await?;
+                gateway.send(request.json(&budget.merged_with(&list().await?)?)).await?;
             }
             Some(Change::Delete { name }) => {
                 gateway.send(gateway.request(Method::DELETE, &["budgets", name])).await?;

@@ -83,11 +83,12 @@ impl Endpoint {
         let url: HttpUrl = text.parse()?;
         let mut http = Client::builder();
         if url.scheme() == "http" {
-            // A slim image has no certificates, and reading them takes longer than a command does.
+            // Skip loading root certificates. A slim image has none, and loading them takes longer
+            // than a command.
             http = http.tls_certs_only([]);
         }
         if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
-            // `HTTP_PROXY` would be sent the key, and could not reach this machine's loopback.
+            // Bypass `HTTP_PROXY`, which would see the key and could not reach this machine's loopback.
             http = http.no_proxy();
         }
         Ok(Self { url, http: http.build().map_err(|cause| anyhow!("{:#}", anyhow!(cause)))? })
@@ -102,7 +103,7 @@ impl Gateway {
         key.into_iter().fold(self.at.http.request(method, url), RequestBuilder::bearer_auth)
     }
 
-    /// A refusal becomes an error with the gateway's own words.
+    /// Sends the request. An error status becomes an error with the gateway's message.
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let address = self.at.url.origin().ascii_serialization();
         let silent = || {
@@ -126,7 +127,7 @@ impl Gateway {
         })
     }
 
-    /// Every page of the listing.
+    /// Lists the matching sandboxes, fetching every page.
     pub(crate) async fn sandboxes(&self, filter: &impl Serialize) -> Result<Vec<Value>> {
         let (mut sandboxes, mut cursor) = (Vec::new(), None::<String>);
         loop {
@@ -141,7 +142,7 @@ impl Gateway {
         }
     }
 
-    /// Null for an empty reply.
+    /// Sends the request and parses the JSON reply. An empty reply is null.
     pub(crate) async fn call(&self, request: RequestBuilder) -> Result<Value> {
         let body = self.send(request).await?.bytes().await?;
         if body.is_empty() {

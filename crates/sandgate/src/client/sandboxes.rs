@@ -115,7 +115,8 @@ impl Start {
         }
     }
 
-    /// The id comes only with the reply, so this is of the newest start of the same image, which shares its pull.
+    /// The progress of the newest pending start of the same image. This start's id is not known
+    /// until it finishes, but starts of one image share a pull.
     async fn progress(&self) -> Option<String> {
         let gateway = &self.gateway;
         let filter = [("state", "queued,starting"), ("image", self.image.trim()), ("limit", "1")];
@@ -139,7 +140,7 @@ impl Ls {
 }
 
 impl Exec {
-    /// Its own failure has a status of its own, so that a script can tell it from the command's.
+    /// Exits with 125 if sandgate itself fails, so that a script can tell that from the command failing.
     pub(super) async fn run(self) -> ExitCode {
         self.execute()
             .await

@@ -16,7 +16,7 @@ pub(crate) fn print(rows: &Value, columns: &[&str], json: bool) -> Result<()> {
     write_out(text + "\n")
 }
 
-/// A reader that has left, as `| head` does, is no error.
+/// Writes to stdout. A closed pipe, as with `| head`, is not an error.
 pub(crate) fn write_out(bytes: impl AsRef<[u8]>) -> Result<()> {
     match io::stdout().write_all(bytes.as_ref()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -37,7 +37,7 @@ fn table(rows: &[Value], columns: &[&str]) -> String {
     table.trim_fmt()
 }
 
-/// A field's name ends in its unit, which decides how it reads.
+/// Formats a value according to the suffix of its field's name, such as `_usd` or `_at`.
 fn cell(name: &str, value: &Value) -> String {
     match (value, name.rsplit('_').next()) {
         (Value::Null, _) => "-".to_owned(),
@@ -55,7 +55,7 @@ fn cell(name: &str, value: &Value) -> String {
     }
 }
 
-/// Other people's text must not drive the terminal.
+/// Replaces control characters, so that untrusted text cannot send escape sequences to the terminal.
 pub(super) fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
