@@ -18,7 +18,7 @@ pub struct Budget {
     pub experiment: Option<String>,
 }
 
-/// Days and months are those of UTC.
+/// The period over which spending is counted. Days and months are in UTC.
 #[derive(
     Clone,
     Copy,
@@ -41,7 +41,7 @@ pub enum BudgetPeriod {
 }
 
 impl BudgetPeriod {
-    /// When the period that holds `now` began.
+    /// The start of the period that contains `now`.
     pub fn start(self, now: Timestamp) -> Timestamp {
         let today = TimeZone::UTC.to_datetime(now).date();
         let first_day = match self {
@@ -56,9 +56,9 @@ impl BudgetPeriod {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Standing {
     pub budget: Budget,
-    /// In the current period.
+    /// The amount spent in the current period.
     pub spent: Money,
-    /// What its sandboxes will still cost if no more calls come.
+    /// What the budget's sandboxes will still cost if no more calls come.
     pub reserved: Money,
 }
 

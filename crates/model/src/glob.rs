@@ -1,6 +1,6 @@
 //! Patterns in the configuration.
 
-/// Whether `text` is `pattern` with something, or nothing, in place of each `*`.
+/// Whether `text` matches `pattern`, in which `*` matches any text, including none.
 pub fn glob(pattern: &str, text: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
     let (middle, end) = tail.rsplit_once('*').unwrap_or(("", tail));

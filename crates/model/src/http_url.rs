@@ -14,7 +14,7 @@ pub struct HttpUrl(Url);
 pub struct InvalidUrl;
 
 impl HttpUrl {
-    /// Adds to its path, and escapes each segment.
+    /// Appends the segments to the URL's path, escaping each.
     pub fn join<'a>(&self, path: impl IntoIterator<Item = &'a str>) -> Url {
         let mut url = self.0.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);

@@ -88,7 +88,8 @@ id! {
 }
 
 id! {
-    /// Names the gateways that share one database, so that they leave others' machines alone.
+    /// Identifies the gateways that share one database, so that they leave other deployments'
+    /// machines alone.
     DeploymentId
 }
 

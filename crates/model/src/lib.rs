@@ -1,4 +1,4 @@
-//! The vocabulary that every other crate shares. Nothing here does I/O.
+//! The types that every other crate shares. Nothing here does I/O.
 
 mod budget;
 mod glob;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Money, Rate};
 
-/// Billed time comes in intervals, of which at most one is open.
+/// A sandbox's billed time and cost. Time is billed in intervals, of which at most one is open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Meter {
     pub rate: Rate,
@@ -43,7 +43,7 @@ impl Meter {
     }
 }
 
-/// In whole milliseconds, as the ledger has them, and never below zero.
+/// The time between two moments, in whole milliseconds as the database stores them, and never negative.
 pub(crate) fn between(earlier: Timestamp, later: Timestamp) -> Duration {
     Duration::from_millis((later.as_millisecond() - earlier.as_millisecond()).max(0).unsigned_abs())
 }

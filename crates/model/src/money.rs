@@ -8,7 +8,7 @@ use crate::{ByteSize, Resources};
 
 const NANOS_PER_DOLLAR: f64 = 1e9;
 const MILLIS_PER_HOUR: i128 = 3_600_000;
-/// Keeps any sum of amounts far from the end of an `i64`.
+/// Low enough that sums of amounts do not overflow an `i64`.
 const MAX_DOLLARS: f64 = 1e9;
 
 /// US dollars. In JSON and TOML it is a plain number of dollars.
@@ -82,7 +82,7 @@ impl Price {
     /// E2B's list price.
     pub const E2B: Self =
         Self { vcpu_hour: Money(50_400_000), gib_hour: Money(16_200_000), gpu_hour: Money(0) };
-    /// OpenCost's defaults, for machines of one's own.
+    /// OpenCost's default prices, for self-hosted machines.
     pub const SELF_HOSTED: Self = Self {
         vcpu_hour: Money(31_611_000),
         gib_hour: Money(4_237_000),

@@ -1,35 +1,35 @@
-//! Where a sandbox is, and how it came to be there.
+//! Which backend a sandbox is on, and how that backend was chosen.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::SandboxId;
 
-/// A start can go back and forth between full backends for as long as its timeout.
+/// Caps the route, because a start can alternate between full backends until it times out.
 const MAX_STEPS: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Placement {
     pub backend: String,
-    /// The data folder that holds the machine, if its backend is bound to one. Only gateways on that
-    /// folder can reach the machine.
+    /// Identifies the data folder that holds the machine, on backends that keep machines in a data
+    /// folder. Only gateways that use that folder can reach the machine.
     pub node: Option<String>,
-    /// The machine's id if it differs from the sandbox's, as it does after a pool or a second try.
+    /// The machine's id, if it differs from the sandbox's because it came from a pool or a retry.
     pub machine: Option<SandboxId>,
     /// Whatever the backend needs to find the machine again.
     pub handle: Option<String>,
     /// Features that this machine lacks, for the sandbox's status.
     pub limitations: Vec<String>,
-    /// Set if the sandbox only keeps a machine warm for the pool with this fingerprint.
+    /// The pool's fingerprint, if this sandbox is only a placeholder for a warm machine in a pool.
     pub pool: Option<String>,
-    /// While it is queued: the backends that it would take.
+    /// While the sandbox is queued, the backends that it could start on.
     pub waits_for: Vec<String>,
-    /// How the backend was chosen. It is for people to read, and decides nothing.
+    /// How the backend was chosen. For display only.
     pub route: Vec<Step>,
 }
 
-/// What became of one backend in the search for a place.
+/// The outcome for one backend that was considered for a start.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[schema(as = RouteStep)]
 pub struct Step {
@@ -41,26 +41,26 @@ pub struct Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
-    /// The configuration does not send this start there.
+    /// The routing configuration excludes the backend for this start.
     Excluded,
-    /// It can never provide what was asked for.
+    /// The backend can never provide what was asked for.
     Unable,
-    /// It would have to build the image first.
+    /// The backend would have to build the image first.
     MustBuild,
-    /// It has been failing.
+    /// The backend is avoided for now because it has been failing.
     Resting,
     /// A cap is reached.
     Full,
-    /// A machine was asked of it.
+    /// The backend was asked to create a machine.
     Chosen,
-    /// A machine was taken from one of its pools.
+    /// A machine was taken from one of the backend's pools.
     Pooled,
-    /// It had no room, or a fault, so the start moved on.
+    /// The backend had no capacity or returned an error, so the start moved on.
     Failed,
 }
 
 impl Placement {
-    /// Adds a step. Of a long route, the first and the latest steps are kept.
+    /// Adds a step to the route. A route that is too long keeps its first and its latest steps.
     pub fn note(&mut self, backend: &str, verdict: Verdict, detail: impl ToString) {
         let step = Step { backend: backend.to_owned(), verdict, detail: detail.to_string() };
         if matches!(verdict, Verdict::Full | Verdict::Resting) && self.route.contains(&step) {

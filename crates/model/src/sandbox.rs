@@ -10,56 +10,58 @@ use crate::{Meter, Phase, Placement, SandboxId, Spec, Start, State, Tags, Terms,
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {
     pub id: SandboxId,
-    /// The name of the key that started it, if keys were on.
+    /// The name of the key that started the sandbox, if the gateway needed keys.
     pub owner: Option<String>,
     pub tags: Tags,
-    /// As the caller named it, before any alias.
+    /// The image as the caller named it, before aliases were applied.
     pub image: String,
-    /// With the resources that the backend really allocated.
+    /// `spec.resources` holds what the backend actually allocated.
     pub spec: Spec,
     #[serde(default)]
     pub terms: Terms,
     pub placement: Placement,
-    /// How long its files are kept after a stop, for a restart.
+    /// How long the sandbox's files are kept after a stop, for a restart.
     pub keep_stopped_for: Option<Duration>,
-    /// Tells a repeat of the start from another start with the same idempotency key.
+    /// A hash of the start request. It distinguishes a retry from a different request with the same
+    /// idempotency key.
     pub request_digest: Option<String>,
 
     #[serde(flatten)]
     pub phase: Phase,
     pub state_since: Timestamp,
-    /// Rises with each change after which earlier reports about the machine no longer apply.
+    /// Incremented by each change that makes earlier reports about the machine stale.
     #[serde(default)]
     pub generation: u32,
     pub machine: MachineState,
-    /// When a replica next has to check the sandbox. `None` once nothing of it is left.
+    /// When a replica next has to check the sandbox. `None` once it has ended and its machine is removed.
     #[serde(skip)]
     pub check_at: Option<Timestamp>,
     /// A replica is working on the sandbox. Other replicas do not check it before this time.
     #[serde(skip)]
     pub lease_until: Option<Timestamp>,
 
-    /// For people: what the sandbox is waiting for, or the cause of its end.
+    /// For display only: what the sandbox is waiting for, or the cause of its end.
     pub detail: Option<String>,
-    /// For people: the latest changes of state, oldest first.
+    /// For display only: the latest changes of state, oldest first.
     pub history: Vec<Transition>,
     pub created_at: Timestamp,
-    /// When it first ran.
+    /// When the sandbox first entered `running`.
     pub started_at: Option<Timestamp>,
     /// Time spent in `running` before `state_since`.
     pub lived: Duration,
     pub meter: Meter,
-    /// When it would end by itself if no more calls came. Budgets reserve its cost until then.
+    /// When the sandbox would end if no more calls came. Budgets reserve its cost until then.
     #[serde(default)]
     pub reserved_until: Timestamp,
 }
 
-/// A machine outlasts its sandbox's end until the backend has confirmed its removal.
+/// Whether a sandbox's machine exists. After the sandbox ends, the machine counts as existing until
+/// the backend confirms its removal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MachineState {
     Present,
-    /// Its processes have ended, and its files wait for a restart.
+    /// The machine's processes have ended, and its files are kept for a restart.
     Halted,
     /// There is no machine, or none yet.
     Removed,
@@ -115,7 +117,7 @@ impl Sandbox {
         }
     }
 
-    /// What its machine is called on the backend.
+    /// The id of the sandbox's machine on the backend.
     pub fn machine_id(&self) -> &SandboxId {
         self.placement.machine.as_ref().unwrap_or(&self.id)
     }
@@ -124,7 +126,7 @@ impl Sandbox {
         self.machine != MachineState::Removed
     }
 
-    /// Whether it holds a place under the caps, or waits for one.
+    /// Whether the sandbox counts against the caps, or is queued.
     pub fn is_active(&self) -> bool {
         match self.phase {
             Phase::Queued(_) | Phase::Starting(_) | Phase::Running => true,
@@ -133,7 +135,7 @@ impl Sandbox {
         }
     }
 
-    /// How long it would run if no more calls came.
+    /// How much longer the sandbox would run if no more calls came.
     pub fn window(&self, now: Timestamp, idle_for: Duration) -> Duration {
         let idle_left = self.spec.idle_timeout.saturating_sub(idle_for);
         let to_deadline = self.time_to_deadline(now).unwrap_or(Duration::MAX);
@@ -158,7 +160,7 @@ impl Sandbox {
         self.spec.max_lifetime.saturating_sub(self.lived_at(now))
     }
 
-    /// `None` unless it runs and has a deadline.
+    /// `None` unless the sandbox is running and has a deadline.
     pub fn time_to_deadline(&self, now: Timestamp) -> Option<Duration> {
         let run_for = self.terms.run_for.filter(|_| self.phase == Phase::Running)?;
         Some(run_for.saturating_sub(between(self.state_since, now)))

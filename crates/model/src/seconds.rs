@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Ten years, which no timer or timestamp overflows on.
+/// Ten years, which is small enough not to overflow any timer or timestamp.
 const MAX_SECONDS: f64 = 315_360_000.0;
 
 /// A number of seconds, whole or not.

@@ -51,7 +51,7 @@ impl FromStr for ByteSize {
     }
 }
 
-/// The largest unit that loses nothing, spelled as Kubernetes does.
+/// Uses the largest unit that is exact, spelled as Kubernetes does.
 impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.0.trailing_zeros() as usize / 10).min(UNITS.len() - 1) {
@@ -64,14 +64,14 @@ impl fmt::Display for ByteSize {
 /// Such as `512Mi` or `8G`, or a number of bytes. Units are binary however they are spelled.
 #[derive(Deserialize, utoipa::ToSchema)]
 #[serde(untagged, expecting = "expected a size such as `512Mi` or `8G`, or a number of bytes")]
-enum Written {
+enum SizeInput {
     Text(String),
     Bytes(u64),
 }
 
 impl utoipa::PartialSchema for ByteSize {
     fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
-        Written::schema()
+        SizeInput::schema()
     }
 }
 
@@ -79,10 +79,10 @@ impl utoipa::ToSchema for ByteSize {}
 
 impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Written::deserialize(deserializer)? {
-            Written::Bytes(bytes) if i64::try_from(bytes).is_ok() => Ok(Self(bytes)),
-            Written::Bytes(_) => Err(de::Error::custom(InvalidSize)),
-            Written::Text(text) => text.parse().map_err(de::Error::custom),
+        match SizeInput::deserialize(deserializer)? {
+            SizeInput::Bytes(bytes) if i64::try_from(bytes).is_ok() => Ok(Self(bytes)),
+            SizeInput::Bytes(_) => Err(de::Error::custom(InvalidSize)),
+            SizeInput::Text(text) => text.parse().map_err(de::Error::custom),
         }
     }
 }

@@ -15,7 +15,7 @@ pub struct Snapshot {
     pub spec: Spec,
     pub backend: String,
     pub node: Option<String>,
-    /// The backend's own name for it, or `id` until the backend has answered.
+    /// The backend's name for the snapshot, or `id` until the backend has answered.
     pub handle: String,
     pub keeps: Keeps,
     pub created_at: Timestamp,

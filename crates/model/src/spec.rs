@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ByteSize;
 
-/// The part of a start that is stored, so it holds nothing secret.
+/// The stored part of a start request. It must contain nothing secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     pub resources: Resources,
@@ -21,11 +21,11 @@ pub struct Spec {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
-    /// What is billed, and the limit too unless `burst_millicpus` is set.
+    /// The CPU that is billed. It is also the limit, unless `burst_millicpus` is set.
     pub millicpus: u32,
     pub burst_millicpus: Option<u32>,
     pub memory: ByteSize,
-    /// A ceiling, never a reservation or a reason to refuse.
+    /// An upper limit only. Disk is never reserved, and never causes a start to be refused.
     pub disk: Option<ByteSize>,
     pub gpus: u32,
     pub gpu_model: Option<String>,
@@ -42,18 +42,18 @@ impl Resources {
     }
 }
 
-/// An image, and what it takes to get it.
+/// An image reference, with its pull policy and registry login.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
     pub reference: String,
     pub pull: PullPolicy,
     pub credentials: Option<Credentials>,
-    /// The operator or an admin chose its registry, which may therefore be on a private network.
+    /// True if the operator or an admin chose the registry, which may then be on a private network.
     pub vouched: bool,
 }
 
 impl Image {
-    /// Whether it is the local backend's built-in image of the machine's own programs.
+    /// Whether this is the local backend's built-in image, which exposes the host's own programs.
     pub fn is_host(&self) -> bool {
         matches!(self.reference.trim(), "host" | "host:latest")
     }
@@ -82,7 +82,7 @@ impl fmt::Debug for Credentials {
     }
 }
 
-/// What survives a pause or goes into a snapshot. Each keeps all that the one before it does.
+/// What survives a pause or goes into a snapshot. Each level includes the levels before it.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema,
 )]

@@ -28,7 +28,7 @@ pub enum InvalidTag {
 }
 
 impl Tags {
-    /// These tags, with those of `base` for the names that they leave out.
+    /// Merges these tags with `base`. Where both have a value, these tags win.
     pub fn over(self, base: Self) -> Self {
         Self {
             user: self.user.or(base.user),
@@ -53,7 +53,7 @@ impl Tags {
     }
 }
 
-/// Refuses a caller's text that a database could not index or hold.
+/// Rejects text that a database could not index or store.
 pub fn check_text(field: &'static str, text: &str) -> Result<(), InvalidTag> {
     if text.len() > MAX_TEXT_BYTES {
         Err(InvalidTag::TooLong(field))

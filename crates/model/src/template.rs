@@ -1,4 +1,4 @@
-//! A name for something to start sandboxes from.
+//! Templates: named images or snapshots to start sandboxes from.
 
 use std::{fmt, str::FromStr};
 
@@ -13,14 +13,14 @@ const MAX_NAME_LENGTH: usize = 128;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Template {
     pub id: TemplateId,
-    /// Each key has names of its own.
+    /// Template names are scoped to the key that owns them.
     pub owner: Option<String>,
     pub name: String,
     pub tags: Vec<String>,
     pub cpus: Option<f64>,
     pub memory: Option<ByteSize>,
     pub login: Login,
-    /// Set if it was saved from a sandbox, and not built.
+    /// The source sandbox, if the template was saved from a sandbox instead of built.
     pub saved_from: Option<SandboxId>,
     pub build: Build,
     pub log: Vec<(Timestamp, String)>,
@@ -31,7 +31,7 @@ pub struct Template {
 #[serde(rename_all = "snake_case")]
 pub enum Build {
     Waiting,
-    /// The gateway that builds it keeps moving `lease` ahead.
+    /// The gateway that runs the build keeps renewing `lease`.
     Running {
         lease: Timestamp,
     },

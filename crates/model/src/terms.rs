@@ -1,4 +1,4 @@
-//! What a start may ask for beyond its machine.
+//! Start options that do not concern the machine: deadlines, auto-resume, port access and the default user.
 
 use std::time::Duration;
 
@@ -8,20 +8,20 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Terms {
-    /// Sets a deadline this long after it last began to run, which holds however busy it is.
+    /// Sets a deadline this long after the sandbox last entered `running`. Activity does not extend it.
     pub run_for: Option<Duration>,
-    /// It is paused at the deadline, where it would be stopped.
+    /// Pauses the sandbox at the deadline instead of stopping it.
     pub pause_at_deadline: bool,
-    /// A call with one of its tokens resumes it.
+    /// Resumes the paused sandbox when a call arrives with one of its tokens.
     pub wake_on_call: bool,
-    /// Shortens the time for which it is kept while paused.
+    /// Keeps the paused sandbox for less time than the operator's retention.
     pub keep_paused_for: Option<Duration>,
-    /// Its id is enough to reach its ports.
+    /// Makes the sandbox's ports reachable without a token.
     pub public_ports: bool,
     pub login: Login,
 }
 
-/// As whom and where work is done when a call does not say.
+/// The default user and working folder, for calls that name none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Login {
     pub user: Option<String>,

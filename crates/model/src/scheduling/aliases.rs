@@ -1,4 +1,4 @@
-//! Which image a name stands for.
+//! Image aliases, which map the name that a caller gives to the image that is used.
 
 use std::collections::BTreeMap;
 
@@ -45,16 +45,17 @@ impl ImageAliases {
         self.exact.contains_key(name)
     }
 
-    /// The new name, and whether the alias alone decides its registry.
+    /// Applies the longest matching prefix alias. Returns the new name, and whether the alias fixes
+    /// the registry.
     fn rewrite(&self, name: &str) -> Option<(String, bool)> {
-        // Backwards, since of two prefixes that match, the longer sorts last.
+        // Search in reverse, because the longer of two matching prefixes sorts later.
         self.prefixes.iter().rev().find_map(|(from, to)| {
             Some((format!("{to}{}", name.strip_prefix(from)?), to.contains('/')))
         })
     }
 }
 
-/// Spells out the default registry, so that a mirror for it also catches short names.
+/// Adds the default registry to a short name, so that an alias for `docker.io` also matches it.
 pub fn in_full(name: &str) -> String {
     match name.split_once('/') {
         Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => name.to_owned(),

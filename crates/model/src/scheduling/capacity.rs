@@ -1,4 +1,4 @@
-//! Caps, and who gets the room under them.
+//! Caps on the number of sandboxes, and how free capacity is shared among queued starts.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,13 +6,14 @@ use serde::Deserialize;
 
 use crate::State;
 
-/// Owns the pools' sandboxes. No stored key can have this name.
+/// The owner of pooled sandboxes. No stored key can have this name.
 pub const POOL_OWNER: &str = "(pool)";
 const MAX_QUEUED: u32 = 1000;
-/// A training run may pause every sandbox between steps, or save one for each task.
-const MAX_KEPT: u32 = 10_000;
+/// The default cap on paused sandboxes and on snapshots. It is high because a training run may
+/// pause every sandbox between steps, or take a snapshot per task.
+const MAX_PAUSED_OR_SNAPSHOTS: u32 = 10_000;
 
-/// The `[keys]` table, by the keys' names. `*` fills in what a key's own entry leaves out.
+/// The `[keys]` table, by key name. The entry `*` supplies defaults.
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct KeyLimits(BTreeMap<String, Limits>);
 
@@ -39,11 +40,11 @@ impl KeyLimits {
     }
 
     pub fn max_paused(&self, key: Option<&str>) -> u32 {
-        self.find(key, |limits| limits.max_paused).unwrap_or(MAX_KEPT)
+        self.find(key, |limits| limits.max_paused).unwrap_or(MAX_PAUSED_OR_SNAPSHOTS)
     }
 
     pub fn max_snapshots(&self, key: Option<&str>) -> u32 {
-        self.find(key, |limits| limits.max_snapshots).unwrap_or(MAX_KEPT)
+        self.find(key, |limits| limits.max_snapshots).unwrap_or(MAX_PAUSED_OR_SNAPSHOTS)
     }
 
     fn find(&self, key: Option<&str>, limit: fn(&Limits) -> Option<u32>) -> Option<u32> {
@@ -51,7 +52,7 @@ impl KeyLimits {
     }
 }
 
-/// A count of the active sandboxes that agree in the other fields.
+/// The number of active sandboxes with the same owner, backend, state, pool and `waits_for`.
 #[derive(Clone, Debug)]
 pub struct Tally {
     pub owner: Option<String>,
@@ -76,7 +77,7 @@ pub struct QueueGroup<'a> {
     pub length: u32,
 }
 
-/// What is free at one moment.
+/// The free capacity at one moment, per backend and per key.
 pub struct Capacity<'a> {
     limits: &'a KeyLimits,
     free: HashMap<&'a str, u32>,
@@ -84,7 +85,7 @@ pub struct Capacity<'a> {
 }
 
 impl Caps {
-    /// How many queued starts have room.
+    /// How many queued starts could be admitted now.
     pub fn admissible(&self, tallies: &[Tally]) -> u32 {
         self.capacity(tallies).serve(&queue_groups(tallies)).iter().sum()
     }
@@ -94,7 +95,8 @@ impl Caps {
         let mut capacity = Capacity { limits: &self.keys, free, held: HashMap::new() };
         for tally in tallies.iter().filter(|tally| tally.state != State::Queued) {
             capacity.take(&tally.backend, tally.count);
-            // A backend that is down, and so cannot remove machines, must not lock a key out of the others.
+            // Ended sandboxes don't count against their key. Otherwise a backend that is down, and
+            // cannot remove machines, would block the key on all backends.
             if !tally.state.has_ended() {
                 *capacity.held.entry(tally.owner.as_deref()).or_default() += tally.count;
             }
@@ -112,8 +114,8 @@ impl<'a> Capacity<'a> {
         self.limits.max_sandboxes(key).is_none_or(|cap| self.held_by(key) < cap)
     }
 
-    /// Hands out all the room that the groups can use, and says how much each got. Each place goes to
-    /// the key that then has the fewest sandboxes, and among equals to the earlier group.
+    /// Shares out the free capacity, and returns how many starts each group may admit. Each slot
+    /// goes to the key that has the fewest sandboxes at that point. Ties go to the earlier group.
     pub fn serve(&mut self, groups: &[QueueGroup<'a>]) -> Vec<u32> {
         let mut served = vec![0; groups.len()];
         loop {
@@ -143,7 +145,7 @@ impl<'a> Capacity<'a> {
     }
 }
 
-/// The queue, in no order.
+/// The groups of queued starts, in no particular order.
 pub fn queue_groups(tallies: &[Tally]) -> Vec<QueueGroup<'_>> {
     let queued = tallies.iter().filter(|tally| tally.state == State::Queued);
     queued

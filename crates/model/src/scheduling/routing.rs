@@ -23,7 +23,8 @@ pub enum Policy {
     Fastest,
 }
 
-/// Keeps the starts that match all of its lists to `backends`. An empty list matches every start.
+/// Restricts matching starts to `backends`. A start must match every list, and an empty list
+/// matches all starts.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Rule {
@@ -36,9 +37,9 @@ struct Rule {
     backends: Vec<String>,
 }
 
-/// What routing knows of a start.
+/// The properties of a start that routing looks at.
 pub struct RoutingQuery<'a> {
-    /// The names of its image, before and after any alias.
+    /// The image's names, before and after aliases were applied.
     pub images: Vec<&'a str>,
     pub experiment: Option<&'a str>,
     pub key: Option<&'a str>,
@@ -46,7 +47,7 @@ pub struct RoutingQuery<'a> {
 }
 
 impl Routing {
-    /// Every backend that it names.
+    /// Every backend that the table mentions.
     pub fn backends(&self) -> impl Iterator<Item = &String> {
         self.order.iter().chain(self.rules.iter().flat_map(|rule| &rule.backends))
     }
