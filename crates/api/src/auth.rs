@@ -1,4 +1,4 @@
-//! Finds the caller's key, wherever an SDK puts it.
+//! Authenticates a request, by finding its API key in any header that an SDK uses.
 
 use std::net::IpAddr;
 
@@ -15,21 +15,21 @@ use crate::{
     App,
     error::{ApiError, Result},
     extract::Path,
-    limits::Pass,
+    limits::RequestPermit,
 };
 
 /// Every header that may hold a gateway key.
 pub(crate) const KEY_HEADERS: [&str; 4] =
     ["authorization", "xrl-authorization", "x-key", "x-api-key"];
 
-/// A caller whose request has a seat.
+/// An authenticated caller whose request has taken a request slot (see [`crate::limits`]).
 pub(crate) struct Authorized(pub(crate) Caller);
 
-/// A caller whose request has yet to wait for a seat.
-pub(crate) struct Unseated(pub(crate) Caller, pub(crate) Pass);
+/// An authenticated caller whose request has no slot yet. The handler must wait for a slot itself.
+pub(crate) struct Authenticated(pub(crate) Caller, pub(crate) RequestPermit);
 
-/// The running sandbox that the path's `{id}` names, if it is the caller's.
-pub(crate) struct Target(pub(crate) Handle);
+/// The running sandbox named by the path's `{id}`. The caller must have access to it.
+pub(crate) struct RunningSandbox(pub(crate) Handle);
 
 #[derive(Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -39,7 +39,7 @@ pub(crate) struct SandboxPath {
     pub(crate) id: SandboxId,
 }
 
-impl FromRequestParts<App> for Unseated {
+impl FromRequestParts<App> for Authenticated {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
@@ -47,9 +47,9 @@ impl FromRequestParts<App> for Unseated {
         if caller.key().is_none() {
             refuse_web_pages(parts)?;
         }
-        let pass = Pass::of(&parts.extensions);
-        pass.belongs_to(caller.key());
-        Ok(Self(pass.counting_replies_to(caller), pass))
+        let permit = RequestPermit::of(&parts.extensions);
+        permit.set_key(caller.key());
+        Ok(Self(permit.track_reply_memory(caller), permit))
     }
 }
 
@@ -57,13 +57,13 @@ impl FromRequestParts<App> for Authorized {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let Unseated(caller, pass) = Unseated::from_request_parts(parts, app).await?;
-        pass.enter(caller.key())?;
+        let Authenticated(caller, permit) = Authenticated::from_request_parts(parts, app).await?;
+        permit.acquire_slot(caller.key())?;
         Ok(Self(caller))
     }
 }
 
-impl FromRequestParts<App> for Target {
+impl FromRequestParts<App> for RunningSandbox {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
@@ -81,7 +81,7 @@ fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = String> {
 pub(crate) fn key_in(value: &str) -> String {
     match value.split_once(' ') {
         Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => key.to_owned(),
-        // A password in the base URL, for clients that can send no header.
+        // Clients that cannot set a header put the key in the base URL, as its password.
         _ => basic_login(value).map_or_else(|| value.to_owned(), |(_, password)| password),
     }
 }
@@ -95,8 +95,8 @@ pub(crate) fn basic_login(value: &str) -> Option<(String, String)> {
     Some((user.to_owned(), password.to_owned()))
 }
 
-/// Without keys, only this stands between a page in the user's browser and a shell: a page can send a
-/// request to loopback, or point a name of its own at it.
+/// Rejects requests from other web pages, which could otherwise run commands on a gateway without
+/// keys. `Origin` catches cross-site requests to loopback, and `Host` catches DNS rebinding.
 fn refuse_web_pages(parts: &Parts) -> Result<()> {
     let text = |name| parts.headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let host =

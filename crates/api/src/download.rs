@@ -13,7 +13,7 @@ use crate::{
     extract::header_text,
 };
 
-/// Streams the file, or the part of it that a `Range` header asks for.
+/// Streams the file, or the part of the file that a `Range` header asks for.
 pub(crate) async fn respond(
     sandbox: &Handle,
     path: String,

@@ -1,4 +1,4 @@
-//! The one place where failures get a status, and `/v1`'s form of them (RFC 9457).
+//! Maps errors to HTTP statuses, and renders them in `/v1`'s format (RFC 9457).
 
 use axum::{
     extract::OriginalUri,
@@ -15,13 +15,14 @@ use crate::reply::Text;
 
 pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
-/// Its response carries it as an extension too, so that a dialect's layer can put it in another form.
+/// A failed request. The response also carries the error as an extension, so that a dialect's
+/// middleware can render it in another format.
 #[derive(Clone, Debug)]
 pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
     pub(crate) code: &'static str,
     pub(crate) message: String,
-    /// What a failed command printed. Only ROCK reports a command as an error, and its form shows this.
+    /// The output of a failed command. Only the ROCK dialect reports a failed command as an error.
     pub(crate) output: Text,
 }
 

@@ -1,4 +1,4 @@
-//! Extractors whose refusals are [`ApiError`]s that name the field at fault.
+//! Extractors that reject a request with an [`ApiError`] naming the invalid field.
 
 use std::io;
 
@@ -16,28 +16,29 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     error::{ApiError, Result},
-    limits::{Pass, SMALL_BODY, too_large},
+    limits::{RequestPermit, SMALL_BODY, too_large},
     reply,
 };
 
 /// ROCK's `write_file` carries a whole file in its JSON.
 const MAX_JSON: ByteSize = ByteSize::mib(64);
-/// An upload up to this size is held whole, so that it can be sent again over a new link.
-const MAX_HELD_UPLOAD: ByteSize = ByteSize::mib(1);
+/// An upload up to this size is buffered, so that it can be sent again if the link breaks.
+const MAX_BUFFERED_UPLOAD: ByteSize = ByteSize::mib(1);
 
-/// Asks for no `Content-Type`, since `curl -d` sends a wrong one. An empty body is `{}`.
+/// A JSON body. `Content-Type` is ignored, because `curl -d` sends the wrong type. An empty body
+/// means `{}`.
 pub(crate) struct Json<T>(pub(crate) T);
 pub(crate) struct Query<T>(pub(crate) T);
 pub(crate) struct Path<T>(pub(crate) T);
 
-/// A raw body on its way into a sandbox.
+/// A raw request body to upload to a sandbox.
 pub(crate) struct Content(pub(crate) Upload);
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        parse_json(&whole(request, MAX_JSON).await?).map(Self)
+        parse_json(&read_body(request, MAX_JSON).await?).map(Self)
     }
 }
 
@@ -63,21 +64,21 @@ pub(crate) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     }
 }
 
-async fn whole(request: Request, limit: ByteSize) -> Result<Bytes> {
+async fn read_body(request: Request, limit: ByteSize) -> Result<Bytes> {
     if request.body().size_hint().lower() > limit.0 {
         return Err(too_large(limit));
     }
-    let pass = Pass::of(request.extensions());
+    let permit = RequestPermit::of(request.extensions());
     let (mut chunks, mut bytes) = (chunks(request), Vec::new());
     while let Some(chunk) = chunks.try_next().await.map_err(Error::Upload)? {
         match (bytes.len() + chunk.len()) as u64 {
             length if length > limit.0 => return Err(too_large(limit)),
-            length if length > SMALL_BODY => pass.hold(limit.0).await?,
+            length if length > SMALL_BODY => permit.reserve_body(limit.0).await?,
             _ => {}
         }
         bytes.extend_from_slice(&chunk);
     }
-    pass.hold_only(bytes.len());
+    permit.shrink_reservation(bytes.len());
     Ok(bytes.into())
 }
 
@@ -104,7 +105,7 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        // A path that cannot name anything names nothing.
+        // A malformed id cannot match anything, so it is reported as not found.
         let path = axum::extract::Path::from_request_parts(parts, state).await;
         Ok(Self(
             path.map_err(|rejection| {
@@ -120,8 +121,8 @@ impl<S: Sync> FromRequest<S> for Content {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         Ok(Self(match request.body().size_hint().exact() {
-            Some(size) if size <= MAX_HELD_UPLOAD.0 => {
-                Upload::Whole(whole(request, MAX_HELD_UPLOAD).await?)
+            Some(size) if size <= MAX_BUFFERED_UPLOAD.0 => {
+                Upload::Whole(read_body(request, MAX_BUFFERED_UPLOAD).await?)
             }
             _ => Upload::Stream(chunks(request)),
         }))
@@ -134,7 +135,7 @@ pub(crate) fn header_text(headers: &HeaderMap, name: &str) -> Option<String> {
     Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-/// ROCK's headers, which every dialect takes.
+/// Reads tags from ROCK's headers, which every dialect accepts.
 pub(crate) fn header_tags(headers: &HeaderMap) -> Tags {
     Tags {
         user: header_text(headers, "x-user-id"),

@@ -21,47 +21,48 @@ const LARGE_CHUNK: usize = 16 << 10;
 
 pub(crate) struct Form {
     parts: Multipart<'static>,
-    /// What has come in since a piece of a file last went out. The parser holds all of it.
-    held: Arc<AtomicU64>,
+    /// The bytes that the parser may be buffering: all received since it last yielded file data.
+    buffered: Arc<AtomicU64>,
 }
 
 impl Form {
-    /// Fails with `excess` once it holds more than `most`.
+    /// Parsing fails with the message `excess` once more than `max` bytes are buffered.
     pub(crate) fn new(
         content_type: &str,
         body: Payload,
-        most: ByteSize,
+        max: ByteSize,
         excess: &'static str,
     ) -> Result<Self> {
-        let held = Arc::new(AtomicU64::new(0));
-        let counted = held.clone();
+        let buffered = Arc::new(AtomicU64::new(0));
+        let counted = buffered.clone();
         let bounded = body.map(move |chunk| {
             let chunk = chunk?;
-            let fits = counted.fetch_add(chunk.len() as u64, Relaxed) <= most.0;
-            fits.then_some(chunk).ok_or_else(|| io::Error::other(format!("above {most}, {excess}")))
+            let fits = counted.fetch_add(chunk.len() as u64, Relaxed) <= max.0;
+            fits.then_some(chunk).ok_or_else(|| io::Error::other(format!("above {max}, {excess}")))
         });
-        // multer reads for as long as the body is ready, so it must be made to stop and hand over.
+        // multer keeps buffering for as long as the body is ready, so yield to make it hand over data.
         let paced = bounded.then(async |chunk| {
             if chunk.as_ref().is_ok_and(|chunk| chunk.len() >= LARGE_CHUNK) {
                 yield_now().await;
             }
             chunk
         });
-        // It also takes a form for cut off if all of it, and its end, arrive between two of its first reads.
+        // multer reports a form as truncated if the data and the end of the stream arrive together
+        // between its first reads, so yield before the end.
         let pause = stream::once(yield_now()).filter_map(async |()| None);
         let boundary = multer::parse_boundary(content_type).map_err(malformed)?;
-        Ok(Self { parts: Multipart::new(paced.chain(pause), boundary), held })
+        Ok(Self { parts: Multipart::new(paced.chain(pause), boundary), buffered })
     }
 
     pub(crate) async fn next(&mut self) -> Result<Option<Field<'static>>> {
         self.parts.next_field().await.map_err(malformed)
     }
 
-    /// A part of any size.
+    /// Streams a part of any size.
     pub(crate) fn stream(&self, part: Field<'static>) -> Upload {
-        let held = self.held.clone();
+        let buffered = self.buffered.clone();
         Upload::Stream(
-            part.inspect(move |_| held.store(0, Relaxed)).map_err(io::Error::other).boxed(),
+            part.inspect(move |_| buffered.store(0, Relaxed)).map_err(io::Error::other).boxed(),
         )
     }
 }

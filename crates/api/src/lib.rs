@@ -1,4 +1,5 @@
-//! The HTTP dialects. Each only translates: what happens is decided in `sandgate_control`.
+//! The HTTP dialects: `/v1`, ROCK's API and E2B's API. They only translate requests and replies,
+//! and `sandgate_control` makes the decisions.
 //!
 //! A route and its OpenAPI description come from one registration. Every failure is an
 //! [`error::ApiError`], which each dialect renders in its own form.
@@ -42,7 +43,7 @@ pub const SDK_DEFAULT_SIZES: [(f64, ByteSize); 1] = [rock::DEFAULT_SIZE];
 #[derive(Clone, FromRef)]
 pub struct App {
     pub control: Arc<Control>,
-    /// For the readiness probe, and for what only one dialect stores.
+    /// Used only by the readiness probe and by queries that a single dialect needs.
     pub store: Store,
     pub rock: Arc<RockConfig>,
     pub e2b: E2bConfig,
@@ -51,7 +52,7 @@ pub struct App {
 
 pub fn router(app: App) -> Router {
     let (router, spec) = routes().split_for_parts();
-    // As text it takes a fraction of the memory.
+    // Serialised, the document takes a fraction of the memory.
     let spec = Bytes::from(serde_json::to_vec(&{ spec }).expect("the document is plain data"));
     // By default the page would send the spec's address to Swagger's validator.
     let offline = utoipa_swagger_ui::Config::from("/openapi.json").validator_url("none");
@@ -59,7 +60,7 @@ pub fn router(app: App) -> Router {
         .route("/openapi.json", get(([(CONTENT_TYPE, "application/json")], spec)))
         .merge(SwaggerUi::new("/docs").config(offline))
         .method_not_allowed_fallback(error::no_such_method);
-    stray_slashes::forgive(router, app.clone())
+    stray_slashes::retry_trimmed(router, app.clone())
         .layer(axum::middleware::from_fn_with_state(app.clone(), e2b::intercept))
         .layer(axum::middleware::from_fn(trace::trace))
         .with_state(app)

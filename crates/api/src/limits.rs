@@ -1,7 +1,8 @@
-//! Keeps one key, or all together, from growing the gateway without bound.
+//! Limits requests in flight and the memory for their bodies, per key and for the whole gateway.
 //!
-//! Each request comes with an empty [`Pass`]. The extractor that finds out whose request it is takes
-//! a seat with it, so a refusal comes in the dialect's own form, and a stranger holds no seat.
+//! A request slot is the right to have one request in flight. Each request starts with an empty
+//! [`RequestPermit`], and takes a slot only once it is authenticated. So an unauthenticated request
+//! holds no slot, and a refusal is rendered in the dialect's own format.
 
 use std::{
     collections::HashMap,
@@ -30,26 +31,26 @@ use crate::error::{ApiError, Result};
 pub(crate) const SMALL_BODY: u64 = 64 << 10;
 const MIN_SIZE: ByteSize = ByteSize::mib(1);
 
-/// The `[limits]` table of the configuration. Each limit holds for one replica.
+/// The `[limits]` table of the configuration. Each limit applies per replica.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub max_connections: NonZeroU32,
     max_requests: NonZeroU32,
     max_requests_per_key: NonZeroU32,
-    /// For all bodies that are held whole, of requests and of replies. One key may use half.
+    /// The memory for all buffered request and reply bodies. One key may use half.
     max_body_memory: ByteSize,
     /// How long a body waits for that memory.
     memory_wait_s: Seconds,
     pub(crate) max_upload: ByteSize,
-    /// For the head of a connection's first request.
+    /// How long a new connection may take to send its first request's headers.
     pub(crate) header_timeout_s: Seconds,
-    /// For a client that sends none of its body, or takes none of its reply.
+    /// How long a client may go without sending more of its body or reading more of its reply.
     pub(crate) stall_timeout_s: Seconds,
 }
 
 impl Limits {
-    /// Refuses values that would turn away ordinary calls, such as a size without its unit.
+    /// Rejects values that would make ordinary calls fail, such as a size without its unit.
     pub fn check(&self) -> sandgate_control::Result<()> {
         for (key, size) in
             [("max_body_memory", self.max_body_memory), ("max_upload", self.max_upload)]
@@ -87,51 +88,51 @@ impl Default for Limits {
     }
 }
 
-/// What is left of the limits.
+/// The request slots and body memory that are still free, in total and per key.
 pub(crate) struct Capacity {
     pub(crate) limits: Limits,
-    all: Share,
-    by_key: Mutex<HashMap<String, Share>>,
+    global: Quota,
+    by_key: Mutex<HashMap<String, Quota>>,
 }
 
 #[derive(Clone)]
-struct Share {
-    seats: Arc<Semaphore>,
+struct Quota {
+    slots: Arc<Semaphore>,
     bytes: Arc<Semaphore>,
 }
 
-/// What one request has taken. It is given back when the reply has ended.
+/// The slot and memory that one request holds. Both are released when the reply ends.
 #[derive(Clone)]
-pub(crate) struct Pass(Arc<Taken>);
+pub(crate) struct RequestPermit(Arc<Reservations>);
 
-struct Taken {
+struct Reservations {
     capacity: Arc<Capacity>,
     declared_length: u64,
-    own: OnceLock<Share>,
-    seats: OnceLock<[OwnedSemaphorePermit; 2]>,
+    per_key: OnceLock<Quota>,
+    slots: OnceLock<[OwnedSemaphorePermit; 2]>,
     bytes: Mutex<Option<[OwnedSemaphorePermit; 2]>>,
 }
 
-impl Share {
-    fn new(seats: NonZeroU32, bytes: u64) -> Self {
+impl Quota {
+    fn new(slots: NonZeroU32, bytes: u64) -> Self {
         let semaphore =
             |size: u64| Semaphore::new(Semaphore::MAX_PERMITS.min(size as usize)).into();
-        Self { seats: semaphore(seats.get().into()), bytes: semaphore(bytes) }
+        Self { slots: semaphore(slots.get().into()), bytes: semaphore(bytes) }
     }
 }
 
 impl Capacity {
     pub(crate) fn new(limits: Limits) -> Arc<Self> {
-        let all = Share::new(limits.max_requests, limits.max_body_memory.0);
-        Arc::new(Self { limits, all, by_key: Mutex::default() })
+        let global = Quota::new(limits.max_requests, limits.max_body_memory.0);
+        Arc::new(Self { limits, global, by_key: Mutex::default() })
     }
 
-    pub(crate) fn pass(self: &Arc<Self>, declared_length: u64) -> Pass {
-        Pass(Arc::new(Taken {
+    pub(crate) fn permit(self: &Arc<Self>, declared_length: u64) -> RequestPermit {
+        RequestPermit(Arc::new(Reservations {
             capacity: self.clone(),
             declared_length,
-            own: OnceLock::new(),
-            seats: OnceLock::new(),
+            per_key: OnceLock::new(),
+            slots: OnceLock::new(),
             bytes: Mutex::default(),
         }))
     }
@@ -140,64 +141,65 @@ impl Capacity {
         self.limits.max_body_memory.0 / 2
     }
 
-    fn share_of(&self, key: &str) -> Share {
-        let mut shares = self.by_key.lock();
-        shares.get(key).cloned().unwrap_or_else(|| {
-            let fresh = Share::new(self.limits.max_requests_per_key, self.bytes_per_key());
-            shares.insert(key.to_owned(), fresh.clone());
+    fn quota_of(&self, key: &str) -> Quota {
+        let mut quotas = self.by_key.lock();
+        quotas.get(key).cloned().unwrap_or_else(|| {
+            let fresh = Quota::new(self.limits.max_requests_per_key, self.bytes_per_key());
+            quotas.insert(key.to_owned(), fresh.clone());
             fresh
         })
     }
 }
 
-impl Pass {
+impl RequestPermit {
     pub(crate) fn of(request: &Extensions) -> Self {
-        request.get::<Self>().expect("the server gives each request a pass").clone()
+        request.get::<Self>().expect("the server gives each request a permit").clone()
     }
 
-    /// Says whose request it is. The first answer holds.
-    pub(crate) fn belongs_to(&self, key: Option<&str>) {
-        self.0.own.get_or_init(|| self.0.capacity.share_of(key.unwrap_or_default()));
+    /// Sets the key that the request counts against. Later calls have no effect.
+    pub(crate) fn set_key(&self, key: Option<&str>) {
+        self.0.per_key.get_or_init(|| self.0.capacity.quota_of(key.unwrap_or_default()));
     }
 
-    /// Takes a seat for this key's request, or refuses it at once.
-    pub(crate) fn enter(&self, key: Option<&str>) -> Result<()> {
+    /// Takes a request slot for this key, or fails at once if none is free.
+    pub(crate) fn acquire_slot(&self, key: Option<&str>) -> Result<()> {
         let limits = &self.0.capacity.limits;
         if self.0.declared_length > limits.max_upload.0 {
             return Err(too_large(format_args!("{} (max_upload)", limits.max_upload)));
         }
-        self.belongs_to(key);
-        if self.0.seats.get().is_some() {
+        self.set_key(key);
+        if self.0.slots.get().is_some() {
             return Ok(());
         }
-        let take = |share: &Share, whose, most, setting| {
-            share.seats.clone().try_acquire_owned().map_err(|_| {
-                overloaded(format!("{whose} has {most} requests in flight already ({setting})"))
+        let take = |quota: &Quota, whose, max, setting| {
+            quota.slots.clone().try_acquire_owned().map_err(|_| {
+                overloaded(format!("{whose} has {max} requests in flight already ({setting})"))
             })
         };
-        let [own, all] = self.0.shares();
-        let own = take(own, "this key", limits.max_requests_per_key, "max_requests_per_key")?;
-        let all = take(all, "the gateway", limits.max_requests, "max_requests")?;
-        self.0.seats.set([own, all]).ok();
+        let [per_key, global] = self.0.quotas();
+        let per_key =
+            take(per_key, "this key", limits.max_requests_per_key, "max_requests_per_key")?;
+        let global = take(global, "the gateway", limits.max_requests, "max_requests")?;
+        self.0.slots.set([per_key, global]).ok();
         Ok(())
     }
 
-    /// For a call that must not be refused.
-    pub(crate) async fn wait_for_seat(&self) {
-        self.0.seats.set(take_both(self.0.shares().map(|share| &share.seats), 1).await).ok();
+    /// Waits for a request slot, for a call that must not be refused.
+    pub(crate) async fn wait_for_slot(&self) {
+        self.0.slots.set(take_both(self.0.quotas().map(|quota| &quota.slots), 1).await).ok();
     }
 
-    /// Reserves memory for a body of up to `most` bytes. It is taken all at once, since bodies that
-    /// each had a part would wait for each other.
-    pub(crate) async fn hold(&self, most: u64) -> Result<()> {
+    /// Reserves memory for a body of up to `max` bytes. The whole amount is reserved at once,
+    /// because requests that each held a part could deadlock.
+    pub(crate) async fn reserve_body(&self, max: u64) -> Result<()> {
         let capacity = &self.0.capacity;
         let declared = Some(self.0.declared_length).filter(|length| *length > 0);
-        let needed = declared.map_or(most.min(capacity.bytes_per_key()), |length| length.min(most));
-        self.hold_exactly(needed).await
+        let needed = declared.map_or(max.min(capacity.bytes_per_key()), |length| length.min(max));
+        self.reserve_exact(needed).await
     }
 
-    /// Reserves memory for a body, of the request or of its reply, whose length is known.
-    pub(crate) async fn hold_exactly(&self, needed: u64) -> Result<()> {
+    /// Reserves memory for a request or reply body of known length.
+    pub(crate) async fn reserve_exact(&self, needed: u64) -> Result<()> {
         let capacity = &self.0.capacity;
         if needed <= SMALL_BODY || self.0.bytes.lock().is_some() {
             return Ok(());
@@ -206,7 +208,7 @@ impl Pass {
             let half = ByteSize(capacity.bytes_per_key());
             return Err(too_large(format_args!("{half} (half of max_body_memory)")));
         }
-        let taking = take_both(self.0.shares().map(|share| &share.bytes), needed as u32);
+        let taking = take_both(self.0.quotas().map(|quota| &quota.bytes), needed as u32);
         let taken = timeout(capacity.limits.memory_wait_s.0, taking).await.map_err(|_| {
             overloaded("other requests' bodies fill the memory for them (max_body_memory)".into())
         })?;
@@ -214,48 +216,51 @@ impl Pass {
         Ok(())
     }
 
-    /// Makes sandboxes' large replies to this caller wait for memory, and keep it until this request's reply has ended.
-    pub(crate) fn counting_replies_to(&self, caller: Caller) -> Caller {
-        caller.with_reply_memory(Arc::<Taken>::downgrade(&self.0))
+    /// Makes large replies from sandboxes to this caller reserve memory, which stays reserved until
+    /// this request's reply ends.
+    pub(crate) fn track_reply_memory(&self, caller: Caller) -> Caller {
+        caller.with_reply_memory(Arc::<Reservations>::downgrade(&self.0))
     }
 
-    /// See [`MessageMemory`].
-    pub(crate) async fn hold_for_reply(&self, bytes: usize) {
+    /// Waits for memory for a reply. See [`MessageMemory`].
+    pub(crate) async fn reserve_reply(&self, bytes: usize) {
         self.0.reserve(bytes).await;
     }
 
-    /// Gives back what a body of unknown length did not need.
-    pub(crate) fn hold_only(&self, bytes: usize) {
+    /// Releases all but `bytes` of the reserved memory.
+    pub(crate) fn shrink_reservation(&self, bytes: usize) {
         for permit in self.0.bytes.lock().iter_mut().flatten() {
             drop(permit.split(permit.num_permits().saturating_sub(bytes)));
         }
     }
 }
 
-impl Taken {
-    /// The key's own comes first, so that its waiting requests hold nothing of the others'.
-    fn shares(&self) -> [&Share; 2] {
-        [self.own.get_or_init(|| self.capacity.share_of("")), &self.capacity.all]
+impl Reservations {
+    /// The key's quota and then the global one. In this order, a request that waits for its key's
+    /// quota holds nothing that other keys need.
+    fn quotas(&self) -> [&Quota; 2] {
+        [self.per_key.get_or_init(|| self.capacity.quota_of("")), &self.capacity.global]
     }
 }
 
-/// A command has run by now and its result must not be lost, so this waits for as long as it takes.
-impl MessageMemory for Taken {
+/// Waits without a time limit, because the command has already run and its result must not be lost.
+impl MessageMemory for Reservations {
     fn reserve(&self, bytes: usize) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            // The link has taken in this much already, so waiting would save nothing.
+            // The link buffers up to one stream window anyway, so smaller replies need not wait.
             if bytes > STREAM_WINDOW as usize {
-                // Requests that kept their own bodies' memory meanwhile would wait for each other.
+                // Release the request body's memory first. Requests that waited while holding it
+                // could deadlock.
                 *self.bytes.lock() = None;
                 let needed = (bytes as u64).min(self.capacity.bytes_per_key()).min(u32::MAX.into());
-                let taken = take_both(self.shares().map(|share| &share.bytes), needed as u32).await;
+                let taken = take_both(self.quotas().map(|quota| &quota.bytes), needed as u32).await;
                 *self.bytes.lock() = Some(taken);
             }
         })
     }
 }
 
-impl<S: Sync> FromRequestParts<S> for Pass {
+impl<S: Sync> FromRequestParts<S> for RequestPermit {
     type Rejection = std::convert::Infallible;
 
     async fn from_request_parts(
@@ -266,9 +271,13 @@ impl<S: Sync> FromRequestParts<S> for Pass {
     }
 }
 
-async fn take_both([own, all]: [&Arc<Semaphore>; 2], count: u32) -> [OwnedSemaphorePermit; 2] {
-    let own = own.clone().acquire_many_owned(count).await;
-    [own, all.clone().acquire_many_owned(count).await].map(|taken| taken.expect("never closed"))
+async fn take_both(
+    [per_key, global]: [&Arc<Semaphore>; 2],
+    count: u32,
+) -> [OwnedSemaphorePermit; 2] {
+    let per_key = per_key.clone().acquire_many_owned(count).await;
+    [per_key, global.clone().acquire_many_owned(count).await]
+        .map(|taken| taken.expect("never closed"))
 }
 
 pub(crate) fn too_large(limit: impl std::fmt::Display) -> ApiError {

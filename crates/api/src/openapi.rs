@@ -31,7 +31,7 @@ pub(crate) fn preamble() -> utoipa::openapi::OpenApi {
     spec
 }
 
-/// An empty body is read as `{}`, so one with no required field may be left out.
+/// Marks a request body as optional if it has no required field, since an empty body means `{}`.
 pub(crate) fn mark_optional_bodies(spec: &mut utoipa::openapi::OpenApi) {
     let schemas = spec.components.iter().flat_map(|components| &components.schemas);
     let optional = Vec::from_iter(schemas.filter_map(|(name, schema)| match schema {

@@ -1,4 +1,4 @@
-//! What monitoring calls.
+//! Health checks and metrics.
 
 use axum::{extract::State, http::header, response::IntoResponse};
 use serde::Serialize;
@@ -22,18 +22,19 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new().routes(routes!(health)).routes(routes!(ready)).routes(routes!(metrics))
 }
 
-/// Is it alive?
+/// Check liveness
 ///
-/// Answers as long as the process serves requests, even while the database is away.
-#[utoipa::path(get, path = "/health", tag = "Probes", security(()), responses((status = OK, description = "It is", body = Health)))]
+/// Succeeds as long as the process serves requests, even while the database is unavailable.
+#[utoipa::path(get, path = "/health", tag = "Probes", security(()), responses((status = OK, description = "The gateway is alive", body = Health)))]
 async fn health() -> Json<Health> {
     Json(Health { status: "ok" })
 }
 
-/// Can it start sandboxes?
+/// Check readiness
 ///
-/// Fails while the database does not answer. Running sandboxes are served even then.
-#[utoipa::path(get, path = "/ready", tag = "Probes", security(()), responses((status = OK, description = "It can", body = Health), Problem))]
+/// Fails while the database is unavailable, because no sandbox can then be started. Running
+/// sandboxes are still served.
+#[utoipa::path(get, path = "/ready", tag = "Probes", security(()), responses((status = OK, description = "The gateway can start sandboxes", body = Health), Problem))]
 async fn ready(State(app): State<App>) -> Result<Json<Health>> {
     app.store.ping().await.map_err(sandgate_control::Error::from)?;
     Ok(health().await)

@@ -15,15 +15,14 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use serde::{Serialize, Serializer};
 
-use crate::{
-    limits::SMALL_BODY,
-    text::{escaped, unfinished_length},
-};
+use crate::text::{escaped, unfinished_length};
 
+/// How many bytes of a reply's texts are encoded at once, before the rest is deferred.
+const MAX_INLINE_BYTES: usize = 64 << 10;
 /// A multiple of 3, so that pieces of base64 can be joined.
 const PIECE_BYTES: usize = 48 << 10;
 
-/// A JSON string.
+/// Bytes that are serialised as a JSON string.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Text {
     parts: Vec<Bytes>,
@@ -33,7 +32,7 @@ pub(crate) struct Text {
 /// The long texts of the reply that this thread is serialising.
 #[derive(Default)]
 struct Deferred {
-    /// Random, so that no other string in the reply can hold it.
+    /// Delimits placeholders. It is random, so that no other string in the reply contains it.
     marker: String,
     texts: Vec<Text>,
     bytes_inline: usize,
@@ -84,9 +83,9 @@ impl Serialize for Text {
 }
 
 impl Deferred {
-    /// Gives a placeholder, unless the text is short enough to be encoded at once.
+    /// Returns a placeholder for the text, or `None` if the text is short enough to encode now.
     fn defer(&mut self, text: &Text) -> Option<String> {
-        if self.bytes_inline + text.len() <= SMALL_BODY as usize {
+        if self.bytes_inline + text.len() <= MAX_INLINE_BYTES {
             self.bytes_inline += text.len();
             return None;
         }
@@ -106,7 +105,7 @@ pub(crate) fn json(value: &impl Serialize) -> Response {
         Ok(json) if texts.is_empty() => Body::from(json),
         Ok(json) => {
             let pieces = stream::iter(expand(&json, &marker, &texts)).then(async |piece| {
-                // A quick client must not keep this thread from other calls.
+                // Yield, so that a fast client cannot starve this thread's other tasks.
                 tokio::task::yield_now().await;
                 Ok::<_, Infallible>(piece)
             });
@@ -119,7 +118,8 @@ pub(crate) fn json(value: &impl Serialize) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], body).into_response()
 }
 
-/// Between the markers, JSON and the numbers of texts take turns.
+/// Replaces each placeholder with its text. Split at `marker`, the input alternates between JSON
+/// and indexes into `texts`.
 fn expand(json: &str, marker: &str, texts: &[Text]) -> impl Iterator<Item = Bytes> + use<> {
     let mut sections = json.split(marker);
     let mut pairs = Vec::new();
@@ -136,8 +136,9 @@ fn expand(json: &str, marker: &str, texts: &[Text]) -> impl Iterator<Item = Byte
         .flat_map(move |(json, text)| [json].into_iter().chain(text.pieces().map(without_quotes)))
 }
 
-/// Runs work on `length` bytes that cannot be done in pieces, without holding up this thread's other calls.
-pub(crate) fn off_the_runtime<T>(length: usize, work: impl FnOnce() -> T) -> T {
+/// Runs CPU-bound work on `length` bytes. Above 1 MiB, this thread's other tasks move to another
+/// thread first.
+pub(crate) fn block_in_place_if_large<T>(length: usize, work: impl FnOnce() -> T) -> T {
     if length > 1 << 20 { tokio::task::block_in_place(work) } else { work() }
 }
 

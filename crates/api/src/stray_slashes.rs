@@ -5,8 +5,12 @@ use tower::ServiceExt;
 
 use crate::error;
 
-/// Tidies a path only once it has matched nothing, so a path for the port proxy stays as it was sent.
-pub(crate) fn forgive<S: Clone + Send + Sync + 'static>(router: Router<S>, state: S) -> Router<S> {
+/// Retries an unmatched path with its extra slashes trimmed. A path that matches, such as the port
+/// proxy's, is not changed.
+pub(crate) fn retry_trimmed<S: Clone + Send + Sync + 'static>(
+    router: Router<S>,
+    state: S,
+) -> Router<S> {
     let second_try = router.clone().fallback(error::no_such_route).with_state(state);
     router.fallback(async move |mut request: Request| {
         let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Output is bytes until here.
+//! Converts output bytes to text.
 
 /// Shows each byte that is not UTF-8 as the four characters `\xff`, as ROCK does.
 pub(crate) fn escaped(bytes: &[u8]) -> String {
@@ -10,7 +10,7 @@ pub(crate) fn escaped(bytes: &[u8]) -> String {
     text
 }
 
-/// How many bytes at the end are the start of a character whose rest is still to come.
+/// The length of the incomplete UTF-8 character at the end of `bytes`, or 0.
 pub(crate) fn unfinished_length(bytes: &[u8]) -> usize {
     let is_unfinished = |tail| {
         str::from_utf8(tail)

@@ -1,4 +1,4 @@
-//! Gives each request an id, in its log lines and its response, and tells the caller where its time went.
+//! Gives each request an id for logs and the response, and adds a `Server-Timing` header.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ pub(crate) async fn trace(request: Request, next: Next) -> Response {
     let id = header_text(request.headers(), REQUEST_ID)
         .filter(|id| id.len() <= MAX_ID_LENGTH)
         .unwrap_or_else(|| format!("{:016x}", rand::random::<u64>()));
-    // The route and not the URL, and below the code and not the message: those may hold secrets.
+    // Log the route and the error code. The URL and the error message may contain secrets.
     let route = request.extensions().get::<MatchedPath>().map(MatchedPath::as_str);
     let span = tracing::info_span!("request", request_id = id, method = %request.method(), route);
     let started = Instant::now();
@@ -42,7 +42,8 @@ pub(crate) async fn trace(request: Request, next: Next) -> Response {
     response
 }
 
-/// A call that reaches no agent, such as a start, has only a total, since its time is mostly the backend's.
+/// A call that does not reach a sandbox agent, such as a start, gets only a total, since most of
+/// its time is the backend's.
 fn server_timing(total: Duration, in_sandbox: Duration) -> String {
     let entry = |name, time: Duration| format!("{name};dur={:.3}", time.as_secs_f64() * 1000.0);
     if in_sandbox.is_zero() {

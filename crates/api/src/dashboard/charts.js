@@ -2,7 +2,7 @@
 
 import { dollars, html, svg } from "./elements.js";
 
-/** Okabe and Ito's, which most colour-blind readers can tell apart. The last is for the rest. */
+/** The Okabe-Ito palette, which most colour-blind readers can tell apart. The last colour is for "N more". */
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999"];
 const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [580, 180, 64, 8, 22];
 

@@ -30,7 +30,7 @@ async function show(work) {
     .catch((error) => error);
   if (turn !== latest) return;
 
-  // After a passing fault the last figures stay up, under the message.
+  // After a transient error, the previous figures stay visible below the message.
   if (Array.isArray(page)) main.replaceChildren(...page);
   if (page instanceof SignInNeeded) {
     sessionStorage.removeItem("key");

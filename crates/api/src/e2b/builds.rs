@@ -33,7 +33,7 @@ pub(super) struct BuildPath {
 #[serde(rename_all = "camelCase")]
 #[schema(as = e2b::Build, example = json!({"fromImage": "host", "steps": [{"type": "RUN", "args": ["echo hello > note"]}]}))]
 pub(super) struct NewBuild {
-    /// Give this or `fromTemplate`.
+    /// The base image. Give either this or `fromTemplate`.
     from_image: Option<String>,
     from_template: Option<String>,
     #[schema(inline)]
@@ -105,11 +105,11 @@ struct Reason {
 
 /// Build a template
 ///
-/// Starts a sandbox from the image, runs the steps in it, and keeps a snapshot if they can have changed a
-/// file. `COPY` and start commands are refused.
+/// Starts a sandbox from the image and runs the steps in it. If the steps may have changed a file,
+/// the result is saved as a snapshot. `COPY` and start commands are not supported.
 #[utoipa::path(
     post, path = "/v2/templates/{template}/builds/{build}", tag = "E2B", operation_id = "e2b_build_template",
-    params(BuildPath), request_body = NewBuild, responses((status = ACCEPTED, description = "It has begun"), Failure),
+    params(BuildPath), request_body = NewBuild, responses((status = ACCEPTED, description = "The build has started"), Failure),
 )]
 pub(super) async fn build(
     State(app): State<App>,
@@ -148,7 +148,7 @@ pub(super) async fn build(
 
 /// Get a build's status
 ///
-/// With its log, which names each step and holds none of their output.
+/// Includes the build's log, which names each step but does not contain the steps' output.
 #[utoipa::path(
     get, path = "/templates/{template}/builds/{build}/status", tag = "E2B", operation_id = "e2b_build_status",
     params(BuildPath, LogPage), responses((status = OK, description = "The status", body = Status), Failure),

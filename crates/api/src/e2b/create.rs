@@ -32,15 +32,15 @@ pub(super) struct NewSandbox {
     /// A template, a snapshot, an alias in `[images]`, `base` or `host`.
     #[serde(rename = "templateID")]
     template_id: String,
-    /// Seconds until it is stopped or paused, however busy it is. 300 by default.
+    /// Seconds until the sandbox is stopped or paused, even if it is busy. 300 by default.
     timeout: Option<Seconds>,
-    /// Becomes its labels.
+    /// Stored as the sandbox's labels.
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
     cpu_count: Option<f64>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
-    /// Pauses it at the timeout.
+    /// Pauses the sandbox at the timeout instead of stopping it.
     auto_pause: Option<bool>,
     auto_pause_memory: Option<bool>,
     #[schema(inline)]
@@ -57,7 +57,7 @@ pub(super) struct NewSandbox {
 
 #[derive(Deserialize, ToSchema)]
 struct AutoResume {
-    /// A command, a file call or a request to a port resumes it.
+    /// Resumes the paused sandbox on a command, a file call or a request to a port.
     enabled: bool,
 }
 
@@ -65,9 +65,10 @@ struct AutoResume {
 #[serde(rename_all = "camelCase")]
 #[schema(as = e2b::NewNetwork)]
 struct Network {
-    /// Whether its ports are open without the traffic token. By default they are only while keys are off.
+    /// Whether the sandbox's ports are reachable without the traffic token. By default they are
+    /// only if the gateway needs no keys.
     allow_public_traffic: Option<bool>,
-    /// Only `["0.0.0.0/0"]`, which cuts it off.
+    /// Only `["0.0.0.0/0"]` is supported, which blocks all outbound traffic.
     deny_out: Option<Vec<String>>,
     #[serde(flatten)]
     #[schema(ignore)]
@@ -76,11 +77,11 @@ struct Network {
 
 /// Create a sandbox
 ///
-/// Answers once it runs. It takes the headers `Idempotency-Key`, `X-Cluster` (a backend's name),
-/// `X-User-Id` and `X-Experiment-Id`.
+/// Responds once the sandbox is running. Accepts the headers `Idempotency-Key`, `X-Cluster` (a
+/// backend's name), `X-User-Id` and `X-Experiment-Id`.
 #[utoipa::path(
     post, path = "/v2/sandboxes", tag = "E2B", operation_id = "e2b_create", request_body = NewSandbox,
-    responses((status = CREATED, description = "It runs", body = Connection), Failure),
+    responses((status = CREATED, description = "The sandbox is running", body = Connection), Failure),
 )]
 pub(super) async fn create(
     State(app): State<App>,
@@ -91,7 +92,7 @@ pub(super) async fn create(
     let control = &app.control;
     let template = template_request(control, &caller, &new.template_id).await?;
     let request =
-        new.over(template, &headers, app.e2b.public_ports || !control.keys.are_needed())?;
+        new.into_request(template, &headers, app.e2b.public_ports || !control.keys.are_needed())?;
     let sandbox =
         control.records.running(&caller, &control.starts.start(&caller, request).await?.id).await?;
     Ok((StatusCode::CREATED, Json(Connection::new(&app, &sandbox, &headers))))
@@ -102,7 +103,7 @@ pub(super) async fn create(
 /// The same as `POST /v2/sandboxes`. The sandbox always has an access token.
 #[utoipa::path(
     post, path = "/sandboxes", tag = "E2B", operation_id = "e2b_create_v1", request_body = NewSandbox,
-    responses((status = CREATED, description = "It runs", body = Connection), Failure),
+    responses((status = CREATED, description = "The sandbox is running", body = Connection), Failure),
 )]
 pub(super) async fn create_v1(
     app: State<App>,
@@ -113,7 +114,8 @@ pub(super) async fn create_v1(
     create(app, caller, headers, new).await
 }
 
-/// Adds the names that need no template: E2B's default, the local backend's own image, and snapshots from `/v1`.
+/// Resolves a template name to a start request. If no template has the name, it may be `base`
+/// (E2B's default image), `host` (the local backend's image) or the id of a `/v1` snapshot.
 pub(super) async fn template_request(
     control: &Control,
     caller: &Caller,
@@ -140,26 +142,27 @@ pub(super) async fn template_request(
     Ok(StartRequest { origin, image_name: Some(name.into()), ..StartRequest::default() })
 }
 
-pub(super) fn above_zero(timeout: Seconds) -> Result<Duration> {
-    let above_zero = Some(timeout.0).filter(|timeout| !timeout.is_zero());
-    above_zero.ok_or_else(|| ApiError::invalid("timeout", "must be above zero"))
+pub(super) fn nonzero_timeout(timeout: Seconds) -> Result<Duration> {
+    let nonzero_timeout = Some(timeout.0).filter(|timeout| !timeout.is_zero());
+    nonzero_timeout.ok_or_else(|| ApiError::invalid("timeout", "must be above zero"))
 }
 
 impl NewSandbox {
-    fn over(
+    fn into_request(
         self,
         template: StartRequest,
         headers: &HeaderMap,
         public_by_default: bool,
     ) -> Result<StartRequest> {
-        let unserved = ["mcp", "iam", "volumeMounts"];
-        if let Some(name) = unserved.iter().find(|name| self.others.get(**name).is_some_and(is_set))
+        let unsupported_fields = ["mcp", "iam", "volumeMounts"];
+        if let Some(name) =
+            unsupported_fields.iter().find(|name| self.others.get(**name).is_some_and(is_set))
         {
             return Err(unsupported(format_args!("`{name}`")));
         }
         let network = self.network.unwrap_or_default();
         let cut_off = network.denies_all()?;
-        let timeout = above_zero(self.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
+        let timeout = nonzero_timeout(self.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
         Ok(StartRequest {
             idempotency_key: idempotency_key(headers),
             backend: header_text(headers, "x-cluster"),
@@ -184,9 +187,9 @@ impl NewSandbox {
 }
 
 impl Network {
-    /// Refuses any rule that would not be enforced.
+    /// Whether all outbound traffic is denied. Fails on any rule that the gateway cannot enforce.
     fn denies_all(&self) -> Result<bool> {
-        // Ports on loopback are always reached.
+        // `exposeLocalhostPorts` can be ignored, because loopback ports are always reachable.
         let mut rules = self.others.iter().filter(|(name, _)| *name != "exposeLocalhostPorts");
         if let Some((name, _)) = rules.find(|(_, value)| is_set(value)) {
             return Err(unsupported(format_args!("`network.{name}`")));

@@ -18,18 +18,19 @@ pub(super) struct Failure {
     /// The HTTP status.
     code: u16,
     message: String,
-    /// As `code` in `/v1`.
+    /// The same as `code` in `/v1` errors.
     error_code: &'static str,
 }
 
-/// For what E2B can do and this gateway cannot.
+/// The error for an E2B feature that this gateway lacks.
 pub(super) fn unsupported(what: impl std::fmt::Display) -> ApiError {
     let message = format!("this gateway does not support {what}");
     ApiError::new(StatusCode::BAD_REQUEST, "unsupported", message)
 }
 
-/// Refuses the rest of E2B's API in a form that its SDKs can read, and not as something that is missing.
-pub(super) async fn name_unserved(request: Request, next: Next) -> Response {
+/// Middleware that turns `no_such_route` under E2B's paths into a 501 that the SDKs can read. A 404
+/// would look like a missing sandbox or template.
+pub(super) async fn reject_unsupported(request: Request, next: Next) -> Response {
     const RESOURCES: [&str; 5] = ["sandboxes", "templates", "snapshots", "volumes", "secrets"];
     let resource = request.uri().path().split('/').find(|part| !["", "v2", "v3"].contains(part));
     if !resource.is_some_and(|resource| RESOURCES.contains(&resource)) {
@@ -50,7 +51,7 @@ pub(super) async fn name_unserved(request: Request, next: Next) -> Response {
     })
 }
 
-/// Puts a response in another `form` if it is a failure.
+/// If the response is an error, renders it again with `form`.
 pub(super) fn render(mut response: Response, form: impl FnOnce(&ApiError) -> Response) -> Response {
     let Some(error) = response.extensions_mut().remove::<ApiError>() else { return response };
     let mut rendered = form(&error);
@@ -58,7 +59,7 @@ pub(super) fn render(mut response: Response, form: impl FnOnce(&ApiError) -> Res
     rendered
 }
 
-/// To E2B a sandbox that has ended does not exist.
+/// The error format of E2B's platform API, in which a sandbox that has ended is not found.
 pub(super) fn platform(error: &ApiError) -> Response {
     let status = match error.status {
         _ if error.code == "start_failed" => StatusCode::INTERNAL_SERVER_ERROR,
@@ -68,13 +69,13 @@ pub(super) fn platform(error: &ApiError) -> Response {
     };
     let mut response = failure(status, error.code, error.message.clone());
     if !error.retryable() {
-        // The SDKs would repeat a start whose outcome is unknown.
+        // Without this header the SDKs would retry a start whose outcome is unknown.
         response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
     }
     response
 }
 
-/// For envd's plain routes, and for ports.
+/// The error format of envd's non-RPC routes and of the port proxy.
 pub(super) fn sandbox(error: &ApiError) -> Response {
     match (not_running(error), error.status) {
         (Some(message), _) => failure(StatusCode::BAD_GATEWAY, error.code, message),
@@ -85,7 +86,7 @@ pub(super) fn sandbox(error: &ApiError) -> Response {
     }
 }
 
-/// The SDKs know a sandbox that does not run by the words `was not found`.
+/// The message for a sandbox that is not running. The SDKs look for the words `was not found`.
 pub(super) fn not_running(error: &ApiError) -> Option<String> {
     let not_running = has_ended(error) || matches!(error.code, "not_found" | "sandbox_paused");
     not_running.then(|| format!("The sandbox was not found: {}", error.message))

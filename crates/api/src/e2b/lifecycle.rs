@@ -12,7 +12,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::{
-    create::{DEFAULT_TIMEOUT, above_zero},
+    create::{DEFAULT_TIMEOUT, nonzero_timeout},
     errors::{Failure, unsupported},
     view::{Connection, Detail},
 };
@@ -23,13 +23,13 @@ use crate::{
     extract::{Json, Path},
 };
 
-const LEAST_REFRESH: Duration = Duration::from_secs(15);
+const MIN_REFRESH: Duration = Duration::from_secs(15);
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[schema(as = e2b::Connect, example = json!({"timeout": 300}))]
 pub(super) struct Connect {
-    /// It runs for at least this many more seconds. 300 by default.
+    /// The sandbox runs for at least this many more seconds. 300 by default.
     timeout: Option<Seconds>,
     #[schema(ignore)]
     memory: Option<bool>,
@@ -55,7 +55,7 @@ pub(super) struct Refresh {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = e2b::Pause, example = json!({}))]
 pub(super) struct Pause {
-    /// True refuses a backend that would not keep the processes.
+    /// If true, the pause fails on a backend that would not keep the processes.
     memory: Option<bool>,
 }
 
@@ -66,7 +66,7 @@ pub(super) struct Retention {
     paused_retention_seconds: Option<u64>,
 }
 
-/// A sandbox that runs or is paused.
+/// Returns the sandbox if it is running or paused, and `not_found` if it has ended.
 pub(super) async fn existing(app: &App, caller: &Caller, id: &SandboxId) -> Result<Sandbox> {
     let sandbox = app.control.records.settled(caller, id, None).await?;
     if sandbox.state().has_ended() {
@@ -85,7 +85,8 @@ fn not_found(error: Error) -> ApiError {
 
 /// Get a sandbox
 ///
-/// One that has ended is not found here. `GET /v1/sandboxes/{id}` still has its cost and the cause of its end.
+/// A sandbox that has ended is not found here. `GET /v1/sandboxes/{id}` still shows its cost and
+/// why it ended.
 #[utoipa::path(
     get, path = "/sandboxes/{id}", tag = "E2B", operation_id = "e2b_get", params(SandboxPath),
     responses((status = OK, description = "The sandbox", body = Detail), Failure),
@@ -101,10 +102,10 @@ pub(super) async fn get(
 
 /// Kill a sandbox
 ///
-/// Stops it, running or paused, and removes its files.
+/// Stops a running or paused sandbox and removes its files.
 #[utoipa::path(
     delete, path = "/sandboxes/{id}", tag = "E2B", operation_id = "e2b_kill", params(SandboxPath),
-    responses((status = NO_CONTENT, description = "It has ended"), Failure),
+    responses((status = NO_CONTENT, description = "The sandbox has ended"), Failure),
 )]
 pub(super) async fn kill(
     State(app): State<App>,
@@ -121,13 +122,13 @@ pub(super) async fn kill(
 
 /// Connect to a sandbox
 ///
-/// Gives its tokens, resumes it if it is paused, and extends its timeout.
+/// Returns the sandbox's tokens, resumes it if it is paused, and extends its timeout.
 #[utoipa::path(
     post, path = "/v2/sandboxes/{id}/connect", tag = "E2B", operation_id = "e2b_connect", params(SandboxPath),
     request_body = Connect,
     responses(
-        (status = OK, description = "It was running", body = Connection),
-        (status = CREATED, description = "It was resumed", body = Connection),
+        (status = OK, description = "The sandbox was already running", body = Connection),
+        (status = CREATED, description = "The sandbox was resumed", body = Connection),
         Failure,
     ),
 )]
@@ -141,7 +142,7 @@ pub(super) async fn connect(
     if connect.memory == Some(false) || connect.cpu_count.is_some() || connect.memory_mb.is_some() {
         return Err(unsupported("a reboot or a new size on resume"));
     }
-    let left = above_zero(connect.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
+    let left = nonzero_timeout(connect.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
     let (sandbox, resumed) = app.control.deadlines.keep_running(&caller, &id, left).await?;
     let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(Connection::new(&app, &sandbox, &headers))))
@@ -154,8 +155,8 @@ pub(super) async fn connect(
     post, path = "/sandboxes/{id}/connect", tag = "E2B", operation_id = "e2b_connect_v1", params(SandboxPath),
     request_body = Connect,
     responses(
-        (status = OK, description = "It was running", body = Connection),
-        (status = CREATED, description = "It was resumed", body = Connection),
+        (status = OK, description = "The sandbox was already running", body = Connection),
+        (status = CREATED, description = "The sandbox was resumed", body = Connection),
         Failure,
     ),
 )]
@@ -171,10 +172,11 @@ pub(super) async fn connect_v1(
 
 /// Set the timeout
 ///
-/// Counts from now, and may shorten it. The operator's maximum lifetime still holds. A paused sandbox is not found.
+/// The new timeout counts from now, and may be shorter than the old one. The maximum lifetime still
+/// applies. A paused sandbox is not found.
 #[utoipa::path(
     post, path = "/sandboxes/{id}/timeout", tag = "E2B", operation_id = "e2b_set_timeout", params(SandboxPath),
-    request_body = Timeout, responses((status = NO_CONTENT, description = "It is set"), Failure),
+    request_body = Timeout, responses((status = NO_CONTENT, description = "The new value applies"), Failure),
 )]
 pub(super) async fn set_timeout(
     State(app): State<App>,
@@ -192,10 +194,10 @@ pub(super) async fn set_timeout(
 
 /// Extend the timeout
 ///
-/// Leaves at least `duration` seconds, and at least 15. It never shortens the timeout.
+/// Makes the sandbox run for at least `duration` more seconds (minimum 15). Never shortens the timeout.
 #[utoipa::path(
     post, path = "/sandboxes/{id}/refreshes", tag = "E2B", operation_id = "e2b_refresh", params(SandboxPath),
-    request_body = Refresh, responses((status = NO_CONTENT, description = "It is extended"), Failure),
+    request_body = Refresh, responses((status = NO_CONTENT, description = "The timeout was extended"), Failure),
 )]
 pub(super) async fn refresh(
     State(app): State<App>,
@@ -203,17 +205,17 @@ pub(super) async fn refresh(
     Path(SandboxPath { id }): Path<SandboxPath>,
     Json(Refresh { duration }): Json<Refresh>,
 ) -> Result<StatusCode> {
-    let left = duration.map_or(LEAST_REFRESH, |duration| duration.0.max(LEAST_REFRESH));
+    let left = duration.map_or(MIN_REFRESH, |duration| duration.0.max(MIN_REFRESH));
     app.control.deadlines.set(&caller, &id, TimeLeft::AtLeast(left)).await.map_err(not_found)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Pause a sandbox
 ///
-/// Refused on a backend that would lose files. One that is paused already is a conflict.
+/// Fails on a backend that would lose files, and with 409 if the sandbox is already paused.
 #[utoipa::path(
     post, path = "/sandboxes/{id}/pause", tag = "E2B", operation_id = "e2b_pause", params(SandboxPath),
-    request_body = Pause, responses((status = NO_CONTENT, description = "It is paused"), Failure),
+    request_body = Pause, responses((status = NO_CONTENT, description = "The sandbox is paused"), Failure),
 )]
 pub(super) async fn pause(
     State(app): State<App>,
@@ -225,18 +227,18 @@ pub(super) async fn pause(
     if sandbox.phase == Phase::Paused {
         return Err(Error::wrong_state(&sandbox).into());
     }
-    // No caller of E2B's expects to lose a file.
+    // E2B's callers expect a pause to keep every file.
     let least = if memory == Some(true) { Keeps::Processes } else { Keeps::Files };
     app.control.pauses.pause(&caller, &id, least).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Set how long it is kept while paused
+/// Set how long a paused sandbox is kept
 ///
-/// The operator's `retention_s` is the most, and also what null gives.
+/// The gateway's `retention_s` setting is the maximum, and applies if the value is null.
 #[utoipa::path(
     put, path = "/sandboxes/{id}/paused-retention", tag = "E2B", operation_id = "e2b_set_retention", params(SandboxPath),
-    request_body = Retention, responses((status = NO_CONTENT, description = "It is set"), Failure),
+    request_body = Retention, responses((status = NO_CONTENT, description = "The new value applies"), Failure),
 )]
 pub(super) async fn set_retention(
     State(app): State<App>,

@@ -1,4 +1,4 @@
-//! Lists, which E2B pages through a header.
+//! Listing sandboxes. E2B returns the next page's token in a header.
 
 use axum::{
     extract::State,
@@ -44,8 +44,8 @@ pub(super) struct Listing {
 
 /// List sandboxes
 ///
-/// Those that run or are paused, whichever dialect started them. The header `X-Next-Token` is there while
-/// pages remain.
+/// Lists running and paused sandboxes, whichever API started them. The `X-Next-Token` header is
+/// present if there are more pages.
 #[utoipa::path(
     get, path = "/v2/sandboxes", tag = "E2B", operation_id = "e2b_list", params(Listing),
     responses((status = OK, description = "One page", body = Vec<Listed>), Failure),
@@ -86,18 +86,19 @@ pub(super) fn limit(asked: Option<u32>) -> Result<Limit> {
     Limit::new(asked.unwrap_or(MAX_LIMIT), MAX_LIMIT)
 }
 
-/// Shows the first `limit` of what was `found`. If there is more, the last of them gives the next token.
+/// Responds with the first `limit` entries of `found`, and with a next-page token if there are more.
 pub(super) fn page<T, View: Serialize>(
     mut found: Vec<T>,
     limit: Limit,
     token: impl Fn(&T) -> String,
     view: impl Fn(T) -> View,
 ) -> Response {
-    let next = limit.cut(&mut found).map(|last| ("x-next-token", token(last)));
+    let next = limit.truncate(&mut found).map(|last| ("x-next-token", token(last)));
     (AppendHeaders(next), Json(Vec::from_iter(found.into_iter().map(view)))).into_response()
 }
 
-/// Inside the query's own encoding, the SDKs encode each name and value twice more.
+/// Parses the `metadata` filter. The SDKs percent-encode each name and value twice, on top of the
+/// query string's own encoding.
 fn labels(metadata: &str) -> Result<Labels> {
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let pairs = metadata.split('&').filter(|pair| !pair.is_empty()).map(|pair| {

@@ -1,4 +1,4 @@
-//! What a sandbox uses.
+//! A sandbox's resource usage.
 
 use axum::extract::State;
 use jiff::Timestamp;
@@ -40,7 +40,8 @@ pub(super) struct Metric {
 
 /// Measure a sandbox
 ///
-/// Gives one sample, taken now. No history is kept, so a paused sandbox or a window in the past gives none.
+/// Returns one sample, taken now. No history is kept, so the list is empty for a paused sandbox or
+/// a window in the past.
 #[utoipa::path(
     get, path = "/sandboxes/{id}/metrics", tag = "E2B", operation_id = "e2b_metrics", params(SandboxPath, Window),
     responses((status = OK, description = "The sample", body = Vec<Metric>), Failure),
@@ -53,7 +54,7 @@ pub(super) async fn metrics(
 ) -> Result<Json<Vec<Metric>>> {
     let (timestamp, sandbox) = (Timestamp::now(), existing(&app, &caller, &id).await?);
     let now = timestamp.as_second();
-    // A caller's "now" is rounded down, and a moment old.
+    // Allow two seconds, because the caller's "now" is rounded down and slightly old.
     let window = start.unwrap_or(now)..=end.unwrap_or(now).saturating_add(2);
     if sandbox.phase == Phase::Paused || !window.contains(&now) {
         return Ok(Json(Vec::new()));

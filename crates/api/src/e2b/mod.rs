@@ -1,5 +1,5 @@
-//! E2B's dialect. One port serves what are three things at E2B: the platform's API, each sandbox's
-//! daemon `envd`, and the proxy to sandboxes' ports.
+//! E2B's dialect. One port serves three of E2B's services: the platform API, each sandbox's daemon
+//! `envd`, and the proxy to sandboxes' ports.
 
 mod builds;
 mod create;
@@ -25,7 +25,7 @@ use crate::App;
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Opens ports to whoever knows a sandbox's id even though keys are on, unless its start says otherwise.
+    /// Makes ports reachable without a token by default, even when the gateway needs keys.
     pub public_ports: bool,
 }
 

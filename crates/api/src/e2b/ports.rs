@@ -1,4 +1,4 @@
-//! Requests that a header or a host name addresses to a sandbox, whatever their path.
+//! Proxies requests that name a sandbox's port in a header or in the host name.
 
 use axum::{
     extract::{Request, State},
@@ -16,24 +16,24 @@ use crate::{
     App,
     error::{ApiError, Result},
     extract::header_text,
-    limits::Pass,
+    limits::RequestPermit,
     proxy,
 };
 
 const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 const OUR_HEADERS: [&str; 3] = [TRAFFIC_TOKEN, "e2b-sandbox-id", "e2b-sandbox-port"];
 
-/// Stands in front of every route.
+/// Middleware that runs before every route, because a proxied request can have any path.
 pub(crate) async fn intercept(State(app): State<App>, request: Request, next: Next) -> Response {
     let response = match Address::of(request.headers()) {
         Ok(Some(address)) if address.port != envd::PORT => {
             forward(&app, address, request).await.into_response()
         }
-        // Without an address this path is the gateway's own probe.
+        // This is envd's health check. Without a sandbox address, `/health` is the gateway's own probe.
         Ok(Some(_)) if request.uri().path() == "/health" => {
             envd::health(&app, request.headers()).await.into_response()
         }
-        Ok(_) => return errors::name_unserved(request, next).await,
+        Ok(_) => return errors::reject_unsupported(request, next).await,
         Err(malformed) => malformed.into_response(),
     };
     errors::render(response, errors::sandbox)
@@ -57,7 +57,7 @@ async fn forward(
     for name in OUR_HEADERS {
         request.headers_mut().remove(name);
     }
-    let sandbox = envd::redeem(app, &Pass::of(request.extensions()), &ticket).await?;
+    let sandbox = envd::redeem(app, &RequestPermit::of(request.extensions()), &ticket).await?;
     let forwarded = proxy::forward(&sandbox, port, "", request).await;
     forwarded.map_err(|error| match error.code {
         // The SDKs look for these words.

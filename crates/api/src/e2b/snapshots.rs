@@ -1,4 +1,4 @@
-//! Snapshots, which to E2B are templates, and forks.
+//! Snapshots and forks. E2B treats a snapshot as a template.
 
 use axum::{
     extract::State,
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
-    create::above_zero,
+    create::nonzero_timeout,
     errors::Failure,
     listing::{limit, page},
     view::Connection,
@@ -30,7 +30,7 @@ pub(super) struct NewSnapshot {
     /// `NAME` or `NAME:TAG`. It replaces an earlier snapshot of that name.
     #[schema(value_type = Option<String>)]
     name: Option<TemplateName>,
-    /// True refuses a backend that would not keep the processes.
+    /// If true, the call fails on a backend that would not save the processes.
     memory: Option<bool>,
 }
 
@@ -46,7 +46,7 @@ pub(super) struct Snapshot {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Listing {
-    /// Only those taken of this sandbox.
+    /// Lists only the snapshots of this sandbox.
     #[serde(rename = "sandboxID")]
     #[param(value_type = Option<String>)]
     sandbox_id: Option<SandboxId>,
@@ -63,7 +63,7 @@ pub(super) struct Listing {
 #[schema(as = e2b::Fork, example = json!({"count": 2, "timeout": 60}))]
 pub(super) struct Fork {
     count: Option<u32>,
-    /// Of each copy, in seconds. 15 by default.
+    /// Each copy's timeout, in seconds. 15 by default.
     timeout: Option<Seconds>,
 }
 
@@ -75,10 +75,10 @@ pub(super) struct Forked {
 
 /// Take a snapshot
 ///
-/// The sandbox runs on. `GET /v1/backends` says whether its processes are saved, or its files alone.
+/// The sandbox keeps running. `GET /v1/backends` says whether a snapshot includes processes or only files.
 #[utoipa::path(
     post, path = "/sandboxes/{id}/snapshots", tag = "E2B", operation_id = "e2b_snapshot", params(SandboxPath),
-    request_body = NewSnapshot, responses((status = CREATED, description = "It is taken", body = Snapshot), Failure),
+    request_body = NewSnapshot, responses((status = CREATED, description = "The new snapshot", body = Snapshot), Failure),
 )]
 pub(super) async fn take(
     State(app): State<App>,
@@ -93,7 +93,7 @@ pub(super) async fn take(
 
 /// List snapshots
 ///
-/// Those that this key took through this dialect, newest first.
+/// Lists the snapshots that this key took through the E2B API, newest first.
 #[utoipa::path(
     get, path = "/snapshots", tag = "E2B", operation_id = "e2b_list_snapshots", params(Listing),
     responses((status = OK, description = "One page", body = Vec<Snapshot>), Failure),
@@ -119,10 +119,11 @@ pub(super) async fn list(
 
 /// Fork a sandbox
 ///
-/// Makes `count` running copies, or none. Each has the original's metadata, and tokens of its own.
+/// Starts `count` copies. If one fails, all are stopped. Each copy has the original's metadata and
+/// its own tokens.
 #[utoipa::path(
     post, path = "/sandboxes/{id}/fork", tag = "E2B", operation_id = "e2b_fork", params(SandboxPath),
-    request_body = Fork, responses((status = CREATED, description = "They run", body = Vec<Forked>), Failure),
+    request_body = Fork, responses((status = CREATED, description = "The running sandboxes", body = Vec<Forked>), Failure),
 )]
 pub(super) async fn fork(
     State(app): State<App>,
@@ -131,7 +132,7 @@ pub(super) async fn fork(
     headers: HeaderMap,
     Json(Fork { count, timeout }): Json<Fork>,
 ) -> Result<(StatusCode, Json<Vec<Forked>>)> {
-    let timeout = above_zero(timeout.unwrap_or(DEFAULT_FORK_TIMEOUT))?;
+    let timeout = nonzero_timeout(timeout.unwrap_or(DEFAULT_FORK_TIMEOUT))?;
     // E2B forks only a sandbox that runs.
     app.control.records.running(&caller, &id).await?;
     let fork = sandgate_control::Fork {

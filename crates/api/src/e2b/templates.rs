@@ -37,7 +37,7 @@ pub(super) struct NewTemplate {
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = e2b::AddedTemplate)]
-pub(super) struct Added {
+pub(super) struct AddedTemplate {
     #[serde(rename = "templateID")]
     template_id: String,
     #[serde(rename = "buildID")]
@@ -58,21 +58,22 @@ pub(super) struct Alias {
 
 /// Add a template
 ///
-/// Puts a build on record, which the next call begins. Until it is ready, an earlier build keeps the name.
+/// Registers a build, which `POST /v2/templates/{template}/builds/{build}` then starts. Until that
+/// build is ready, the name refers to the previous build.
 #[utoipa::path(
     post, path = "/v3/templates", tag = "E2B", operation_id = "e2b_add_template", request_body = NewTemplate,
-    responses((status = ACCEPTED, description = "The build waits", body = Added), Failure),
+    responses((status = ACCEPTED, description = "The build is registered", body = AddedTemplate), Failure),
 )]
 pub(super) async fn add(
     State(app): State<App>,
     Authorized(caller): Authorized,
     Json(new): Json<NewTemplate>,
-) -> Result<(StatusCode, Json<Added>)> {
+) -> Result<(StatusCode, Json<AddedTemplate>)> {
     let (tags, memory) =
         (new.tags.unwrap_or_default(), new.memory_mb.map(|count| ByteSize::mib(count.into())));
     let added = app.control.templates.add(&caller, new.name, tags, new.cpu_count, memory).await?;
     let (names, aliases) = ([added.name.clone()], [added.name.clone()]);
-    let added = Added {
+    let added = AddedTemplate {
         template_id: added.name,
         build_id: added.id,
         public: false,
@@ -83,13 +84,14 @@ pub(super) async fn add(
     Ok((StatusCode::ACCEPTED, Json(added)))
 }
 
-/// Is there such a template?
+/// Check that a template exists
 ///
-/// Only a build that is ready counts, as does any other name that a sandbox can be created from.
+/// Succeeds for a template with a finished build, and for any other name that a sandbox can be
+/// created from.
 #[utoipa::path(
     get, path = "/templates/aliases/{template}", tag = "E2B", operation_id = "e2b_template_exists",
     params(("template" = String, Path, description = "`NAME` or `NAME:TAG`", example = "host")),
-    responses((status = OK, description = "There is", body = Alias), Failure),
+    responses((status = OK, description = "The template exists", body = Alias), Failure),
 )]
 pub(super) async fn exists(
     State(app): State<App>,
@@ -102,10 +104,10 @@ pub(super) async fn exists(
 
 /// Delete a template or snapshot
 ///
-/// Without a tag, all of its builds go. Sandboxes that were started from it are unharmed.
+/// Without a tag, deletes all the template's builds. Sandboxes that were started from it are not affected.
 #[utoipa::path(
     delete, path = "/templates/{template}", tag = "E2B", operation_id = "e2b_delete_template", params(TemplatePath),
-    responses((status = NO_CONTENT, description = "It is gone"), Failure),
+    responses((status = NO_CONTENT, description = "Removed"), Failure),
 )]
 pub(super) async fn delete(
     State(app): State<App>,

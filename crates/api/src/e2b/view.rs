@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use crate::{App, extract::header_text};
 
-/// The first release of envd of which the SDKs ask every feature.
+/// The lowest envd version for which the SDKs enable every feature.
 const ENVD_VERSION: &str = "0.6.4";
 
 #[derive(Serialize, ToSchema)]
@@ -31,18 +31,18 @@ struct Identity {
     memory_mb: u64,
 }
 
-/// What it takes to use a sandbox.
+/// A sandbox's identity, with the tokens and the domain needed to use it.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[schema(as = e2b::Sandbox)]
 pub(super) struct Connection {
     #[serde(flatten)]
     identity: Identity,
-    /// Opens this sandbox's commands and files, as `X-Access-Token`.
+    /// The token for commands and files. Send it as `X-Access-Token`.
     envd_access_token: String,
-    /// Opens its ports, as `E2b-Traffic-Access-Token`.
+    /// The token for ports. Send it as `E2b-Traffic-Access-Token`.
     traffic_access_token: String,
-    /// Its ports are at `{port}-{sandboxID}.{domain}`.
+    /// The sandbox's ports are at `{port}-{sandboxID}.{domain}`.
     domain: String,
 }
 
@@ -56,14 +56,14 @@ pub(super) struct Listed {
     metadata: BTreeMap<String, String>,
     #[schema(value_type = String, format = DateTime)]
     started_at: Timestamp,
-    /// When its timeout runs out, or when it was paused.
+    /// When the sandbox's timeout runs out, or when it was paused.
     #[schema(value_type = String, format = DateTime)]
     end_at: Timestamp,
-    /// 0 if nothing limits it.
+    /// 0 if there is no disk limit.
     #[serde(rename = "diskSizeMB")]
     disk_size_mb: u64,
     paused_retention_seconds: Option<u64>,
-    /// When it is removed, if it stays paused.
+    /// When the sandbox will be removed if it stays paused.
     #[schema(value_type = Option<String>, format = DateTime)]
     expires_at: Option<Timestamp>,
 }
@@ -160,13 +160,13 @@ impl Detail {
     }
 }
 
-/// The name by which the caller reached us. Without one, the SDKs would send tokens to E2B's own domain.
+/// The host name that the caller used. If no domain is returned, the SDKs send tokens to E2B's own domain.
 fn domain(headers: &HeaderMap) -> String {
     let authority = header_text(headers, "host").and_then(|host| host.parse::<Authority>().ok());
     let Some(authority) = authority else { return "localhost".into() };
     let address = authority.host().trim_matches(['[', ']']).parse::<IpAddr>();
     match authority.port() {
-        // An address has no subdomains, and every name under `localhost` is loopback.
+        // An IP address cannot have subdomains, but every name under `localhost` resolves to loopback.
         Some(port) if address.is_ok_and(|address| address.is_loopback()) => {
             format!("localhost:{port}")
         }

@@ -1,4 +1,5 @@
-//! What may cross between a caller and a sandbox's server, which shares the gateway's origin but is not trusted.
+//! Filters the headers between a caller and a server in a sandbox. The server is untrusted, but
+//! browsers see it under the gateway's origin.
 
 use axum::http::{
     HeaderMap, HeaderName, HeaderValue,
@@ -22,7 +23,7 @@ const HOP_BY_HOP: [&str; 7] = [
     "te",
     "upgrade",
 ];
-/// With these a response would speak for the whole origin.
+/// Response headers that would affect the gateway's whole origin.
 const ORIGIN_WIDE: [&str; 7] = [
     "alt-svc",
     "clear-site-data",
@@ -33,9 +34,9 @@ const ORIGIN_WIDE: [&str; 7] = [
     "strict-transport-security",
 ];
 
-pub(super) fn inward(headers: &mut HeaderMap, sandbox: &Handle, port: u16, prefix: &str) {
-    end_hop(headers, true);
-    // The server may have credentials of its own, so only the gateway's are taken out.
+pub(super) fn filter_request(headers: &mut HeaderMap, sandbox: &Handle, port: u16, prefix: &str) {
+    strip_hop_by_hop(headers, true);
+    // Remove only gateway keys, because the server may use these headers for its own credentials.
     for name in KEY_HEADERS {
         rewrite(headers, HeaderName::from_static(name), |value| {
             (!sandbox.is_gateway_key(&key_in(value))).then(|| value.to_owned())
@@ -45,7 +46,7 @@ pub(super) fn inward(headers: &mut HeaderMap, sandbox: &Handle, port: u16, prefi
         let theirs = cookies.split(';').map(str::trim).filter(|cookie| !is_own_cookie(cookie));
         Some(theirs.collect::<Vec<_>>().join("; ")).filter(|cookies| !cookies.is_empty())
     });
-    // Development servers answer to no other name.
+    // Development servers reject any host name but `localhost`.
     if let Some(host) = set(headers, HOST, format!("localhost:{port}")) {
         headers.insert("x-forwarded-host", host);
     }
@@ -54,17 +55,17 @@ pub(super) fn inward(headers: &mut HeaderMap, sandbox: &Handle, port: u16, prefi
     }
 }
 
-pub(super) fn outward(headers: &mut HeaderMap, upgraded: bool, port: u16, prefix: &str) {
-    end_hop(headers, upgraded);
+pub(super) fn filter_response(headers: &mut HeaderMap, upgraded: bool, port: u16, prefix: &str) {
+    strip_hop_by_hop(headers, upgraded);
     for name in ORIGIN_WIDE.into_iter().chain([TRANSFER_ENCODING.as_str()]) {
         headers.remove(name);
     }
     rewrite(headers, SET_COOKIE, |cookie| (!is_own_cookie(cookie)).then(|| cookie.to_owned()));
-    rewrite(headers, LOCATION, |location| Some(relocated(location, port, prefix)));
+    rewrite(headers, LOCATION, |location| Some(rewrite_location(location, port, prefix)));
     headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
 }
 
-fn end_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
+fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
     let upgrade = headers.get(UPGRADE).filter(|_| keep_upgrade).cloned();
     let listed = headers.get_all(CONNECTION).iter().filter_map(|names| names.to_str().ok());
     let listed = listed.flat_map(|names| names.split(',')).map(|name| name.trim().to_owned());
@@ -77,14 +78,15 @@ fn end_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
     }
 }
 
-/// A cookie without a name is sent back as its bare value, which could pose as one of ours.
+/// Whether a cookie is, or could pose as, the gateway's. A browser sends a nameless cookie back as
+/// its bare value, which could contain one of the gateway's cookie names.
 fn is_own_cookie(cookie: &str) -> bool {
     let name = cookie.split(['=', ';']).next().unwrap_or_default().trim();
     name.is_empty() || name.contains(OWN_COOKIES)
 }
 
-/// Keeps a redirect within the server on the way through the gateway.
-fn relocated(location: &str, port: u16, prefix: &str) -> String {
+/// Rewrites a redirect within the sandbox's server so that it still goes through the gateway.
+fn rewrite_location(location: &str, port: u16, prefix: &str) -> String {
     let origins = ["localhost", "127.0.0.1"].map(|host| format!("http://{host}:{port}"));
     let path = origins.iter().find_map(|origin| location.strip_prefix(origin)).unwrap_or(location);
     match path {
@@ -94,7 +96,7 @@ fn relocated(location: &str, port: u16, prefix: &str) -> String {
     }
 }
 
-/// Replaces each value of a header, or drops it.
+/// Replaces each value of a header with the result of `change`, or drops the value on `None`.
 fn rewrite(headers: &mut HeaderMap, name: HeaderName, change: impl Fn(&str) -> Option<String>) {
     let Entry::Occupied(entry) = headers.entry(&name) else { return };
     let values: Vec<_> = entry.iter().cloned().collect();
@@ -125,7 +127,7 @@ mod tests {
             ("//example.com/a", "//example.com/a"),
             ("next", "next"),
         ] {
-            assert_eq!(relocated(location, 80, "/p"), expected);
+            assert_eq!(rewrite_location(location, 80, "/p"), expected);
         }
     }
 }

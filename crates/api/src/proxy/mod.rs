@@ -1,4 +1,4 @@
-//! The way to a server inside a sandbox, for every dialect. Nothing is buffered in either direction.
+//! The proxy to servers inside a sandbox, shared by all dialects. Bodies stream in both directions.
 
 mod headers;
 mod tunnel;
@@ -29,9 +29,9 @@ pub(crate) async fn connect(sandbox: &Handle, port: u16) -> Result<Port> {
     })
 }
 
-/// Passes a request on, and any upgrade such as a WebSocket with it.
+/// Forwards a request to the port, including any upgrade such as a WebSocket.
 ///
-/// `prefix` is the start of the request's path that stands for the server's root. It may be empty.
+/// `prefix` is the part of the request's path that maps to the server's root. It may be empty.
 pub(crate) async fn forward(
     sandbox: &Handle,
     port: u16,
@@ -39,16 +39,16 @@ pub(crate) async fn forward(
     mut request: Request,
 ) -> Result<Response> {
     let caller = request.extensions_mut().remove::<OnUpgrade>();
-    *request.uri_mut() = below(prefix, request.uri())?;
+    *request.uri_mut() = without_prefix(prefix, request.uri())?;
     *request.version_mut() = Version::HTTP_11;
-    headers::inward(request.headers_mut(), sandbox, port, prefix);
+    headers::filter_request(request.headers_mut(), sandbox, port, prefix);
 
     let failed = |error: hyper::Error| {
         let message = format!("the server on port {port} gave no HTTP response: {error}");
         ApiError::new(StatusCode::BAD_GATEWAY, "bad_response", message)
     };
     let connection = TokioIo::new(connect(sandbox, port).await?);
-    // Some small servers look headers up by their usual spelling.
+    // Some small servers match header names case-sensitively.
     let (mut sender, connection) = http1::Builder::new()
         .title_case_headers(true)
         .handshake(connection)
@@ -62,17 +62,17 @@ pub(crate) async fn forward(
     }
     *response.version_mut() = Version::HTTP_11;
     let upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-    headers::outward(response.headers_mut(), upgraded, port, prefix);
+    headers::filter_response(response.headers_mut(), upgraded, port, prefix);
     Ok(response.map(Body::new))
 }
 
-/// The first `count` segments of a path, as they were spelled, for [`forward`].
+/// The first `count` segments of the path, still percent-encoded, as the prefix for [`forward`].
 pub(crate) fn leading_segments(uri: &Uri, count: usize) -> String {
     let path = uri.path();
     path[..path.match_indices('/').nth(count).map_or(path.len(), |(at, _)| at)].to_owned()
 }
 
-fn below(prefix: &str, uri: &Uri) -> Result<Uri> {
+fn without_prefix(prefix: &str, uri: &Uri) -> Result<Uri> {
     let whole = uri.path_and_query().map_or("/", |whole| whole.as_str());
     let rest = whole.strip_prefix(prefix).unwrap_or(whole);
     let rest = format!("/{}", rest.strip_prefix('/').unwrap_or(rest));

@@ -16,7 +16,7 @@ use tokio_util::io::ReaderStream;
 
 const CHUNK: usize = 64 << 10;
 const MESSAGE_LIMIT: usize = 16 << 20;
-/// How long one side gets to take in the last bytes after the other has closed.
+/// How long one side may take to read the remaining bytes after the other has closed.
 const LINGER: Duration = Duration::from_secs(10);
 
 /// Accepts the WebSocket and joins it to the port, until either closes.
@@ -40,7 +40,8 @@ async fn relay(socket: WebSocket, port: Port) {
         let mut chunks = ReaderStream::with_capacity(from_server, CHUNK);
         let (code, reason) = loop {
             match chunks.next().await {
-                // Read on after the caller has left, since a dropped port loses what is on its way in.
+                // Keep reading after the caller has left, because dropping the port would lose data
+                // still on its way to the server.
                 Some(Ok(chunk)) => drop(to_caller.send(Message::Binary(chunk)).await),
                 Some(Err(_)) => break (close_code::ERROR, "the connection to the port broke"),
                 None => break (close_code::NORMAL, ""),

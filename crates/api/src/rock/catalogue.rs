@@ -1,4 +1,5 @@
-//! EnvHub's named environments. Every key sees an admin's entries, and only its owner sees another key's.
+//! EnvHub's named environments. An admin's entries are visible to every key, and other entries only
+//! to their owner.
 
 use jiff::Timestamp;
 use sandgate_control::{Caller, Error, Result};
@@ -32,7 +33,7 @@ impl Catalogue<'_> {
         found.pop().ok_or_else(|| Error::not_found("environment", name))
     }
 
-    /// The entries by `author`, if given, that have any of `tags`, if there are any.
+    /// Lists entries, optionally only those by `author` and those with at least one of `tags`.
     pub(super) async fn list(
         &self,
         caller: &Caller,
@@ -52,7 +53,7 @@ impl Catalogue<'_> {
         if self.0.delete_environment(caller.scope(), checked_name(name)?).await? {
             return Ok(());
         }
-        // If the caller still sees it, it is a shared one.
+        // An entry that the caller can see but not delete is a shared one.
         self.get(caller, name).await.and(Err(Error::AdminOnly))
     }
 }

@@ -1,4 +1,4 @@
-//! A file's bytes into text, as ROCK's Python server does it.
+//! Decodes a file's bytes to text, as ROCK's Python server does.
 
 use std::borrow::Cow;
 
@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use crate::text::escaped;
 
-/// What to do about bytes that the encoding does not allow, by Python's names.
+/// How to handle bytes that are invalid in the encoding. The names are those of Python's error handlers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[schema(as = rock::BadBytes)]
@@ -26,7 +26,7 @@ pub(super) enum BadBytes {
 pub(super) enum Codec {
     #[default]
     Utf8,
-    /// `encoding_rs` follows the web, where these two names mean windows-1252.
+    /// `Latin1` and `Ascii` are handled here, because `encoding_rs` treats both as windows-1252.
     Latin1,
     Ascii,
     /// Python's `utf-8-sig` and `utf-16`, which consume a byte order mark.

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    envelope::{Envelope, Failure, time},
-    keep_alive::{RELAXED, keeping_alive},
+    envelope::{Envelope, FailureFormat, time},
+    keep_alive::{KEEP_ALIVE_INTERVAL, with_keep_alive},
     start::credentials,
 };
 use crate::{
@@ -38,7 +38,8 @@ pub(super) struct CommitStatus {
     completed_at: Option<String>,
     error_code: Option<&'static str>,
     error_message: Option<String>,
-    /// The Python SDK up to 1.10 reads the reply as a command's, from these three.
+    /// The Python SDK up to 1.10 parses the reply as a command's result, from `exit_code`, `stdout`
+    /// and `stderr`.
     exit_code: Option<i32>,
     stdout: &'static str,
     stderr: String,
@@ -46,7 +47,8 @@ pub(super) struct CommitStatus {
 
 /// Commit a sandbox to an image
 ///
-/// Pushes its files to a registry and answers when that has ended. Only the local backend can.
+/// Pushes the sandbox's files to a registry as an image, and responds when the push has ended. Only
+/// the local backend supports this.
 #[utoipa::path(
     post, path = "/commit", request_body = Push,
     responses((status = OK, description = "How the push ended", body = Envelope<CommitStatus>)),
@@ -65,15 +67,15 @@ pub(super) async fn commit(
         let commit = app.control.commits.push(&caller, &push.sandbox_id, target).await?;
         Ok::<_, ApiError>(Envelope::of(CommitStatus::from(commit)))
     };
-    keeping_alive(RELAXED, Failure::Coded, call).await
+    with_keep_alive(KEEP_ALIVE_INTERVAL, FailureFormat::Coded, call).await
 }
 
 /// Get a commit's status
 ///
-/// That of the sandbox's latest commit, which goes on if its caller hangs up.
+/// Returns the status of the sandbox's latest commit. A commit continues if its caller disconnects.
 #[utoipa::path(
     get, path = "/commit/{id}", params(SandboxPath),
-    responses((status = OK, description = "How the push stands", body = Envelope<CommitStatus>)),
+    responses((status = OK, description = "The status of the push", body = Envelope<CommitStatus>)),
 )]
 pub(super) async fn commit_status(
     State(app): State<App>,

@@ -1,4 +1,4 @@
-//! ROCK's replies: HTTP 200, with the outcome inside.
+//! ROCK's envelope: a reply with HTTP status 200, whose JSON body says `Success` or `Failed`.
 
 use axum::{
     http::{HeaderMap, HeaderValue, StatusCode, header},
@@ -10,14 +10,14 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 use utoipa::{
     OpenApi, ToSchema,
-    openapi::{Content, OneOfBuilder, Ref, RefOr, ResponseBuilder},
+    openapi::{Content, OneOfBuilder, Ref, RefOr, ResponseBuilder, path::Operation},
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use super::{is_typescript, operations};
 use crate::{
     App,
     error::ApiError,
+    extract::header_text,
     reply::{self, Text},
 };
 
@@ -46,50 +46,50 @@ pub(super) struct Failed {
     #[schema(value_type = String)]
     error: Text,
     #[serde(serialize_with = "in_both_spellings")]
-    result: Option<Verdict>,
+    result: Option<ResultFields>,
 }
 
 #[derive(OpenApi)]
 #[openapi(components(schemas(Failed)))]
-struct Described;
+struct ExtraDocs;
 
 /// The fields that ROCK's lifecycle results share. They are null on success.
 #[derive(Default, Serialize, ToSchema)]
 #[schema(as = rock::Verdict)]
-pub(super) struct Verdict {
-    /// 4000 if the request is at fault, else 5000. The SDKs choose their exception by it.
+pub(super) struct ResultFields {
+    /// 4000 if the request is at fault, otherwise 5000. The SDKs choose their exception from this code.
     code: Option<u16>,
     exit_code: Option<i32>,
     failure_reason: Option<String>,
 }
 
-/// The forms of a Failed envelope.
+/// How a group of routes reports a Failed envelope.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Failure {
+pub(super) enum FailureFormat {
     Plain,
-    /// With a [`Verdict`] as its result.
+    /// The envelope's result is a [`ResultFields`].
     Coded,
-    /// Keeps the HTTP status, since the SDKs never look at the envelope of a read.
+    /// Keeps the error's HTTP status, because the SDKs ignore the envelope of a file read.
     WithStatus,
 }
 
-/// A reply of GEM or EnvHub, which have no envelope.
+/// A reply without an envelope, as GEM and EnvHub send.
 #[derive(Serialize)]
-pub(super) struct Bare<T> {
+pub(super) struct PlainReply<T> {
     #[serde(flatten)]
     fields: T,
-    /// The same again, where the newest TypeScript SDK looks for it.
+    /// A copy of `fields`, where the newest TypeScript SDK expects them.
     #[serde(skip_serializing_if = "Option::is_none")]
     result: Option<T>,
 }
 
-impl<T: Clone> Bare<T> {
+impl<T: Clone> PlainReply<T> {
     pub(super) fn of(fields: T, request: &HeaderMap) -> Self {
         Self { result: is_typescript(request).then(|| fields.clone()), fields }
     }
 }
 
-impl<T: Serialize> IntoResponse for Bare<T> {
+impl<T: Serialize> IntoResponse for PlainReply<T> {
     fn into_response(self) -> Response {
         axum::Json(self).into_response()
     }
@@ -107,8 +107,8 @@ impl<T: Serialize> IntoResponse for Envelope<T> {
     }
 }
 
-impl Failure {
-    /// Makes these routes fail in this form, and their description say so.
+impl FailureFormat {
+    /// Makes these routes report errors in this format, and adds the format to their OpenAPI description.
     pub(super) fn apply(self, mut routes: OpenApiRouter<App>) -> OpenApiRouter<App> {
         let failed = Ref::from_schema_name(Failed::name());
         for operation in operations(&mut routes) {
@@ -125,7 +125,7 @@ impl Failure {
             let refusal = refusal.content("application/json", Content::new(Some(failed.clone())));
             responses.insert("default".into(), refusal.into());
         }
-        routes.get_openapi_mut().merge(Described::openapi());
+        routes.get_openapi_mut().merge(ExtraDocs::openapi());
         routes.route_layer(map_response(move |response| async move { self.rewrite(response) }))
     }
 
@@ -133,7 +133,7 @@ impl Failure {
     pub(super) fn rewrite(self, response: Response) -> Response {
         let Some(error) = response.extensions().get::<ApiError>().cloned() else { return response };
         let (mut parts, _) = response.into_parts();
-        // A refused key is for proxies and monitors to see too.
+        // Authentication failures keep their HTTP status, so that proxies and monitors see them.
         if self != Self::WithStatus && !matches!(error.code, "unauthenticated" | "foreign_origin") {
             parts.status = StatusCode::OK;
         }
@@ -143,7 +143,7 @@ impl Failure {
         let callers_fault = error.status.is_client_error()
             && error.status != StatusCode::FAILED_DEPENDENCY
             && !error.retryable();
-        let result = (self == Self::Coded).then(|| Verdict {
+        let result = (self == Self::Coded).then(|| ResultFields {
             code: Some(if callers_fault { 4000 } else { 5000 }),
             exit_code: None,
             failure_reason: Some(error.message.clone()),
@@ -169,4 +169,14 @@ fn in_both_spellings<S: Serializer>(result: &impl Serialize, to: S) -> Result<S:
 /// ISO 8601 with an offset: before 3.11, Python cannot read a `Z`.
 pub(super) fn time(at: jiff::Timestamp) -> String {
     at.strftime("%Y-%m-%dT%H:%M:%S+00:00").to_string()
+}
+
+pub(super) fn operations(routes: &mut OpenApiRouter<App>) -> impl Iterator<Item = &mut Operation> {
+    let paths = routes.get_openapi_mut().paths.paths.values_mut();
+    paths.flat_map(|path| [&mut path.get, &mut path.post]).flatten()
+}
+
+/// Both TypeScript SDKs call through axios.
+pub(super) fn is_typescript(headers: &HeaderMap) -> bool {
+    header_text(headers, "user-agent").is_some_and(|agent| agent.starts_with("axios/"))
 }

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::{
     catalogue::Catalogue,
-    envelope::{Bare, time},
+    envelope::{PlainReply, time},
 };
 use crate::{
     App,
@@ -39,11 +39,11 @@ pub(super) struct EnvName {
 #[schema(as = rock::EnvFilter, example = json!({"tags": ["python"]}))]
 pub(super) struct EnvFilter {
     owner: Option<String>,
-    /// Any one of them is enough.
+    /// Matches environments that have at least one of these tags.
     tags: Option<Vec<String>>,
 }
 
-/// The Python SDK throws on any other key.
+/// An environment's record. The Python SDK throws on any additional field.
 #[derive(Clone, Serialize, ToSchema)]
 #[schema(as = rock::Env)]
 pub(super) struct Env {
@@ -68,7 +68,8 @@ pub(super) struct Envs {
 
 /// Register an environment
 ///
-/// Replaces one of the same name. Every key sees what an admin registers; what another key registers is its own.
+/// Replaces the caller's environment of the same name. An admin's environments are visible to every
+/// key, and other environments only to the key that registered them.
 #[utoipa::path(
     post, path = "/register", request_body = Register,
     responses((status = OK, description = "Its record", body = Env), Problem),
@@ -78,7 +79,7 @@ pub(super) async fn register_env(
     Authorized(caller): Authorized,
     headers: HeaderMap,
     Json(register): Json<Register>,
-) -> Result<Bare<Env>> {
+) -> Result<PlainReply<Env>> {
     let environment = Environment {
         name: register.env_name,
         image: register.image,
@@ -88,12 +89,12 @@ pub(super) async fn register_env(
         extra: register.extra_spec,
     };
     let entry = Catalogue(&app.store).register(&caller, environment).await?;
-    Ok(Bare::of(entry.into(), &headers))
+    Ok(PlainReply::of(entry.into(), &headers))
 }
 
 /// Get an environment
 ///
-/// By its name.
+/// Looks the environment up by name.
 #[utoipa::path(
     post, path = "/get", request_body = EnvName,
     responses((status = OK, description = "Its record", body = Env), Problem),
@@ -103,13 +104,13 @@ pub(super) async fn get_env(
     Authorized(caller): Authorized,
     headers: HeaderMap,
     Json(EnvName { env_name }): Json<EnvName>,
-) -> Result<Bare<Env>> {
-    Ok(Bare::of(Catalogue(&app.store).get(&caller, &env_name).await?.into(), &headers))
+) -> Result<PlainReply<Env>> {
+    Ok(PlainReply::of(Catalogue(&app.store).get(&caller, &env_name).await?.into(), &headers))
 }
 
 /// List environments
 ///
-/// Those that match, by name.
+/// Lists the matching environments, sorted by name.
 #[utoipa::path(
     post, path = "/list", request_body = EnvFilter,
     responses((status = OK, description = "Their records", body = Envs), Problem),
@@ -119,15 +120,15 @@ pub(super) async fn list_envs(
     Authorized(caller): Authorized,
     headers: HeaderMap,
     Json(EnvFilter { owner, tags }): Json<EnvFilter>,
-) -> Result<Bare<Envs>> {
+) -> Result<PlainReply<Envs>> {
     let owner = owner.as_deref().filter(|owner| !owner.is_empty());
     let entries = Catalogue(&app.store).list(&caller, owner, &tags.unwrap_or_default()).await?;
-    Ok(Bare::of(Envs { envs: entries.into_iter().map(Env::from).collect() }, &headers))
+    Ok(PlainReply::of(Envs { envs: entries.into_iter().map(Env::from).collect() }, &headers))
 }
 
 /// Delete an environment
 ///
-/// Only its record goes: the image and any sandboxes are untouched.
+/// Deletes only the record. The image and any sandboxes are not affected.
 #[utoipa::path(
     post, path = "/delete", request_body = EnvName,
     responses((status = OK, description = "`true`", body = bool, content_type = "application/json"), Problem),

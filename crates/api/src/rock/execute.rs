@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    envelope::{Envelope, Failure},
-    keep_alive::{RELAXED, keeping_alive},
+    envelope::{Envelope, FailureFormat},
+    keep_alive::{KEEP_ALIVE_INTERVAL, with_keep_alive},
 };
 use crate::{
     App,
@@ -32,18 +32,18 @@ pub(super) const OUT_OF_DISK: &str = "killed: the sandbox is over its disk limit
 #[schema(as = rock::Execute, example = json!({"sandbox_id": "demo", "command": ["echo", "hello"]}))]
 pub(super) struct Execute {
     sandbox_id: SandboxId,
-    command: Words,
+    command: CommandLine,
     /// Seconds. 1200 if left out; `null` sets no limit.
     #[serde(default = "default_timeout")]
     timeout: Option<Seconds>,
     cwd: Option<String>,
-    /// Laid over the image's variables.
+    /// Variables that add to or override the image's.
     env: Option<BTreeMap<String, String>>,
-    /// Makes a list the arguments of `sh -c`.
+    /// If true, a list in `command` becomes the arguments of `sh -c`.
     shell: Option<bool>,
-    /// Makes any exit code but 0 a Failed envelope.
+    /// If true, a non-zero exit code gives a Failed envelope.
     check: Option<bool>,
-    /// Goes before the error of a failed check.
+    /// A prefix for the error message when `check` fails.
     error_msg: Option<String>,
 }
 
@@ -51,7 +51,7 @@ pub(super) struct Execute {
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected a string, or a list of strings")]
 #[schema(as = rock::Words)]
-enum Words {
+enum CommandLine {
     Text(String),
     List(Vec<String>),
 }
@@ -63,7 +63,7 @@ pub(super) struct Executed {
     stdout: Text,
     #[schema(value_type = String)]
     stderr: Text,
-    /// Minus the signal's number after a signal, and -1 after a timeout.
+    /// The negated signal number after a signal, and -1 after a timeout.
     exit_code: i32,
 }
 
@@ -88,11 +88,11 @@ pub(super) async fn execute(
     let Execute { sandbox_id, command, timeout, cwd, env, shell, check, error_msg } = execute;
     let timeout = timeout.map(Duration::from);
     let program = match command {
-        Words::Text(script) => Program::Script(script),
-        Words::List(words) if shell == Some(true) => {
+        CommandLine::Text(script) => Program::Script(script),
+        CommandLine::List(words) if shell == Some(true) => {
             Program::Argv(["sh".into(), "-c".into()].into_iter().chain(words).collect())
         }
-        Words::List(argv) => Program::Argv(argv),
+        CommandLine::List(argv) => Program::Argv(argv),
     };
     let (env, idempotency_key) = (env.unwrap_or_default(), idempotency_key(&headers));
     let command = Command { program, cwd, env, user: None, stdin: None, timeout, idempotency_key };
@@ -106,7 +106,7 @@ pub(super) async fn execute(
         }
         Ok(Envelope::of(executed))
     };
-    keeping_alive(RELAXED, Failure::Plain, call).await
+    with_keep_alive(KEEP_ALIVE_INTERVAL, FailureFormat::Plain, call).await
 }
 
 impl Executed {

@@ -16,8 +16,8 @@ use crate::{
     auth::Authorized,
     error::{ApiError, Result},
     extract::Json,
-    limits::Pass,
-    reply::{Text, off_the_runtime},
+    limits::RequestPermit,
+    reply::{Text, block_in_place_if_large},
 };
 
 /// The reply is JSON, so the whole file is held in memory.
@@ -45,7 +45,7 @@ pub(super) struct Read {
 #[derive(Serialize, ToSchema)]
 #[schema(as = rock::Written)]
 pub(super) struct Written {
-    /// True: a failure is a Failed envelope.
+    /// Always true. A failure gives a Failed envelope instead.
     success: bool,
     message: &'static str,
 }
@@ -61,10 +61,10 @@ pub(super) struct Content {
 
 /// Write a text file
 ///
-/// Makes its folders. The file is replaced at once or not at all, and keeps its mode and owner.
+/// Creates missing parent folders. The file is replaced atomically, and keeps its mode and owner.
 #[utoipa::path(
     post, path = "/write_file", request_body = Write,
-    responses((status = OK, description = "It is written, or why not", body = Envelope<Written>)),
+    responses((status = OK, description = "The result of the write", body = Envelope<Written>)),
 )]
 pub(super) async fn write_file(
     State(app): State<App>,
@@ -78,8 +78,8 @@ pub(super) async fn write_file(
 
 /// Read a text file
 ///
-/// Up to 64 MiB, with its line ends as they are. Here alone a Failed envelope comes with an HTTP
-/// error, since the SDKs notice nothing else.
+/// Reads up to 64 MiB, with line endings unchanged. Unlike on other routes, a Failed envelope comes
+/// with an HTTP error status, because the SDKs check only the status here.
 #[utoipa::path(
     post, path = "/read_file", request_body = Read,
     responses(
@@ -91,7 +91,7 @@ pub(super) async fn write_file(
 pub(super) async fn read_file(
     State(app): State<App>,
     Authorized(caller): Authorized,
-    pass: Pass,
+    permit: RequestPermit,
     Json(Read { sandbox_id, path, encoding, errors }): Json<Read>,
 ) -> Result<Envelope<Content>> {
     let unreadable = |code, cause: String| {
@@ -104,12 +104,12 @@ pub(super) async fn read_file(
             format!("above {MAX_READ}; GET /v1/sandboxes/{sandbox_id}/files streams any size");
         return Err(unreadable("too_large", cause));
     }
-    pass.hold_exactly(file.length).await?;
+    permit.reserve_exact(file.length).await?;
     let bytes = axum::body::to_bytes(Body::from_stream(payload), file.length as usize).await;
     let bytes =
         bytes.map_err(|cause| Error::Unreachable(format!("the read broke off: {cause}")))?;
     let (codec, errors) = (encoding.unwrap_or_default(), errors.unwrap_or_default());
-    let content = off_the_runtime(bytes.len(), || codec.decode(&bytes, errors));
+    let content = block_in_place_if_large(bytes.len(), || codec.decode(&bytes, errors));
     let content = content.map_err(|cause| unreadable("not_text", cause.to_string()))?;
     Ok(Envelope::of(Content { content: Text::new(content) }))
 }

@@ -1,7 +1,8 @@
-//! Talking to a program, such as a debugger, a line at a time.
+//! Interactive programs, such as a debugger, driven one line at a time.
 //!
-//! A session's shell has no terminal, so the program runs beside it on one of its own, with the
-//! session's directory, variables and user. Its tag is how any replica finds it again.
+//! A session's shell has no terminal, so the program runs as a separate process on its own
+//! terminal, with the session's directory, variables and user. Any replica can find the process by
+//! its tag.
 
 use std::time::Duration;
 
@@ -22,14 +23,14 @@ const DESCRIBE_SESSION: &str =
 pub(super) struct Interaction {
     pub session: String,
     pub open_with: Option<SessionOptions>,
-    /// Typed into the session's program or, if none runs, the command that starts one.
+    /// The input for the session's program or, if none is running, the command that starts the program.
     pub line: String,
-    /// Regular expressions, of which the first to match ends the wait.
+    /// Regular expressions. The first match ends the wait.
     pub expect: Vec<String>,
     pub timeout: Option<Duration>,
 }
 
-/// What the program wrote after the line, up to why the wait ended.
+/// The program's output since the line was sent, and why the wait ended.
 pub(super) struct Answer {
     pub output: Vec<u8>,
     pub until: WaitEnd,
@@ -38,7 +39,7 @@ pub(super) struct Answer {
 pub(super) enum WaitEnd {
     Matched(Vec<u8>),
     Ended(Ending),
-    /// The program lives on.
+    /// The program keeps running.
     Timeout,
 }
 
@@ -58,7 +59,7 @@ pub(super) async fn interact(sandbox: &Handle, interaction: Interaction) -> Resu
     Ok(Answer { until: until.unwrap_or(Ok(WaitEnd::Timeout))?, output })
 }
 
-/// Returns the program, and where its answer begins.
+/// Sends the line or starts the program. Returns the process, and the offsets at which its answer begins.
 async fn type_line(
     sandbox: &Handle,
     session: String,

@@ -1,5 +1,5 @@
-//! The SDKs give up on a reply that stays silent for too long. JSON may begin with spaces, so a slow
-//! call sends its header early and then a space at a time.
+//! Keeps slow replies from timing out. The SDKs give up after a long silence, and JSON may begin
+//! with spaces, so a slow call sends its headers early and then one space at intervals.
 
 use std::time::Duration;
 
@@ -13,32 +13,33 @@ use futures::{StreamExt, stream};
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::envelope::Failure;
+use super::envelope::FailureFormat;
 
-/// Far inside the SDKs' 300 s, and a usual reverse proxy's 60 s.
-pub(super) const RELAXED: Duration = Duration::from_secs(10);
+/// Well below the SDKs' 300 s timeout and a typical reverse proxy's 60 s.
+pub(super) const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A session call's `timeout` is also its client's limit on silence: in seconds for Python, and by
-/// mistake in milliseconds for TypeScript 1.2.1, which takes a late poll for a finished job.
-pub(super) fn pace_within(timeout: Option<Duration>, typescript: bool) -> Duration {
-    let Some(timeout) = timeout else { return RELAXED };
-    let pace = if typescript { timeout / 1000 / 8 } else { timeout / 2 };
-    pace.clamp(Duration::from_millis(1), RELAXED)
+/// The keep-alive interval for a session call. The SDKs also use the call's `timeout` as their read
+/// timeout: Python in seconds, and TypeScript 1.2.1 by mistake in milliseconds. TypeScript treats a
+/// poll that times out as a finished job.
+pub(super) fn keep_alive_interval(timeout: Option<Duration>, typescript: bool) -> Duration {
+    let Some(timeout) = timeout else { return KEEP_ALIVE_INTERVAL };
+    let interval = if typescript { timeout / 1000 / 8 } else { timeout / 2 };
+    interval.clamp(Duration::from_millis(1), KEEP_ALIVE_INTERVAL)
 }
 
-/// The reply of `call`, with no silence longer than `pace`.
-pub(super) async fn keeping_alive(
-    pace: Duration,
-    failure: Failure,
+/// Returns the response of `call`, sending a space every `interval` until it is ready.
+pub(super) async fn with_keep_alive(
+    interval: Duration,
+    failure: FailureFormat,
     call: impl Future<Output: IntoResponse> + Send + 'static,
 ) -> Response {
     let mut call = Box::pin(async { call.await.into_response() }.in_current_span());
-    if let Ok(response) = timeout(pace, &mut call).await {
+    if let Ok(response) = timeout(interval, &mut call).await {
         return response;
     }
     let pieces = stream::unfold(Some(call), move |call| async move {
         let mut call = call?;
-        Some(match timeout(pace, &mut call).await {
+        Some(match timeout(interval, &mut call).await {
             Ok(response) => (failure.rewrite(response).into_body(), None),
             Err(_) => (Body::from(Bytes::from_static(b" ")), Some(call)),
         })
@@ -59,7 +60,8 @@ mod tests {
             tokio::time::sleep(Duration::from_secs(seconds)).await;
             ApiError::invalid("field", "cause")
         };
-        let response = Failure::Plain.rewrite(keeping_alive(RELAXED, Failure::Plain, call).await);
+        let response = FailureFormat::Plain
+            .rewrite(with_keep_alive(KEEP_ALIVE_INTERVAL, FailureFormat::Plain, call).await);
         assert_eq!(response.status(), 200);
         let body = axum::body::to_bytes(response.into_body(), usize::MAX).await.unwrap();
         String::from_utf8(body.into()).unwrap()

@@ -6,7 +6,7 @@ use sandgate_model::SandboxId;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::envelope::{Envelope, Verdict};
+use super::envelope::{Envelope, ResultFields};
 use crate::{
     App,
     auth::{Authorized, SandboxPath},
@@ -17,25 +17,27 @@ use crate::{
 #[derive(Clone, Serialize, Deserialize, ToSchema, IntoParams)]
 #[schema(as = rock::Named, example = json!({"sandbox_id": "demo"}))]
 #[into_params(parameter_in = Query)]
-pub(super) struct Named {
+// Clients see this name in errors.
+#[serde(expecting = "struct Named")]
+pub(super) struct SandboxRef {
     #[param(value_type = String, example = "demo")]
     pub(super) sandbox_id: SandboxId,
 }
 
 /// Stop a sandbox
 ///
-/// Its files go too, unless it was started with `auto_delete_seconds`. One that is unknown or has
-/// stopped is no error.
+/// Also removes the sandbox's files, unless it was started with `auto_delete_seconds`. An unknown
+/// or already stopped sandbox is not an error.
 #[utoipa::path(
-    post, path = "/stop", request_body = Named,
-    responses((status = OK, description = "It has stopped", body = Envelope<String>)),
+    post, path = "/stop", request_body = SandboxRef,
+    responses((status = OK, description = "The sandbox has stopped", body = Envelope<String>)),
 )]
 pub(super) async fn stop(
     State(app): State<App>,
     Authorized(caller): Authorized,
-    Json(Named { sandbox_id }): Json<Named>,
+    Json(SandboxRef { sandbox_id }): Json<SandboxRef>,
 ) -> Result<Envelope<String>> {
-    unless_unknown(app.control.stops.stop(&caller, &sandbox_id).await)?;
+    ignore_not_found(app.control.stops.stop(&caller, &sandbox_id).await)?;
     Ok(Envelope::of(format!("{sandbox_id} stopped")))
 }
 
@@ -43,31 +45,31 @@ pub(super) async fn stop(
 ///
 /// Removes the files that were kept for a restart. Its record and its cost stay.
 #[utoipa::path(
-    post, path = "/delete", request_body = Named,
-    responses((status = OK, description = "It is gone, or it still runs", body = Envelope<String>)),
+    post, path = "/delete", request_body = SandboxRef,
+    responses((status = OK, description = "Success, or a Failed envelope if the sandbox is still running", body = Envelope<String>)),
 )]
 pub(super) async fn delete(
     State(app): State<App>,
     Authorized(caller): Authorized,
-    Json(Named { sandbox_id }): Json<Named>,
+    Json(SandboxRef { sandbox_id }): Json<SandboxRef>,
 ) -> Result<Envelope<String>> {
-    unless_unknown(app.control.stops.discard(&caller, &sandbox_id).await)?;
+    ignore_not_found(app.control.stops.discard(&caller, &sandbox_id).await)?;
     Ok(Envelope::of(format!("{sandbox_id} deleted")))
 }
 
 /// Archive a sandbox
 ///
-/// Always refused, as ROCK does by default. A snapshot does the same job.
+/// Always fails, as it does on ROCK by default. Take a snapshot instead.
 #[utoipa::path(
     post, path = "/sandboxes/{id}/archive", params(SandboxPath),
-    responses((status = OK, description = "The refusal", body = Envelope<Verdict>)),
+    responses((status = OK, description = "The refusal", body = Envelope<ResultFields>)),
 )]
 pub(super) async fn archive(_: Authorized) -> ApiError {
     let cause = "not supported; use `auto_delete_seconds`, or POST /v1/sandboxes/{id}/snapshots";
     ApiError::invalid("archive", cause)
 }
 
-fn unless_unknown<T>(outcome: sandgate_control::Result<T>) -> Result<()> {
+fn ignore_not_found<T>(outcome: sandgate_control::Result<T>) -> Result<()> {
     match outcome {
         Ok(_) | Err(Error::NotFound { .. }) => Ok(()),
         Err(error) => Err(error.into()),

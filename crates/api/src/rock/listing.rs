@@ -1,4 +1,4 @@
-//! Many statuses at once. Only pending and running sandboxes appear, and none of it counts as use.
+//! Listing pending and running sandboxes. These calls do not reset a sandbox's idle timer.
 
 use std::num::NonZeroU32;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
-    envelope::{Envelope, Verdict},
+    envelope::{Envelope, ResultFields},
     status::{RockState, Status},
 };
 use crate::{
@@ -22,12 +22,12 @@ use crate::{
 const MAX_STATUSES: u32 = 2000;
 const ACTIVE: [State; 3] = [State::Queued, State::Starting, State::Running];
 
-/// A filter that was ignored would list too much, so here an unknown key is refused.
+/// Unknown parameters are rejected, because ignoring a filter would list too many sandboxes.
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct ListQuery {
-    /// From 1.
+    /// The page number, starting at 1.
     #[param(value_type = Option<u32>)]
     page: Option<NonZeroU32>,
     /// 500 by default, 2000 at most.
@@ -50,7 +50,7 @@ pub(super) struct ListQuery {
 #[schema(as = rock::Listing)]
 pub(super) struct Listing {
     #[serde(flatten)]
-    verdict: Verdict,
+    verdict: ResultFields,
     items: Vec<Status>,
     total: u64,
     has_more: bool,
@@ -67,13 +67,13 @@ pub(super) struct Batch {
 #[schema(as = rock::Statuses)]
 pub(super) struct Statuses {
     #[serde(flatten)]
-    verdict: Verdict,
+    verdict: ResultFields,
     statuses: Vec<Status>,
 }
 
 /// List sandboxes
 ///
-/// The pending and running ones that match every filter, newest first.
+/// Lists the pending and running sandboxes that match every filter, newest first.
 #[utoipa::path(
     get, path = "/sandboxes", params(ListQuery),
     responses((status = OK, description = "One page", body = Envelope<Listing>)),
@@ -112,7 +112,7 @@ pub(super) async fn list(
         .await?;
     let total = app.control.records.count(&caller, filter).await?;
     Ok(Envelope::of(Listing {
-        verdict: Verdict::default(),
+        verdict: ResultFields::default(),
         items: found.into_iter().map(Status::of).collect(),
         total,
         has_more: u64::from(skip) + u64::from(limit) < total,
@@ -121,7 +121,7 @@ pub(super) async fn list(
 
 /// Get the status of several sandboxes
 ///
-/// In the order asked. Ids that are unknown or have stopped are left out.
+/// Statuses are in the order of the request. Unknown and stopped sandboxes are left out.
 #[utoipa::path(
     post, path = "/sandboxes/batch", request_body = Batch,
     responses((status = OK, description = "Their statuses", body = Envelope<Statuses>)),
@@ -139,5 +139,5 @@ pub(super) async fn batch(
     let mut found = app.control.records.list(&caller, filter, &Page::ALL).await?;
     found.sort_by_cached_key(|sandbox| sandbox_ids.iter().position(|id| *id == sandbox.id));
     let statuses = found.into_iter().map(Status::of).collect();
-    Ok(Envelope::of(Statuses { verdict: Verdict::default(), statuses }))
+    Ok(Envelope::of(Statuses { verdict: ResultFields::default(), statuses }))
 }

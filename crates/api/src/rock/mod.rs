@@ -23,23 +23,18 @@ mod status;
 mod text;
 mod upload;
 
-use axum::http::HeaderMap;
-use sandgate_model::ByteSize;
 use serde::Deserialize;
-use utoipa::openapi::path::Operation;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use self::envelope::Failure;
-use crate::{App, extract::header_text};
-
-/// The CPUs and memory that ROCK's SDKs ask for when their user names no size.
-pub(crate) const DEFAULT_SIZE: (f64, ByteSize) = (2.0, ByteSize::gib(8));
+use self::envelope::{FailureFormat, operations};
+pub(crate) use self::start::DEFAULT_SIZE;
+use crate::App;
 
 /// The `[rock]` table of the configuration.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RockConfig {
-    /// `X-Cluster` names from an earlier ROCK set-up, which leave the choice of backend to the gateway.
+    /// `X-Cluster` names from an earlier ROCK set-up. For these, the gateway chooses the backend.
     clusters: Vec<String>,
     /// An image whose `python3` has the `gem` package.
     gem_image: Option<String>,
@@ -70,10 +65,10 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(upload::upload))
         .routes(routes!(upload::get_token));
     let reads = OpenApiRouter::new().routes(routes!(files::read_file));
-    let sandbox = Failure::Coded
+    let sandbox = FailureFormat::Coded
         .apply(lifecycle)
-        .merge(Failure::Plain.apply(work))
-        .merge(Failure::WithStatus.apply(reads));
+        .merge(FailureFormat::Plain.apply(work))
+        .merge(FailureFormat::WithStatus.apply(reads));
 
     let gem = OpenApiRouter::new()
         .routes(routes!(gem::gem_make))
@@ -94,21 +89,11 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
         .nest("/env", tagged("ROCK EnvHub", envhub))
 }
 
-fn operations(routes: &mut OpenApiRouter<App>) -> impl Iterator<Item = &mut Operation> {
-    let paths = routes.get_openapi_mut().paths.paths.values_mut();
-    paths.flat_map(|path| [&mut path.get, &mut path.post]).flatten()
-}
-
-/// Also keeps the operations' ids apart from those of other dialects.
+/// Tags every operation, and prefixes its id so that it cannot clash with another dialect's.
 fn tagged(tag: &str, mut routes: OpenApiRouter<App>) -> OpenApiRouter<App> {
     for operation in operations(&mut routes) {
         operation.tags = Some(vec![tag.to_owned()]);
         operation.operation_id = operation.operation_id.take().map(|id| format!("rock_{id}"));
     }
     routes
-}
-
-/// Both TypeScript SDKs call through axios.
-fn is_typescript(headers: &HeaderMap) -> bool {
-    header_text(headers, "user-agent").is_some_and(|agent| agent.starts_with("axios/"))
 }

@@ -19,7 +19,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     App,
-    auth::{SandboxPath, Target},
+    auth::{RunningSandbox, SandboxPath},
     error::{ApiError, Problem, Result},
     extract::Query,
     proxy,
@@ -34,14 +34,14 @@ const ROUTE_SEGMENTS: usize = 7;
 /// What fits into a WebSocket's close frame.
 const MAX_REASON_BYTES: usize = 123;
 
-/// OpenAPI can say neither "any method" nor "any path below".
+/// OpenAPI cannot express "any method" or "any subpath", so these routes are documented separately.
 #[derive(OpenApi)]
 #[openapi(paths(proxy, vnc))]
-struct Described;
+struct ExtraDocs;
 
-/// With their whole paths, which the proxy needs and a nested router would strip.
+/// These routes use full paths, because the proxy needs the prefix that a nested router would strip.
 pub(super) fn routes() -> OpenApiRouter<App> {
-    let described = OpenApiRouter::with_openapi(Described::openapi()).routes(routes!(portforward));
+    let described = OpenApiRouter::with_openapi(ExtraDocs::openapi()).routes(routes!(portforward));
     ["", "/", "/{*path}"].into_iter().fold(described, |routes, below| {
         routes
             .route(&format!("/apis/envs/sandbox/v1/sandboxes/{{id}}/proxy{below}"), any(proxy))
@@ -52,32 +52,33 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Forward {
-    /// On the sandbox's loopback; 1024 or above.
+    /// A port on the sandbox's loopback interface, 1024 or above.
     #[param(example = 8080)]
     port: u16,
 }
 
 /// Call a server
 ///
-/// Any method, any path below this one, and WebSockets go to port 8080 in the sandbox. Another port is
-/// chosen by one of: `/proxy/port/{n}/...`, the header `X-ROCK-Target-Port`, or `?rock_target_port=`.
+/// Proxies any method, any subpath and WebSockets to port 8080 in the sandbox. To choose another
+/// port, use one of `/proxy/port/{n}/...`, the header `X-ROCK-Target-Port`, or
+/// `?rock_target_port=`.
 #[utoipa::path(
     get, path = "/apis/envs/sandbox/v1/sandboxes/{id}/proxy/", params(SandboxPath),
     responses((status = OK, description = "The server's own response, whatever its status"), Problem),
 )]
-async fn proxy(Target(sandbox): Target, mut request: Request) -> Result<Response> {
+async fn proxy(RunningSandbox(sandbox): RunningSandbox, mut request: Request) -> Result<Response> {
     let (port, prefix) = take_port(&mut request)?;
     proxy::forward(&sandbox, port, &prefix, request).await
 }
 
 /// Call the VNC server
 ///
-/// The proxy, fixed to port 8006.
+/// The same as the proxy route, but always to port 8006.
 #[utoipa::path(
     get, path = "/apis/envs/sandbox/v1/sandboxes/{id}/vnc/", params(SandboxPath),
     responses((status = OK, description = "The server's own response, whatever its status"), Problem),
 )]
-async fn vnc(Target(sandbox): Target, request: Request) -> Result<Response> {
+async fn vnc(RunningSandbox(sandbox): RunningSandbox, request: Request) -> Result<Response> {
     let prefix = proxy::leading_segments(request.uri(), ROUTE_SEGMENTS);
     proxy::forward(&sandbox, VNC_PORT, &prefix, request).await
 }
@@ -91,7 +92,7 @@ async fn vnc(Target(sandbox): Target, request: Request) -> Result<Response> {
     responses((status = SWITCHING_PROTOCOLS, description = "The WebSocket is open"), Problem),
 )]
 async fn portforward(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Query(Forward { port }): Query<Forward>,
     upgrade: std::result::Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
@@ -112,8 +113,8 @@ fn closed(upgrade: WebSocketUpgrade, code: u16, reason: &str) -> Response {
     })
 }
 
-/// Takes the port out of a request for the proxy. Also returns the part of its path that stands for
-/// the server's root.
+/// Removes the target port from the request and returns it, with the path prefix that maps to the
+/// server's root.
 fn take_port(request: &mut Request) -> Result<(u16, String)> {
     let refuse = |cause: &str| ApiError::new(StatusCode::BAD_REQUEST, "invalid_request", cause);
     let uri = request.uri().clone();

@@ -21,7 +21,7 @@ pub(super) struct Create {
     sandbox_id: SandboxId,
     /// `default` if left out.
     session: Option<String>,
-    /// Passes on the image's variables. Without it there are only `HOME`, `USER` and `PATH`.
+    /// If true, the session gets the image's variables. Otherwise it gets only `HOME`, `USER` and `PATH`.
     #[serde(alias = "envEnable")]
     env_enable: Option<bool>,
     env: Option<BTreeMap<String, String>>,
@@ -51,10 +51,11 @@ const SESSION: Session = Session { session_type: BASH, output: "" };
 
 /// Open a session
 ///
-/// A bash that has read `.bashrc`, or `sh` where there is no bash. One that is open is left as it is.
+/// Starts bash with `.bashrc` loaded, or `sh` if the image has no bash. A session that is already
+/// open is left unchanged.
 #[utoipa::path(
     post, path = "/create_session", request_body = Create,
-    responses((status = OK, description = "It is open", body = Envelope<Session>)),
+    responses((status = OK, description = "The session is open", body = Envelope<Session>)),
 )]
 pub(super) async fn create_session(
     State(app): State<App>,
@@ -80,10 +81,10 @@ pub(super) async fn create_session(
 
 /// Close a session
 ///
-/// Ends its shell. One that is not open is no error.
+/// Ends the session's shell. A session that is not open is not an error.
 #[utoipa::path(
     post, path = "/close_session", request_body = Close,
-    responses((status = OK, description = "It is closed", body = Envelope<Session>)),
+    responses((status = OK, description = "Closed", body = Envelope<Session>)),
 )]
 pub(super) async fn close_session(
     State(app): State<App>,
@@ -99,14 +100,15 @@ pub(super) fn or_default(session: Option<String>) -> String {
     session.unwrap_or_else(|| DEFAULT_SESSION.to_owned())
 }
 
-/// The SDKs open a session with such a name for each call, and never close it.
+/// The SDKs open a session named `bash-{timestamp}` for each call, and never close it.
 fn is_disposable(session: &str) -> bool {
     session.strip_prefix("bash-").is_some_and(|timestamp| timestamp.parse::<u128>().is_ok())
 }
 
-/// The TypeScript SDK 1.2.1 uses `default` without opening it. A disposable session may have been closed
-/// to make room, and an error would then tell a nohup poll that its job has finished.
-pub(super) fn opened_on_use(session: &str) -> Option<SessionOptions> {
+/// The options for opening this session on first use, or `None` if the caller must open it. The
+/// TypeScript SDK 1.2.1 uses `default` without opening it. A disposable session may have been
+/// evicted, and a nohup poll would read the resulting error as "the job has finished".
+pub(super) fn auto_open_options(session: &str) -> Option<SessionOptions> {
     let disposable = is_disposable(session);
     let options = SessionOptions { without_image_env: true, disposable, ..Default::default() };
     (disposable || session == DEFAULT_SESSION).then_some(options)

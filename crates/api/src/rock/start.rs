@@ -9,10 +9,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    DEFAULT_SIZE,
-    envelope::{Envelope, Failure, Verdict},
-    keep_alive::{RELAXED, keeping_alive},
-    lifecycle::Named,
+    envelope::{Envelope, FailureFormat, ResultFields},
+    keep_alive::{KEEP_ALIVE_INTERVAL, with_keep_alive},
+    lifecycle::SandboxRef,
     status::{Machine, UNTAGGED},
 };
 use crate::{
@@ -22,8 +21,11 @@ use crate::{
     extract::{Json, Path, header_tags, header_text, idempotency_key},
 };
 
-/// The SDKs sleep 3 s between polls, so a start that is waited for here seems faster.
-const START_PATIENCE: Duration = Duration::from_secs(10);
+/// The CPUs and memory that ROCK's SDKs ask for when their user names no size.
+pub(crate) const DEFAULT_SIZE: (f64, ByteSize) = (2.0, ByteSize::gib(8));
+/// How long `start_async` waits. The SDKs sleep 3 s between polls, so waiting here gets them an
+/// answer sooner.
+const MAX_START_WAIT: Duration = Duration::from_secs(10);
 /// What the SDKs send when their user named no cluster.
 const SDK_CLUSTERS: [&str; 2] = ["zb", "vpc-nt-a"];
 
@@ -31,23 +33,23 @@ const SDK_CLUSTERS: [&str; 2] = ["zb", "vpc-nt-a"];
 #[schema(as = rock::Start)]
 pub(super) struct Start {
     image: String,
-    /// Made up if left out. No id is used twice.
+    /// Generated if left out. An id cannot be reused.
     sandbox_id: Option<SandboxId>,
-    /// It stops after this long without a call or a running command. 30 by default.
+    /// The sandbox stops after this many minutes without a call or a running command. 30 by default.
     auto_clear_time_minutes: Option<f64>,
     /// Seconds, after which the start is cancelled.
     startup_timeout: Option<Seconds>,
     /// 2 by default.
     cpus: Option<f64>,
-    /// A higher limit than `cpus`, which is then only what is billed.
+    /// A CPU limit above `cpus`. Only `cpus` is billed.
     limit_cpus: Option<f64>,
     /// `8g` by default.
     memory: Option<ByteSize>,
-    /// A ceiling, where the backend can enforce one.
+    /// The disk limit, on backends that can enforce one.
     disk: Option<ByteSize>,
     num_gpus: Option<f64>,
     accelerator_type: Option<String>,
-    /// Keeps its files this long after a stop, for a restart.
+    /// How long to keep the sandbox's files after a stop, so that it can be restarted.
     auto_delete_seconds: Option<Seconds>,
     /// Nothing is archived. Any value keeps the files for as long as the gateway allows.
     auto_archive_seconds: Option<Seconds>,
@@ -63,15 +65,16 @@ pub(super) struct Start {
 #[schema(as = rock::Started)]
 pub(super) struct Started {
     #[serde(flatten)]
-    verdict: Verdict,
+    verdict: ResultFields,
     #[serde(flatten)]
     machine: Machine,
 }
 
 /// Start a sandbox
 ///
-/// Answers as soon as it runs or has failed, and after 10 s at most; `get_status` then says when it
-/// runs. `X-Cluster` may name a backend. `X-User-Id`, `X-Experiment-Id` and `X-Namespace` go into the reports.
+/// Responds when the sandbox is running or has failed, or after 10 s. In that case, poll
+/// `get_status`. `X-Cluster` may name a backend. `X-User-Id`, `X-Experiment-Id` and `X-Namespace`
+/// are recorded for reports.
 #[utoipa::path(
     post, path = "/start_async",
     request_body(content = Start, example = json!({"image": "host", "sandbox_id": "demo", "auto_delete_seconds": 600})),
@@ -84,12 +87,12 @@ pub(super) async fn start_async(
     Json(start): Json<Start>,
 ) -> Result<Envelope<Started>> {
     let id = app.control.starts.start(&caller, start.request(&app, &headers)?).await?.id;
-    started(&app, &caller, &id, Some(START_PATIENCE)).await
+    started(&app, &caller, &id, Some(MAX_START_WAIT)).await
 }
 
 /// Start a sandbox and wait
 ///
-/// As `start_async`, but answers only when it runs or has failed.
+/// The same as `start_async`, but waits until the sandbox is running or has failed.
 #[utoipa::path(
     post, path = "/start", request_body(content = Start, example = json!({"image": "host", "auto_clear_time_minutes": 5})),
     responses((status = OK, description = "The sandbox, or why there is none", body = Envelope<Started>)),
@@ -102,23 +105,24 @@ pub(super) async fn start(
 ) -> Result<Response> {
     let id = app.control.starts.start(&caller, start.request(&app, &headers)?).await?.id;
     let wait = async move { started(&app, &caller, &id, None).await };
-    Ok(keeping_alive(RELAXED, Failure::Coded, wait).await)
+    Ok(with_keep_alive(KEEP_ALIVE_INTERVAL, FailureFormat::Coded, wait).await)
 }
 
 /// Restart a stopped sandbox
 ///
-/// For one that was started with `auto_delete_seconds`. It has its files again, but no processes or sessions.
+/// The sandbox must have been started with `auto_delete_seconds`. Its files are restored, but not
+/// its processes or sessions.
 #[utoipa::path(
-    post, path = "/restart", request_body = Named,
+    post, path = "/restart", request_body = SandboxRef,
     responses((status = OK, description = "As for a start", body = Envelope<Started>)),
 )]
 pub(super) async fn restart(
     State(app): State<App>,
     Authorized(caller): Authorized,
-    Json(Named { sandbox_id }): Json<Named>,
+    Json(SandboxRef { sandbox_id }): Json<SandboxRef>,
 ) -> Result<Envelope<Started>> {
     app.control.pauses.restart(&caller, &sandbox_id).await?;
-    started(&app, &caller, &sandbox_id, Some(START_PATIENCE)).await
+    started(&app, &caller, &sandbox_id, Some(MAX_START_WAIT)).await
 }
 
 /// Restart a stopped sandbox, named in the path
@@ -133,20 +137,20 @@ pub(super) async fn restart_by_path(
     caller: Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
 ) -> Result<Envelope<Started>> {
-    restart(app, caller, Json(Named { sandbox_id: id })).await
+    restart(app, caller, Json(SandboxRef { sandbox_id: id })).await
 }
 
 async fn started(
     app: &App,
     caller: &Caller,
     id: &SandboxId,
-    patience: Option<Duration>,
+    max_wait: Option<Duration>,
 ) -> Result<Envelope<Started>> {
-    let sandbox = app.control.records.settled(caller, id, patience).await?;
+    let sandbox = app.control.records.settled(caller, id, max_wait).await?;
     if sandbox.state().has_ended() {
         return Err(Error::wrong_state(&sandbox).into());
     }
-    Ok(Envelope::of(Started { verdict: Verdict::default(), machine: Machine::of(&sandbox) }))
+    Ok(Envelope::of(Started { verdict: ResultFields::default(), machine: Machine::of(&sandbox) }))
 }
 
 impl Start {

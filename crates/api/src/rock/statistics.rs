@@ -1,20 +1,21 @@
-//! What a sandbox uses.
+//! A sandbox's resource usage.
 
 use axum::extract::State;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{envelope::Envelope, lifecycle::Named};
+use super::{envelope::Envelope, lifecycle::SandboxRef};
 use crate::{App, auth::Authorized, error::Result, extract::Query};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = rock::Usage)]
 pub(super) struct Usage {
-    /// Percent of its `cpus`.
+    /// CPU use, as a percentage of the sandbox's `cpus`.
     cpu: f64,
-    /// Percent of its `memory`.
+    /// Memory use, as a percentage of the sandbox's `memory`.
     mem: f64,
-    /// Percent of its `disk` on the local backend, and elsewhere of the file system that holds `/`.
+    /// Disk use, as a percentage of the sandbox's `disk` on the local backend, and of the root file
+    /// system elsewhere.
     disk: f64,
     /// The same as `disk`, since `/data/logs` is on it too.
     disk_log_percent: f64,
@@ -24,15 +25,15 @@ pub(super) struct Usage {
 
 /// Get a sandbox's statistics
 ///
-/// Takes a fifth of a second, over which it measures the CPU. It does not count as use.
+/// Measures CPU use over 200 ms. Does not reset the sandbox's idle timer.
 #[utoipa::path(
-    get, path = "/get_sandbox_statistics", params(Named),
-    responses((status = OK, description = "What it uses now", body = Envelope<Usage>)),
+    get, path = "/get_sandbox_statistics", params(SandboxRef),
+    responses((status = OK, description = "The current resource usage", body = Envelope<Usage>)),
 )]
 pub(super) async fn get_statistics(
     State(app): State<App>,
     Authorized(caller): Authorized,
-    Query(Named { sandbox_id }): Query<Named>,
+    Query(SandboxRef { sandbox_id }): Query<SandboxRef>,
 ) -> Result<Envelope<Usage>> {
     let sandbox = app.control.sandboxes.handle(&caller, &sandbox_id).await?;
     let (used, given) = (sandbox.statistics().await?, &sandbox.sandbox().spec.resources);

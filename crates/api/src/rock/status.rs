@@ -11,14 +11,14 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     envelope::{Envelope, time},
-    lifecycle::Named,
+    lifecycle::SandboxRef,
 };
 use crate::{App, auth::Authorized, error::Result, extract::Query};
 
 /// ROCK's user, experiment and namespace for a caller who names none.
 pub(super) const UNTAGGED: &str = "default";
-/// The newest TypeScript SDK gives a poll 10 s.
-const POLL_PATIENCE: Duration = Duration::from_secs(8);
+/// How long `get_status` waits for a start. The newest TypeScript SDK times out after 10 s.
+const MAX_POLL_WAIT: Duration = Duration::from_secs(8);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -77,7 +77,7 @@ pub(super) struct Status {
     start_time: Option<String>,
     stop_time: Option<String>,
     delete_time: Option<String>,
-    /// Only in `get_status`, which sets it.
+    /// When the sandbox will stop if it stays idle. Only `get_status` returns this.
     auto_stop_time: Option<String>,
     auto_delete_time: Option<String>,
     archive_time: Option<String>,
@@ -85,7 +85,8 @@ pub(super) struct Status {
     state_history: Vec<Change>,
 }
 
-/// The SDKs throw on any other state, so a paused or failed sandbox takes the nearest of these.
+/// A sandbox's state. The SDKs throw on any other value, so paused and failed sandboxes are mapped
+/// to these.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = rock::State)]
@@ -101,7 +102,7 @@ pub(super) enum RockState {
 struct Phase {
     /// `running`, `success` or `failed`.
     status: &'static str,
-    /// What the start waits for, why it failed, or what the sandbox must do without.
+    /// What the start is waiting for, why it failed, or which features the sandbox lacks.
     message: String,
 }
 
@@ -124,7 +125,7 @@ pub(super) struct Liveness {
 
 /// Get a sandbox's status
 ///
-/// Waits up to 8 s for a pending sandbox to run or fail. It counts as use, and so puts off auto-clear.
+/// Waits up to 8 s for a pending sandbox to run or fail. Resets the sandbox's auto-clear timer.
 #[utoipa::path(
     get, path = "/get_status", params(StatusQuery),
     responses((status = OK, description = "Its status, or why it has none", body = Envelope<Status>)),
@@ -134,7 +135,7 @@ pub(super) async fn get_status(
     Authorized(caller): Authorized,
     Query(query): Query<StatusQuery>,
 ) -> Result<Envelope<Status>> {
-    let sandbox = confirmed(&app.control, &caller, &query.sandbox_id, POLL_PATIENCE).await?;
+    let sandbox = verified_sandbox(&app.control, &caller, &query.sandbox_id, MAX_POLL_WAIT).await?;
     let active = matches!(sandbox.state(), State::Queued | State::Starting | State::Running);
     if !active && query.include_all_states != Some(Flag::True) {
         return Err(Error::wrong_state(&sandbox).into());
@@ -147,18 +148,18 @@ pub(super) async fn get_status(
 
 /// Is a sandbox running?
 ///
-/// An unknown one is not. It counts as use, and so puts off auto-clear.
+/// An unknown sandbox is reported as not running. Resets the sandbox's auto-clear timer.
 #[utoipa::path(
-    get, path = "/is_alive", params(Named),
-    responses((status = OK, description = "Whether it is", body = Envelope<Liveness>)),
+    get, path = "/is_alive", params(SandboxRef),
+    responses((status = OK, description = "Whether the sandbox is running", body = Envelope<Liveness>)),
 )]
 pub(super) async fn is_alive(
     AppState(app): AppState<App>,
     Authorized(caller): Authorized,
-    Query(Named { sandbox_id }): Query<Named>,
+    Query(SandboxRef { sandbox_id }): Query<SandboxRef>,
 ) -> Result<Envelope<Liveness>> {
     let (is_alive, message) =
-        match confirmed(&app.control, &caller, &sandbox_id, Duration::ZERO).await {
+        match verified_sandbox(&app.control, &caller, &sandbox_id, Duration::ZERO).await {
             Ok(sandbox) if sandbox.state() == State::Running => (true, sandbox.placement.backend),
             Ok(sandbox) => (false, Error::wrong_state(&sandbox).to_string()),
             Err(unknown @ Error::NotFound { .. }) => (false, unknown.to_string()),
@@ -183,15 +184,15 @@ impl Machine {
     }
 }
 
-/// Waits up to `patience` for a start. The sandbox then runs only if its agent has just answered, which
-/// counts as use.
-async fn confirmed(
+/// Waits up to `max_wait` for a start to finish. If the sandbox is running, checks that the sandbox
+/// agent answers, which also resets the idle timer.
+async fn verified_sandbox(
     control: &Control,
     caller: &Caller,
     id: &SandboxId,
-    patience: Duration,
+    max_wait: Duration,
 ) -> sandgate_control::Result<Sandbox> {
-    let sandbox = control.records.settled(caller, id, Some(patience)).await?;
+    let sandbox = control.records.settled(caller, id, Some(max_wait)).await?;
     if sandbox.state() != State::Running {
         return Ok(sandbox);
     }

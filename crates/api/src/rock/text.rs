@@ -5,13 +5,13 @@ use std::{borrow::Cow, sync::LazyLock};
 use bytes::Bytes;
 use regex::bytes::Regex;
 
-/// Control sequences, then operating system commands (titles and links), then the short escapes.
+/// Matches control sequences, operating system commands (titles and links), and short escapes.
 static ESCAPE_SEQUENCE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?-u)\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
         .expect("the pattern is valid")
 });
 
-/// No ANSI sequences, and no white space at either end.
+/// Removes ANSI sequences, and trims white space at both ends.
 pub(super) fn of_session(bytes: Bytes) -> Bytes {
     let plain = match ESCAPE_SEQUENCE.replace_all(&bytes, b"") {
         Cow::Owned(plain) => plain.into(),

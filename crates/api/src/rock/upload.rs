@@ -17,11 +17,11 @@ use crate::{
     error::{ApiError, Result},
     extract::{chunks, header_text},
     form::{self, malformed},
-    limits::Pass,
+    limits::RequestPermit,
 };
 
-/// How much of a form is held in memory until it is known where the file goes.
-const MAX_HELD: ByteSize = ByteSize::mib(16);
+/// The most that is buffered of a form before the file's destination is known.
+const MAX_BUFFERED: ByteSize = ByteSize::mib(16);
 
 #[derive(ToSchema)]
 #[schema(as = rock::Form, example = json!({"sandbox_id": "demo", "target_path": "/tmp/uploaded"}))]
@@ -50,11 +50,11 @@ pub(super) struct NoToken(Option<String>);
 
 /// Upload a file
 ///
-/// Makes its folders, and replaces the file at once or not at all. It streams at any size if `file` is
-/// the form's last part, as in every SDK; otherwise 16 MiB is the most.
+/// Creates missing parent folders, and replaces the file atomically. If `file` is the form's last
+/// part, as in every SDK, it can have any size. Otherwise the limit is 16 MiB.
 #[utoipa::path(
     post, path = "/upload", request_body(content = Form, content_type = "multipart/form-data"),
-    responses((status = OK, description = "It is written, or why not", body = Envelope<Uploaded>)),
+    responses((status = OK, description = "The result of the write", body = Envelope<Uploaded>)),
 )]
 pub(super) async fn upload(
     State(app): State<App>,
@@ -69,7 +69,7 @@ pub(super) async fn upload(
 
 /// Get a token for object storage
 ///
-/// Always null, on which the SDKs send large files through `upload` too.
+/// Always returns null, which makes the SDKs send large files through `upload` too.
 #[utoipa::path(
     get, path = "/get_token",
     responses((status = OK, description = "Success, with a null result", body = Envelope<NoToken>)),
@@ -79,12 +79,14 @@ pub(super) async fn get_token(_: Authorized) -> Envelope<NoToken> {
 }
 
 impl Form {
-    /// Stops at the start of the file, if the other parts have come by then.
+    /// Parses the form. If the other fields come first, the file is streamed instead of buffered.
     async fn read(request: Request) -> Result<Self> {
         let content_type = header_text(request.headers(), "content-type").unwrap_or_default();
-        let (pass, excess) =
-            (Pass::of(request.extensions()), "`file` must follow `sandbox_id` and `target_path`");
-        let mut parts = form::Form::new(&content_type, chunks(request), MAX_HELD, excess)?;
+        let (permit, excess) = (
+            RequestPermit::of(request.extensions()),
+            "`file` must follow `sandbox_id` and `target_path`",
+        );
+        let mut parts = form::Form::new(&content_type, chunks(request), MAX_BUFFERED, excess)?;
 
         let (mut sandbox_id, mut target_path, mut file) = (None, None, None);
         while let Some(part) = parts.next().await? {
@@ -97,7 +99,7 @@ impl Form {
                         file = Some((name, parts.stream(part)));
                         break;
                     }
-                    pass.hold(MAX_HELD.0).await?;
+                    permit.reserve_body(MAX_BUFFERED.0).await?;
                     file = Some((name, Upload::Whole(part.bytes().await.map_err(malformed)?)));
                 }
                 _ => {}

@@ -1,4 +1,4 @@
-//! A request's body, which fails if it stalls or does not end.
+//! A request body that fails if the client stalls or exceeds `max_upload`.
 
 use std::{
     io,
@@ -14,23 +14,23 @@ use tokio::time::{Sleep, sleep};
 
 use crate::limits::Limits;
 
-pub(super) struct Watched {
+pub(super) struct LimitedBody {
     body: Incoming,
     received: u64,
-    most: ByteSize,
-    patience: Duration,
-    /// Runs only while the client is waited for, so a slow sandbox is not held against it.
-    silence: Option<Pin<Box<Sleep>>>,
+    max: ByteSize,
+    stall_timeout: Duration,
+    /// Runs only while waiting for the client, so that a slow sandbox does not trigger it.
+    stall_timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl Watched {
+impl LimitedBody {
     pub(super) fn new(body: Incoming, limits: &Limits) -> Self {
-        let (most, patience) = (limits.max_upload, limits.stall_timeout_s.0);
-        Self { body, received: 0, most, patience, silence: None }
+        let (max, stall_timeout) = (limits.max_upload, limits.stall_timeout_s.0);
+        Self { body, received: 0, max, stall_timeout, stall_timer: None }
     }
 }
 
-impl Body for Watched {
+impl Body for LimitedBody {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -40,17 +40,22 @@ impl Body for Watched {
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let fail = |cause: String| Poll::Ready(Some(Err(io::Error::other(cause))));
         let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) else {
-            let patience = self.patience;
-            ready!(self.silence.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(cx));
-            let seconds = patience.as_secs_f64();
+            let stall_timeout = self.stall_timeout;
+            ready!(
+                self.stall_timer
+                    .get_or_insert_with(|| Box::pin(sleep(stall_timeout)))
+                    .as_mut()
+                    .poll(cx)
+            );
+            let seconds = stall_timeout.as_secs_f64();
             return fail(format!("nothing came for {seconds} s (stall_timeout_s)"));
         };
-        self.silence = None;
+        self.stall_timer = None;
         if let Some(Ok(frame)) = &frame {
             self.received += frame.data_ref().map_or(0, Bytes::len) as u64;
         }
-        if self.received > self.most.0 {
-            return fail(format!("it is larger than {} (max_upload)", self.most));
+        if self.received > self.max.0 {
+            return fail(format!("it is larger than {} (max_upload)", self.max));
         }
         Poll::Ready(frame.map(|frame| frame.map_err(io::Error::other)))
     }

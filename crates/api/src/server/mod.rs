@@ -1,4 +1,4 @@
-//! Accepts connections, and lets go of clients that say or take nothing.
+//! Accepts connections, and closes those that are idle or stalled.
 
 mod body;
 
@@ -22,17 +22,17 @@ use tokio::{
 use tokio_util::{io::InspectReader, sync::CancellationToken, task::TaskTracker};
 use tower::ServiceExt;
 
-use self::body::Watched;
+use self::body::LimitedBody;
 use crate::limits::{Capacity, Limits};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
-/// Longer than SDKs and load balancers keep an idle connection (300 and 600 s at most), so that none
-/// sends a request on one that is just being closed.
+/// Longer than SDKs (300 s) and load balancers (600 s) keep an idle connection, so that they never
+/// send a request on a connection that the gateway is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
 /// A training step's rollouts all connect at once.
 const BACKLOG: i32 = 4096;
 /// How long a shutdown waits for the first request of a client that has only just connected.
-const LAST_CALL: Duration = Duration::from_secs(1);
+const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
 
 pub struct Server {
@@ -44,7 +44,8 @@ pub struct Server {
 impl Server {
     pub fn new(listener: TcpListener, router: Router, limits: Limits) -> io::Result<Self> {
         rustix::net::listen(&listener, BACKLOG)?;
-        // Connections inherit these. The kernel ends one whose peer has gone, or takes no more bytes.
+        // Connections inherit these options. The kernel closes a connection whose peer is gone or
+        // has stopped reading.
         let stall = limits.stall_timeout_s.0.as_millis().min(i32::MAX as u128);
         sockopt::set_tcp_user_timeout(&listener, stall as u32)?;
         sockopt::set_socket_keepalive(&listener, true)?;
@@ -53,16 +54,18 @@ impl Server {
         Ok(Self { listener, router, capacity: Capacity::new(limits) })
     }
 
-    /// Once `draining` fires, it takes no new connection, and returns when all requests are answered.
+    /// Serves until `draining` is cancelled, then stops accepting and returns when all requests are
+    /// answered.
     pub async fn run(self, draining: CancellationToken) {
         let Self { listener, router, capacity } = self;
-        let places = Arc::new(Semaphore::new(capacity.limits.max_connections.get() as usize));
+        let connection_slots =
+            Arc::new(Semaphore::new(capacity.limits.max_connections.get() as usize));
         let connections = TaskTracker::new();
         let accept = async || {
-            let place = places.clone().acquire_owned().await.map_err(io::Error::other)?;
+            let slot = connection_slots.clone().acquire_owned().await.map_err(io::Error::other)?;
             let (stream, _) = listener.accept().await?;
             let (router, capacity) = (router.clone(), capacity.clone());
-            connections.spawn(serve(stream, place, router, capacity, draining.clone()));
+            connections.spawn(serve(stream, slot, router, capacity, draining.clone()));
             io::Result::Ok(())
         };
         while let Some(accepted) = draining.run_until_cancelled(accept()).await {
@@ -71,7 +74,7 @@ impl Server {
                 sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
             }
         }
-        // Those in the backlog have connected, and so will not try another replica.
+        // Serve the clients in the backlog too. They have connected, so they will not try another replica.
         while let Some(Ok(())) = tokio::task::unconstrained(accept()).now_or_never() {}
         drop(listener);
         connections.close();
@@ -81,28 +84,28 @@ impl Server {
 
 async fn serve(
     stream: TcpStream,
-    place: OwnedSemaphorePermit,
+    slot: OwnedSemaphorePermit,
     router: Router,
     capacity: Arc<Capacity>,
     draining: CancellationToken,
 ) {
-    let (limits, asked) = (capacity.limits, Notify::new());
+    let (limits, got_request) = (capacity.limits, Notify::new());
     let service = service_fn(|mut request: Request<Incoming>| {
-        asked.notify_one();
-        let pass = capacity.pass(request.body().size_hint().lower());
-        request.extensions_mut().insert(pass.clone());
-        let request = request.map(|body| Body::new(Watched::new(body, &limits)));
+        got_request.notify_one();
+        let permit = capacity.permit(request.body().size_hint().lower());
+        request.extensions_mut().insert(permit.clone());
+        let request = request.map(|body| Body::new(LimitedBody::new(body, &limits)));
         router.clone().oneshot(request).map_ok(|response| {
             response.map(|body| {
                 body.map_err(move |error| {
-                    let _kept_until_the_reply_ends = &pass;
+                    let _kept_until_the_reply_ends = &permit;
                     error
                 })
             })
         })
     });
     let stream = InspectReader::new(stream, move |_: &[u8]| {
-        let _kept_through_an_upgrade = &place;
+        let _kept_through_an_upgrade = &slot;
     });
     let mut connection = pin!(
         http1::Builder::new()
@@ -115,9 +118,9 @@ async fn serve(
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        () = asked.notified() => {}
+        () = got_request.notified() => {}
         () = sleep(limits.header_timeout_s.0) => return,
-        () = draining.cancelled().then(|()| sleep(LAST_CALL)) => return,
+        () = draining.cancelled().then(|()| sleep(FIRST_REQUEST_GRACE)) => return,
     }
     tokio::select! {
         biased;

@@ -19,27 +19,27 @@ struct Backend {
     kind: &'static str,
     /// Dollars an hour.
     price: Price,
-    /// Across all replicas. Null if nothing limits it.
+    /// The cap on sandboxes across all replicas. Null if there is none.
     max_sandboxes: Option<u32>,
-    /// Why this replica sends starts elsewhere for now, if it does.
+    /// Set while this replica avoids the backend after failures, and gives the reason.
     resting: Option<String>,
     /// A moving average of this replica's recent cold starts.
     start_ms: Option<u64>,
-    /// What a pause keeps. Null if it cannot pause.
+    /// What a pause keeps. Null if the backend cannot pause.
     pause: Option<Keeps>,
-    /// What a snapshot or a fork keeps. Null if it can do neither.
+    /// What a snapshot or a fork keeps. Null if the backend supports neither.
     snapshot: Option<Keeps>,
-    /// What ROCK's `restart` finds again. Null if it cannot restart.
+    /// What ROCK's `restart` keeps. Null if the backend cannot restart.
     restart: Option<Keeps>,
-    /// Whether it can push a sandbox to a registry.
+    /// Whether the backend can push a sandbox to a registry.
     commit: bool,
-    /// What its sandboxes must do without, each with its remedy.
+    /// The features that this backend's sandboxes lack, and how to enable each.
     limitations: Vec<String>,
 }
 
 /// List backends
 ///
-/// Each with its prices, the optional operations that it has, and what each of those keeps.
+/// Lists each backend's prices, the optional operations that it supports, and what those operations keep.
 #[utoipa::path(
     get, path = "/v1/backends", tag = "Backends", operation_id = "list_backends",
     responses((status = OK, description = "In the order in which they are tried", body = Backends), Problem),

@@ -19,7 +19,7 @@ pub(super) struct BudgetPath {
     name: String,
 }
 
-/// It covers the sandboxes that match all of `key`, `user` and `experiment` that are given.
+/// A budget covers the sandboxes that match each of `key`, `user` and `experiment` that is set.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({"limit_usd": 200, "period": "month", "experiment": "demo"}))]
@@ -29,7 +29,7 @@ pub(super) struct SetBudget {
     period: Option<BudgetPeriod>,
     /// A key's name.
     key: Option<String>,
-    /// Callers choose their own user and experiment, so these two bind only the willing.
+    /// Callers choose their own `user` and `experiment`, so a caller can avoid a budget based on them.
     user: Option<String>,
     experiment: Option<String>,
 }
@@ -43,9 +43,9 @@ pub(super) struct BudgetView {
     key: Option<String>,
     user: Option<String>,
     experiment: Option<String>,
-    /// In the current period.
+    /// The amount spent in the current period.
     spent_usd: Money,
-    /// What its sandboxes will still cost if they are left to go idle.
+    /// What the budget's sandboxes will still cost if they run until their idle timeouts.
     reserved_usd: Money,
     /// What is neither spent nor reserved.
     left_usd: Money,
@@ -58,7 +58,8 @@ pub(super) struct Budgets {
 
 /// List budgets
 ///
-/// Each with what is spent, reserved and left. A key that is no admin's sees the budgets of that key.
+/// Shows what is spent, reserved and left under each budget. A non-admin key sees only the budgets
+/// set for that key.
 #[utoipa::path(
     get, path = "/v1/budgets", tag = "Budgets", operation_id = "list_budgets",
     responses((status = OK, description = "By name", body = Budgets), Problem),
@@ -73,11 +74,12 @@ pub(super) async fn list(
 
 /// Set a budget
 ///
-/// Makes or replaces it, and needs an admin key. What was spent earlier in its period counts. A start
-/// that it cannot afford is refused with `budget_exceeded`, and once it is spent its running sandboxes stop.
+/// Creates or replaces a budget, and needs an admin key. Earlier spending in the period counts. A
+/// start that would exceed the budget fails with `budget_exceeded`. Once the budget is spent, its
+/// running sandboxes are stopped.
 #[utoipa::path(
     put, path = "/v1/budgets/{name}", tag = "Budgets", operation_id = "set_budget", params(BudgetPath),
-    request_body = SetBudget, responses((status = OK, description = "It holds", body = BudgetView), Problem),
+    request_body = SetBudget, responses((status = OK, description = "The saved budget", body = BudgetView), Problem),
 )]
 pub(super) async fn put(
     State(app): State<App>,
@@ -98,7 +100,7 @@ pub(super) async fn put(
 
 /// Get a budget
 ///
-/// With what is spent, reserved and left.
+/// Shows what is spent, reserved and left.
 #[utoipa::path(
     get, path = "/v1/budgets/{name}", tag = "Budgets", operation_id = "get_budget", params(BudgetPath),
     responses((status = OK, description = "The budget", body = BudgetView), Problem),
@@ -116,7 +118,7 @@ pub(super) async fn get(
 /// Needs an admin key. The record of what was spent stays.
 #[utoipa::path(
     delete, path = "/v1/budgets/{name}", tag = "Budgets", operation_id = "delete_budget", params(BudgetPath),
-    responses((status = NO_CONTENT, description = "It is gone"), Problem),
+    responses((status = NO_CONTENT, description = "Removed"), Problem),
 )]
 pub(super) async fn delete(
     State(app): State<App>,

@@ -27,7 +27,7 @@ pub(super) fn event(name: &str, data: impl Serialize) -> Event {
     Event::default().event(name).json_data(data).expect("events are plain data")
 }
 
-/// By the time of a failure the status has been sent, so it becomes an event named `error`.
+/// Streams the events. The HTTP status has already been sent, so a failure becomes an event named `error`.
 pub(super) fn respond(
     events: impl Stream<Item = sandgate_control::Result<Event>> + Send + 'static,
 ) -> Response {
@@ -37,7 +37,7 @@ pub(super) fn respond(
             event("error", json!({"code": code, "detail": error.message, "retryable": retryable}))
         }))
     });
-    // Asks nginx, the usual ingress, not to collect the events.
+    // Asks nginx, the usual ingress, not to buffer the events.
     ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default()))
         .into_response()
 }

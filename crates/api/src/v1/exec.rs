@@ -13,13 +13,13 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::start::Idempotency;
 use crate::{
-    auth::{SandboxPath, Target},
+    auth::{RunningSandbox, SandboxPath},
     error::{ApiError, Problem, Result},
     extract::{Json, Path, idempotency_key},
     reply::Text,
 };
 
-/// So that a command that hangs is never waited on for the sandbox's whole lifetime.
+/// Keeps a hung command from blocking its caller for the sandbox's whole lifetime.
 pub(super) const DEFAULT_TIMEOUT: Seconds = Seconds::new(1200);
 
 #[derive(Deserialize, ToSchema)]
@@ -27,15 +27,16 @@ pub(super) const DEFAULT_TIMEOUT: Seconds = Seconds::new(1200);
 #[schema(example = json!({"command": "echo hello from $(hostname)", "timeout_s": 10}))]
 pub(super) struct Exec {
     command: CommandLine,
-    /// Then all that the command started is killed. 1200 by default.
+    /// Seconds until the command and all its descendants are killed. 1200 by default.
     timeout_s: Option<Seconds>,
     cwd: Option<String>,
     env: Option<BTreeMap<String, String>>,
-    /// Runs it in the shell of this name, which is opened on first use and keeps its state, `cwd` and `env` included.
+    /// Runs the command in the named shell session, which is opened on first use. The session keeps
+    /// its state, including `cwd` and `env`.
     session: Option<String>,
     /// A name or `uid[:gid]`. A session keeps the user that opened it.
     user: Option<String>,
-    /// Standard input, which is otherwise `/dev/null`. Not in a session.
+    /// Standard input, which is otherwise `/dev/null`. Not allowed with `session`.
     stdin: Option<String>,
     output_encoding: Option<Encoding>,
 }
@@ -65,10 +66,10 @@ pub(super) struct Execution {
     stderr: Text,
     #[serde(flatten)]
     ending: Exit,
-    /// A stream passed the cap, so only its head and tail are here.
+    /// True if stdout or stderr exceeded the output limit, so only its beginning and end are returned.
     truncated: bool,
     duration_ms: f64,
-    /// The session's shell is gone, so its next command gets a fresh one.
+    /// True if the session's shell ended. The session's next command gets a new shell.
     shell_replaced: bool,
 }
 
@@ -102,10 +103,10 @@ pub(super) struct SessionPath {
 /// exit code, and no command is run twice.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/exec", tag = "Commands", params(SandboxPath, Idempotency), request_body = Exec,
-    responses((status = OK, description = "How it ended, with its output", body = Execution), Problem),
+    responses((status = OK, description = "The command's exit status and output", body = Execution), Problem),
 )]
 pub(super) async fn exec(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     headers: HeaderMap,
     Json(exec): Json<Exec>,
 ) -> Result<Json<Execution>> {
@@ -136,7 +137,7 @@ pub(super) async fn exec(
                 timeout,
                 idempotency_key,
             };
-            let command = after_setting(run.command, cwd, &env)?;
+            let command = with_cwd_and_env(run.command, cwd, &env)?;
             sandbox.run_in_session(SessionCommand { command, ..run }).await?
         }
     };
@@ -148,10 +149,10 @@ pub(super) async fn exec(
 /// Ends its shell. A session that is not open is no error.
 #[utoipa::path(
     delete, path = "/v1/sandboxes/{id}/sessions/{name}", tag = "Commands", params(SandboxPath, SessionPath),
-    responses((status = NO_CONTENT, description = "It is closed"), Problem),
+    responses((status = NO_CONTENT, description = "Closed"), Problem),
 )]
 pub(super) async fn close_session(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Path(SessionPath { name }): Path<SessionPath>,
 ) -> Result<StatusCode> {
     sandbox.close_session(name).await?;
@@ -216,8 +217,9 @@ impl From<Ending> for Exit {
     }
 }
 
-/// A session's command that first changes the directory and variables, and runs only if that worked.
-pub(super) fn after_setting(command: String, cwd: Option<String>, env: &Env) -> Result<String> {
+/// Wraps a session's command so that it first sets the directory and variables, and runs only if
+/// that succeeds.
+pub(super) fn with_cwd_and_env(command: String, cwd: Option<String>, env: &Env) -> Result<String> {
     if cwd.is_none() && env.is_empty() {
         return Ok(command);
     }

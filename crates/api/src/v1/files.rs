@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    auth::{SandboxPath, Target},
+    auth::{RunningSandbox, SandboxPath},
     download,
     error::{Problem, Result},
     extract::{Content, Json, Query},
@@ -16,7 +16,7 @@ use crate::{
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Source {
-    /// Absolute, or from the sandbox's working directory.
+    /// An absolute path, or one relative to the sandbox's working directory.
     #[param(example = "/etc/passwd")]
     path: String,
 }
@@ -25,10 +25,10 @@ pub(super) struct Source {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Destination {
-    /// Absolute, or from the sandbox's working directory.
+    /// An absolute path, or one relative to the sandbox's working directory.
     #[param(example = "/tmp/hello.txt")]
     path: String,
-    /// Who owns what is created, if not the sandbox's user.
+    /// The owner of new files and folders. The sandbox's user by default.
     user: Option<String>,
 }
 
@@ -50,7 +50,7 @@ pub(super) struct Written {
     ),
 )]
 pub(super) async fn read(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Query(Source { path }): Query<Source>,
     headers: HeaderMap,
 ) -> Result<Response> {
@@ -59,15 +59,15 @@ pub(super) async fn read(
 
 /// Write a file
 ///
-/// Streams the body into the file, making its folders. The file is replaced at once or not at all,
-/// and keeps its mode and owner.
+/// Streams the body into the file, creating missing parent folders. The file is replaced
+/// atomically, and keeps its mode and owner.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{id}/files", tag = "Files", operation_id = "write_file", params(SandboxPath, Destination),
     request_body(content = String, content_type = "application/octet-stream", example = "hello"),
-    responses((status = OK, description = "It is written", body = Written), Problem),
+    responses((status = OK, description = "The data was written", body = Written), Problem),
 )]
 pub(super) async fn write(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Query(Destination { path, user }): Query<Destination>,
     Content(content): Content,
 ) -> Result<Json<Written>> {

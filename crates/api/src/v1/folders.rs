@@ -19,7 +19,7 @@ use super::{
     processes::timestamp,
 };
 use crate::{
-    auth::{SandboxPath, Target},
+    auth::{RunningSandbox, SandboxPath},
     error::{Problem, Result},
     extract::{Content, Json, Query},
 };
@@ -27,8 +27,8 @@ use crate::{
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Location {
-    /// Absolute, or from the sandbox's working directory.
+pub(super) struct PathQuery {
+    /// An absolute path, or one relative to the sandbox's working directory.
     #[param(example = "/tmp")]
     path: String,
 }
@@ -36,7 +36,7 @@ pub(super) struct Location {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Tree {
+pub(super) struct TreeQuery {
     #[param(example = "/tmp/work")]
     path: String,
     /// Includes all that is inside the folder, at any depth.
@@ -46,7 +46,7 @@ pub(super) struct Tree {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Levels {
+pub(super) struct ListQuery {
     #[param(example = "/tmp")]
     path: String,
     /// 1, the default, gives only the folder's own entries.
@@ -60,7 +60,7 @@ pub(super) struct Levels {
 pub(super) struct NewFolder {
     #[param(example = "/tmp/work")]
     path: String,
-    /// Who owns what is created, if not the sandbox's user.
+    /// The owner of new files and folders. The sandbox's user by default.
     user: Option<String>,
 }
 
@@ -69,13 +69,13 @@ pub(super) struct NewFolder {
 #[schema(example = json!({"from": "/tmp/hello.txt", "to": "/tmp/work/hello.txt"}))]
 pub(super) struct Move {
     from: String,
-    /// The whole new name.
+    /// The full destination path, including the new name.
     to: String,
-    /// Who owns the folders that are made for it.
+    /// The owner of any parent folders that are created.
     user: Option<String>,
 }
 
-/// A link is described by what it points to, unless that is missing.
+/// A file or folder. For a symbolic link, describes the target if it exists.
 #[derive(Serialize, ToSchema)]
 pub(super) struct Entry {
     path: String,
@@ -106,27 +106,27 @@ pub(super) struct Unpacked {
 
 /// Describe a file
 ///
-/// Or a folder, or anything else that has a path.
+/// Also works for a folder or any other kind of path.
 #[utoipa::path(
-    get, path = "/v1/sandboxes/{id}/files/stat", tag = "Files", params(SandboxPath, Location),
+    get, path = "/v1/sandboxes/{id}/files/stat", tag = "Files", params(SandboxPath, PathQuery),
     responses((status = OK, description = "What is there", body = Entry), Problem),
 )]
 pub(super) async fn stat(
-    Target(sandbox): Target,
-    Query(Location { path }): Query<Location>,
+    RunningSandbox(sandbox): RunningSandbox,
+    Query(PathQuery { path }): Query<PathQuery>,
 ) -> Result<Json<Entry>> {
     Ok(Json(sandbox.stat(path).await?.into()))
 }
 
 /// Move a file or folder
 ///
-/// Makes the folders above the new name, and replaces a file or an empty folder that has it.
+/// Creates the destination's missing parent folders. Replaces a file or an empty folder at the destination.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/files/move", tag = "Files", operation_id = "move", params(SandboxPath), request_body = Move,
-    responses((status = OK, description = "It, in its new place", body = Entry), Problem),
+    responses((status = OK, description = "The moved entry", body = Entry), Problem),
 )]
 pub(super) async fn rename(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Json(Move { from, to, user }): Json<Move>,
 ) -> Result<Json<Entry>> {
     Ok(Json(sandbox.rename(from, to, user).await?.into()))
@@ -136,12 +136,12 @@ pub(super) async fn rename(
 ///
 /// A folder with content needs `recursive`. A link is removed, never followed. A missing path is no error.
 #[utoipa::path(
-    delete, path = "/v1/sandboxes/{id}/files", tag = "Files", params(SandboxPath, Tree),
-    responses((status = NO_CONTENT, description = "It is gone"), Problem),
+    delete, path = "/v1/sandboxes/{id}/files", tag = "Files", params(SandboxPath, TreeQuery),
+    responses((status = NO_CONTENT, description = "Removed"), Problem),
 )]
 pub(super) async fn remove(
-    Target(sandbox): Target,
-    Query(Tree { path, recursive }): Query<Tree>,
+    RunningSandbox(sandbox): RunningSandbox,
+    Query(TreeQuery { path, recursive }): Query<TreeQuery>,
 ) -> Result<StatusCode> {
     sandbox.remove(path, recursive.unwrap_or_default()).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -149,14 +149,15 @@ pub(super) async fn remove(
 
 /// List a folder
 ///
-/// By name, each folder before its content. Links inside it are not followed.
+/// Entries are sorted by name, with each folder before its contents. Symbolic links inside the
+/// folder are not followed.
 #[utoipa::path(
-    get, path = "/v1/sandboxes/{id}/folders", tag = "Files", operation_id = "list_folder", params(SandboxPath, Levels),
+    get, path = "/v1/sandboxes/{id}/folders", tag = "Files", operation_id = "list_folder", params(SandboxPath, ListQuery),
     responses((status = OK, description = "Up to 100,000 entries; more are refused", body = Entries), Problem),
 )]
 pub(super) async fn list(
-    Target(sandbox): Target,
-    Query(Levels { path, depth }): Query<Levels>,
+    RunningSandbox(sandbox): RunningSandbox,
+    Query(ListQuery { path, depth }): Query<ListQuery>,
 ) -> Result<Json<Entries>> {
     let entries = sandbox.list_folder(path, depth.map_or(1, NonZeroU32::get)).await?;
     Ok(Json(Entries { entries: entries.into_iter().map(Into::into).collect() }))
@@ -164,17 +165,17 @@ pub(super) async fn list(
 
 /// Make a folder
 ///
-/// With the folders above it.
+/// Also creates missing parent folders.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{id}/folders", tag = "Files", operation_id = "make_folder", params(SandboxPath, NewFolder),
     responses(
         (status = CREATED, description = "The new folder", body = Entry),
-        (status = OK, description = "It was there already", body = Entry),
+        (status = OK, description = "The folder already existed", body = Entry),
         Problem,
     ),
 )]
 pub(super) async fn make(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Query(NewFolder { path, user }): Query<NewFolder>,
 ) -> Result<(StatusCode, Json<Entry>)> {
     let made = sandbox.make_folder(path, user).await?;
@@ -185,12 +186,12 @@ pub(super) async fn make(
 ///
 /// Streams its content as a tar archive, with modes, times and symbolic links.
 #[utoipa::path(
-    get, path = "/v1/sandboxes/{id}/archive", tag = "Files", operation_id = "download_folder", params(SandboxPath, Location),
+    get, path = "/v1/sandboxes/{id}/archive", tag = "Files", operation_id = "download_folder", params(SandboxPath, PathQuery),
     responses((status = OK, description = "The archive", body = String, content_type = "application/x-tar"), Problem),
 )]
 pub(super) async fn pack(
-    Target(sandbox): Target,
-    Query(Location { path }): Query<Location>,
+    RunningSandbox(sandbox): RunningSandbox,
+    Query(PathQuery { path }): Query<PathQuery>,
 ) -> Result<Response> {
     let headers =
         [(header::CONTENT_TYPE, "application/x-tar"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
@@ -199,15 +200,15 @@ pub(super) async fn pack(
 
 /// Upload a folder
 ///
-/// Streams an uncompressed tar archive into the folder, over what is there. An archive that is damaged,
-/// breaks off or reaches outside the folder changes nothing.
+/// Unpacks an uncompressed tar archive into the folder, overwriting existing files. Nothing changes
+/// if the archive is damaged, is truncated or has paths outside the folder.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{id}/archive", tag = "Files", operation_id = "upload_folder", params(SandboxPath, NewFolder),
     request_body(content = inline(Tar), content_type = "application/x-tar"),
-    responses((status = OK, description = "It is unpacked", body = Unpacked), Problem),
+    responses((status = OK, description = "The archive was unpacked", body = Unpacked), Problem),
 )]
 pub(super) async fn unpack(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Query(NewFolder { path, user }): Query<NewFolder>,
     Content(archive): Content,
 ) -> Result<Json<Unpacked>> {
@@ -227,12 +228,12 @@ struct Tar(Vec<u8>);
 /// `kind` is `created`, `written`, `removed`, `moved_away` or `attributes`. If changes would be missed, the
 /// stream ends with `error`.
 #[utoipa::path(
-    get, path = "/v1/sandboxes/{id}/changes", tag = "Files", operation_id = "watch_folder", params(SandboxPath, Tree),
+    get, path = "/v1/sandboxes/{id}/changes", tag = "Files", operation_id = "watch_folder", params(SandboxPath, TreeQuery),
     responses((status = OK, description = "The events", body = ServerEvent, content_type = "text/event-stream"), Problem),
 )]
 pub(super) async fn watch(
-    Target(sandbox): Target,
-    Query(Tree { path, recursive }): Query<Tree>,
+    RunningSandbox(sandbox): RunningSandbox,
+    Query(TreeQuery { path, recursive }): Query<TreeQuery>,
 ) -> Result<Response> {
     let changes = sandbox.follow_changes(path, recursive.unwrap_or_default(), false).await?;
     let changes =

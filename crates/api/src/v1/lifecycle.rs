@@ -13,7 +13,7 @@ use crate::{
 
 /// Get a sandbox
 ///
-/// Works after it has ended too, and does not keep it from going idle.
+/// Also works after the sandbox has ended. Does not reset its idle timer.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{id}", tag = "Sandboxes", params(SandboxPath),
     responses((status = OK, description = "The sandbox", body = SandboxView), Problem),
@@ -31,7 +31,7 @@ pub(super) async fn get(
 /// Kills its processes and removes its files. Its record and final cost stay. Safe to repeat.
 #[utoipa::path(
     delete, path = "/v1/sandboxes/{id}", tag = "Sandboxes", params(SandboxPath),
-    responses((status = OK, description = "It has ended", body = SandboxView), Problem),
+    responses((status = OK, description = "The sandbox has ended", body = SandboxView), Problem),
 )]
 pub(super) async fn stop(
     State(app): State<App>,
@@ -47,7 +47,7 @@ pub(super) async fn stop(
 /// processes on the local backend and E2B, and only the workspace volume on Kubernetes.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/pause", tag = "Sandboxes", params(SandboxPath),
-    responses((status = OK, description = "It is paused", body = SandboxView), Problem),
+    responses((status = OK, description = "The sandbox is paused", body = SandboxView), Problem),
 )]
 pub(super) async fn pause(
     State(app): State<App>,
@@ -59,10 +59,10 @@ pub(super) async fn pause(
 
 /// Resume a sandbox
 ///
-/// Answers once it runs again. If that fails, it stays paused.
+/// Responds once the sandbox is running again. If the resume fails, the sandbox stays paused.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/resume", tag = "Sandboxes", params(SandboxPath),
-    responses((status = OK, description = "It runs", body = SandboxView), Problem),
+    responses((status = OK, description = "The sandbox is running", body = SandboxView), Problem),
 )]
 pub(super) async fn resume(
     State(app): State<App>,

@@ -31,7 +31,7 @@ pub(super) struct Listing {
     key: Option<String>,
     user: Option<String>,
     experiment: Option<String>,
-    /// As `name=value`.
+    /// A label that must match, as `name=value`.
     label: Option<String>,
     #[param(minimum = 1, maximum = 1000, default = 100)]
     limit: Option<u32>,
@@ -46,13 +46,13 @@ pub(super) struct Listing {
 pub(super) struct Selection {
     #[param(example = "demo")]
     experiment: Option<String>,
-    /// As `name=value`.
+    /// A label that must match, as `name=value`.
     label: Option<String>,
 }
 
 /// List sandboxes
 ///
-/// Newest first, with those that have ended unless `state` says otherwise. It keeps none from going idle.
+/// Lists newest first, including ended sandboxes unless `state` excludes them. Does not reset idle timers.
 #[utoipa::path(
     get, path = "/v1/sandboxes", tag = "Sandboxes", operation_id = "list_sandboxes", params(Listing),
     responses((status = OK, description = "One page", body = Sandboxes), Problem),
@@ -79,7 +79,7 @@ pub(super) async fn list(
     };
     let page = Page { after: listing.cursor, skip: 0, limit: limit.to_fetch() };
     let mut found = app.control.records.list(&caller, filter, &page).await?;
-    let next_cursor = limit.cut(&mut found).map(|last| Cursor::from(last).to_string());
+    let next_cursor = limit.truncate(&mut found).map(|last| Cursor::from(last).to_string());
     let mut page = Sandboxes::from(found);
     page.next_cursor = next_cursor;
     Ok(Json(page))
@@ -87,10 +87,10 @@ pub(super) async fn list(
 
 /// Stop many sandboxes
 ///
-/// Stops all that have this experiment or label. With both, a sandbox must have both.
+/// Stops every sandbox with this experiment or label. If both are given, both must match.
 #[utoipa::path(
     delete, path = "/v1/sandboxes", tag = "Sandboxes", params(Selection),
-    responses((status = OK, description = "Those that it stopped", body = Sandboxes), Problem),
+    responses((status = OK, description = "The stopped sandboxes", body = Sandboxes), Problem),
 )]
 pub(super) async fn stop_all(
     State(app): State<App>,

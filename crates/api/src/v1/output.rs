@@ -17,20 +17,20 @@ use super::{
     splitter::{Part, Piece, Splitter},
 };
 use crate::{
-    auth::{SandboxPath, Target},
+    auth::{RunningSandbox, SandboxPath},
     error::{ApiError, Problem, Result},
     extract::{Json, Path, Query, header_text},
-    limits::Pass,
+    limits::RequestPermit,
     reply::Text,
 };
 
-/// More than an honest agent keeps.
+/// Larger than the sandbox agent's output buffer. It matters only if a workload replaces the sandbox agent.
 const REPLY_LIMIT: usize = 16 << 20;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Place {
+pub(super) struct OutputQuery {
     /// The bytes of stdout and stderr to skip, such as `120:0`.
     offset: Option<String>,
     #[param(inline)]
@@ -43,9 +43,9 @@ pub(super) struct Output {
     stdout: Text,
     #[schema(value_type = String)]
     stderr: Text,
-    /// Bytes past the offset that had been dropped to make room.
+    /// How many bytes after the offset were lost because the output buffer was full.
     missed_bytes: u64,
-    /// The offset at which to go on.
+    /// The `offset` for the next read.
     next_offset: String,
     /// Set if the process has ended and this is the last of its output.
     exit: Option<ProcessExit>,
@@ -53,24 +53,26 @@ pub(super) struct Output {
 
 /// Read a process's output
 ///
-/// Gives what it has written so far, without waiting. The last 4 MiB of each stream are kept.
+/// Returns the output so far, without waiting. The last 4 MiB of each stream are kept.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{id}/processes/{process}/output", tag = "Processes", operation_id = "read_output",
-    params(SandboxPath, ProcessPath, Place),
+    params(SandboxPath, ProcessPath, OutputQuery),
     responses((status = OK, description = "The output", body = Output), Problem),
 )]
 pub(super) async fn read(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Path(process): Path<ProcessPath>,
-    Query(place): Query<Place>,
-    pass: Pass,
+    Query(query): Query<OutputQuery>,
+    permit: RequestPermit,
 ) -> Result<Json<Output>> {
-    let (mut splitter, encoding) = place.splitter()?;
+    let (mut splitter, encoding) = query.splitter()?;
     let call = ReadOutput { process: process.into(), from: Some(splitter.at), follow: false };
     let (process, mut events) = sandbox.read_output(call).await?;
     let unread =
         Channel::BOTH.map(|channel| process.written[channel].saturating_sub(splitter.at[channel]));
-    pass.hold_for_reply(unread[0].saturating_add(unread[1]).min(REPLY_LIMIT as u64) as usize).await;
+    permit
+        .reserve_reply(unread[0].saturating_add(unread[1]).min(REPLY_LIMIT as u64) as usize)
+        .await;
     let (mut streams, mut missed_bytes, mut exit) = ([Vec::new(), Vec::new()], 0u64, None);
     while streams.iter().all(|stream| stream.len() < REPLY_LIMIT)
         && let Some(event) = events.try_next().await?
@@ -84,38 +86,45 @@ pub(super) async fn read(
         }
     }
     let [stdout, stderr] = streams.map(|stream| encoding.encode(stream));
-    Ok(Json(Output { stdout, stderr, missed_bytes, next_offset: spell(splitter.at), exit }))
+    Ok(Json(Output {
+        stdout,
+        stderr,
+        missed_bytes,
+        next_offset: format_offsets(splitter.at),
+        exit,
+    }))
 }
 
 /// Follow a process's output
 ///
-/// Server-sent events, until it ends: `stdout` and `stderr` with `{data}`, `missed` with
-/// `{stream, bytes}` where output had been dropped, and last `exit` or `error`. Each event's id is the
-/// offset at which to go on. While a reader is connected nothing is dropped: the process waits for it.
+/// Streams server-sent events until the process ends: `stdout` and `stderr` with `{data}`, `missed`
+/// with `{stream, bytes}` where output was dropped, and finally `exit` or `error`. Each event's id
+/// is the offset to resume from. While a reader is connected, the process blocks instead of
+/// dropping output.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{id}/processes/{process}/events", tag = "Processes", operation_id = "follow_output",
-    params(SandboxPath, ProcessPath, Place, ("Last-Event-ID" = Option<String>, Header, description = "Takes the place of `offset`")),
+    params(SandboxPath, ProcessPath, OutputQuery, ("Last-Event-ID" = Option<String>, Header, description = "Takes the place of `offset`")),
     responses((status = OK, description = "The events", body = ServerEvent, content_type = "text/event-stream"), Problem),
 )]
 pub(super) async fn follow(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Path(process): Path<ProcessPath>,
-    Query(place): Query<Place>,
+    Query(query): Query<OutputQuery>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let offset = header_text(&headers, "last-event-id").or(place.offset);
-    let (mut splitter, encoding) = Place { offset, ..place }.splitter()?;
+    let offset = header_text(&headers, "last-event-id").or(query.offset);
+    let (mut splitter, encoding) = OutputQuery { offset, ..query }.splitter()?;
     let call = ReadOutput { process: process.into(), from: Some(splitter.at), follow: true };
     let (_, output) = sandbox.read_output(call).await?;
     let pieces = output.map_ok(move |event| stream::iter(splitter.split(event)).map(Ok));
     Ok(events::respond(pieces.try_flatten().map_ok(move |piece| piece.into_event(encoding))))
 }
 
-fn spell(offsets: Offsets) -> String {
+fn format_offsets(offsets: Offsets) -> String {
     format!("{}:{}", offsets.stdout, offsets.stderr)
 }
 
-impl Place {
+impl OutputQuery {
     fn splitter(&self) -> Result<(Splitter, Encoding)> {
         let parse = |text: &str| {
             let (stdout, stderr) = text.split_once(':').unwrap_or((text, "0"));
@@ -142,6 +151,6 @@ impl Piece {
             }
             Part::Exit(exit) => event("exit", ProcessExit::from(exit)),
         };
-        event.id(spell(self.next))
+        event.id(format_offsets(self.next))
     }
 }

@@ -19,18 +19,18 @@ use crate::{
 pub(super) struct DryRun {
     /// Null if the start would be queued.
     backend: Option<String>,
-    /// Why it would be queued.
+    /// Why the start would be queued.
     queued_because: Option<String>,
     route: Vec<Step>,
     usd_per_hour: Money,
-    /// What it would take from each of its budgets, to run until its idle timeout.
+    /// What the start would reserve from each of its budgets: the cost of running until its idle timeout.
     reserves_usd: Money,
 }
 
 /// Explain a placement
 ///
-/// Takes the body of a start, and says where that would go right now and why, or refuses as the start
-/// would. Nothing is started or recorded.
+/// Takes the same body as a start, and says which backend would be chosen now and why. Fails if the
+/// start would be refused. Nothing is started or recorded.
 #[utoipa::path(
     post, path = "/v1/placements", tag = "Backends", request_body = Start,
     responses((status = OK, description = "What would happen", body = DryRun), Problem),

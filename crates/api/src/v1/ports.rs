@@ -16,19 +16,19 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     App,
-    auth::{SandboxPath, Target},
+    auth::{RunningSandbox, SandboxPath},
     error::{ApiError, Problem, Result},
     extract::Path,
     proxy,
 };
 
-/// OpenAPI can say neither "any method" nor "any path below".
+/// OpenAPI cannot express "any method" or "any subpath", so this route is documented separately.
 #[derive(OpenApi)]
 #[openapi(paths(http))]
-struct Described;
+struct ExtraDocs;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::with_openapi(Described::openapi())
+    OpenApiRouter::with_openapi(ExtraDocs::openapi())
         .route("/v1/sandboxes/{id}/ports/{port}/http", any(http))
         .route("/v1/sandboxes/{id}/ports/{port}/http/", any(http))
         .route("/v1/sandboxes/{id}/ports/{port}/http/{*path}", any(http))
@@ -38,7 +38,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 struct PortPath {
-    /// On the sandbox's loopback.
+    /// A port on the sandbox's loopback interface.
     #[param(value_type = u16, example = 8000)]
     port: NonZeroU16,
 }
@@ -53,7 +53,7 @@ struct PortPath {
     responses((status = OK, description = "The server's own response, whatever its status"), Problem),
 )]
 async fn http(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Path(PortPath { port }): Path<PortPath>,
     request: Request,
 ) -> Result<Response> {
@@ -67,10 +67,10 @@ async fn http(
 /// with 1011 if the connection broke.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{id}/ports/{port}/tcp", tag = "Ports", operation_id = "connect_port", params(SandboxPath, PortPath),
-    responses((status = SWITCHING_PROTOCOLS, description = "It is connected"), Problem),
+    responses((status = SWITCHING_PROTOCOLS, description = "The WebSocket is open"), Problem),
 )]
 async fn tcp(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Path(PortPath { port }): Path<PortPath>,
     upgrade: std::result::Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {

@@ -14,7 +14,7 @@ use super::{
     start::Idempotency,
 };
 use crate::{
-    auth::{SandboxPath, Target},
+    auth::{RunningSandbox, SandboxPath},
     error::{ApiError, Problem, Result},
     extract::{Json, Path, Query, idempotency_key},
 };
@@ -24,20 +24,20 @@ use crate::{
 #[schema(example = json!({"command": "cat", "terminal": {"columns": 80, "rows": 24}, "tag": "demo"}))]
 pub(super) struct StartProcess {
     command: CommandLine,
-    /// Then all that the process started is killed. None by default.
+    /// Seconds until the process and all its descendants are killed. No limit by default.
     timeout_s: Option<Seconds>,
     cwd: Option<String>,
     env: Option<BTreeMap<String, String>>,
     /// A name or `uid[:gid]`.
     user: Option<String>,
-    /// Lets `tag:NAME` stand for its id, until a later process has the same tag.
+    /// Lets `tag:NAME` be used in place of the process's id, until a later process takes the same tag.
     tag: Option<String>,
     /// Keeps standard input open for `/input`. It is otherwise `/dev/null`.
     #[serde(default)]
     stdin: bool,
-    /// Runs it on a terminal, which takes input and gives all output as `stdout`.
+    /// Runs the process on a terminal, which accepts input and reports all output as `stdout`.
     terminal: Option<Terminal>,
-    /// For up to ten seconds, it waits rather than lose output before the first read of it.
+    /// If true, the process blocks for up to ten seconds instead of dropping output before the first read.
     #[serde(default)]
     await_reader: bool,
 }
@@ -61,7 +61,7 @@ pub(super) struct Process {
     command: CommandLine,
     #[schema(value_type = String, format = DateTime)]
     started_at: Timestamp,
-    /// Null while it runs.
+    /// Null while the process is running.
     exit: Option<ProcessExit>,
     stdout_bytes: u64,
     stderr_bytes: u64,
@@ -91,7 +91,7 @@ pub(super) struct ProcessPath {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Wait {
-    /// How long to wait for it to end. 0 by default.
+    /// How many seconds to wait for the process to end. 0 by default.
     #[param(value_type = Option<f64>)]
     wait_s: Option<Seconds>,
 }
@@ -123,15 +123,15 @@ pub(super) struct Signalled {
 
 /// Start a process
 ///
-/// Answers at once. The process runs on without the caller, the link or the gateway, and is never
-/// started twice. A missing program gives a process that exits with 127.
+/// Responds at once. The process keeps running if the caller disconnects or the gateway restarts,
+/// and is never started twice. If the program is missing, the process exits with 127.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/processes", tag = "Processes", operation_id = "start_process",
     params(SandboxPath, Idempotency), request_body = StartProcess,
     responses((status = CREATED, description = "The process", body = Process), Problem),
 )]
 pub(super) async fn start(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     headers: HeaderMap,
     Json(start): Json<StartProcess>,
 ) -> Result<(StatusCode, Json<Process>)> {
@@ -155,26 +155,26 @@ pub(super) async fn start(
 
 /// List processes
 ///
-/// Those that run and the last 1024 that ended, oldest first.
+/// Lists the running processes and the last 1024 that ended, oldest first.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{id}/processes", tag = "Processes", operation_id = "list_processes", params(SandboxPath),
     responses((status = OK, description = "The processes", body = Processes), Problem),
 )]
-pub(super) async fn list(Target(sandbox): Target) -> Result<Json<Processes>> {
+pub(super) async fn list(RunningSandbox(sandbox): RunningSandbox) -> Result<Json<Processes>> {
     let processes = sandbox.list_processes().await?;
     Ok(Json(Processes { processes: processes.into_iter().map(Into::into).collect() }))
 }
 
 /// Wait for a process
 ///
-/// Answers as soon as it has ended, or after `wait_s` with `exit` still null.
+/// Responds as soon as the process has ended, or after `wait_s` with `exit` still null.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{id}/processes/{process}", tag = "Processes", operation_id = "wait_for_process",
     params(SandboxPath, ProcessPath, Wait),
     responses((status = OK, description = "The process", body = Process), Problem),
 )]
 pub(super) async fn get(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Path(process): Path<ProcessPath>,
     Query(Wait { wait_s }): Query<Wait>,
 ) -> Result<Json<Process>> {
@@ -184,14 +184,14 @@ pub(super) async fn get(
 
 /// Write to a process
 ///
-/// Answers when its pipe or terminal has taken all of the data.
+/// Responds once all the data has been written to the process's pipe or terminal.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/processes/{process}/input", tag = "Processes", operation_id = "write_input",
     params(SandboxPath, ProcessPath, Idempotency), request_body = ProcessInput,
-    responses((status = NO_CONTENT, description = "It is written"), Problem),
+    responses((status = NO_CONTENT, description = "The data was written"), Problem),
 )]
 pub(super) async fn input(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Path(process): Path<ProcessPath>,
     headers: HeaderMap,
     Json(input): Json<ProcessInput>,
@@ -208,10 +208,10 @@ pub(super) async fn input(
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/processes/{process}/resize", tag = "Processes", operation_id = "resize_terminal",
     params(SandboxPath, ProcessPath), request_body = Terminal,
-    responses((status = NO_CONTENT, description = "It has the new size"), Problem),
+    responses((status = NO_CONTENT, description = "The terminal was resized"), Problem),
 )]
 pub(super) async fn resize(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Path(process): Path<ProcessPath>,
     Json(terminal): Json<Terminal>,
 ) -> Result<StatusCode> {
@@ -221,14 +221,15 @@ pub(super) async fn resize(
 
 /// Signal a process
 ///
-/// The signal goes to its process group. `KILL` reaches all that it ever started, even after it has ended.
+/// The signal goes to the process group. `KILL` reaches all the process's descendants, even after
+/// the process has ended.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/processes/{process}/signal", tag = "Processes", operation_id = "signal_process",
     params(SandboxPath, ProcessPath), request_body = SendSignal,
-    responses((status = OK, description = "It is sent", body = Signalled), Problem),
+    responses((status = OK, description = "Sent", body = Signalled), Problem),
 )]
 pub(super) async fn signal(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     Path(process): Path<ProcessPath>,
     Json(SendSignal { signal }): Json<SendSignal>,
 ) -> Result<Json<Signalled>> {
@@ -256,7 +257,7 @@ fn signal_number(name: &str) -> Result<i32> {
     known.map(|(_, number)| *number).ok_or_else(unknown)
 }
 
-/// A sandbox's clock and files can claim any time.
+/// Converts a time reported by a sandbox, which may be out of range.
 pub(super) fn timestamp(time: SystemTime) -> Timestamp {
     time.try_into().unwrap_or(Timestamp::MAX)
 }

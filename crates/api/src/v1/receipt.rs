@@ -18,9 +18,9 @@ use crate::{
 #[derive(Serialize, ToSchema)]
 pub(super) struct Receipt {
     sandbox: SandboxView,
-    /// Each stretch of time that was billed, at the price of its day.
+    /// Each billed interval, at the price that applied then.
     charges: Vec<Charge>,
-    /// Its last 64 changes of state and last 200 calls, oldest first.
+    /// The sandbox's last 64 state changes and last 200 calls, oldest first.
     timeline: Vec<Event>,
 }
 
@@ -29,7 +29,7 @@ struct Charge {
     backend: String,
     #[schema(value_type = String, format = DateTime)]
     from: Timestamp,
-    /// Null while it runs.
+    /// Null while the interval is open.
     #[schema(value_type = Option<String>, format = DateTime)]
     to: Option<Timestamp>,
     billed_s: Seconds,
@@ -56,7 +56,7 @@ enum Happening {
 
 /// Get a sandbox's receipt
 ///
-/// What it cost, stretch by stretch, and its timeline. It never holds commands, output or file names.
+/// Shows the sandbox's cost by interval, and its timeline. Never includes commands, output or file names.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{id}/receipt", tag = "Usage", params(SandboxPath),
     responses((status = OK, description = "The receipt so far", body = Receipt), Problem),

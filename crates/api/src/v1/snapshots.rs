@@ -50,7 +50,7 @@ pub(super) struct SnapshotPath {
 pub(super) struct Fork {
     #[schema(minimum = 1, maximum = 256, default = 1)]
     count: Option<u32>,
-    /// Laid over the original's.
+    /// Labels that add to or override the original's.
     labels: Option<BTreeMap<String, String>>,
 }
 
@@ -73,8 +73,8 @@ pub(super) async fn take(
 
 /// Fork a sandbox
 ///
-/// Makes `count` independent copies with what a snapshot keeps, and answers once they all run. If one
-/// fails, none is left.
+/// Starts `count` copies (at most 256) from a snapshot of the sandbox, and responds once all are
+/// running. If one fails, all are stopped.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/fork", tag = "Snapshots", params(SandboxPath, Idempotency), request_body = Fork,
     responses((status = CREATED, description = "The copies", body = Sandboxes), Problem),
@@ -113,7 +113,7 @@ pub(super) async fn list(
 
 /// Get a snapshot
 ///
-/// Says where it is and what it keeps.
+/// Shows the snapshot's backend and what the snapshot contains.
 #[utoipa::path(
     get, path = "/v1/snapshots/{snapshot}", tag = "Snapshots", operation_id = "get_snapshot", params(SnapshotPath),
     responses((status = OK, description = "The snapshot", body = SnapshotView), Problem),
@@ -128,10 +128,10 @@ pub(super) async fn get(
 
 /// Delete a snapshot
 ///
-/// Sandboxes that were started from it are unharmed.
+/// Sandboxes that were started from the snapshot are not affected.
 #[utoipa::path(
     delete, path = "/v1/snapshots/{snapshot}", tag = "Snapshots", operation_id = "delete_snapshot", params(SnapshotPath),
-    responses((status = NO_CONTENT, description = "It is gone"), Problem),
+    responses((status = NO_CONTENT, description = "Removed"), Problem),
 )]
 pub(super) async fn delete(
     State(app): State<App>,

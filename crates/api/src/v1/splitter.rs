@@ -5,12 +5,12 @@ use sandgate_link::calls::{Channel, Exit, Offsets, OutputEvent};
 use crate::text::unfinished_length;
 
 pub(super) struct Splitter {
-    /// Bytes may be cut anywhere.
+    /// If false, output may be cut at any byte.
     as_text: bool,
-    /// Up to where pieces have been made.
+    /// The offsets up to which output has been returned.
     pub(super) at: Offsets,
-    /// For each channel, the start of a character.
-    held: [Vec<u8>; 2],
+    /// For each channel, the bytes of an incomplete character.
+    buffered: [Vec<u8>; 2],
 }
 
 pub(super) struct Piece {
@@ -26,22 +26,22 @@ pub(super) enum Part {
 
 impl Splitter {
     pub(super) fn new(at: Offsets, as_text: bool) -> Self {
-        Self { as_text, at, held: Default::default() }
+        Self { as_text, at, buffered: Default::default() }
     }
 
     pub(super) fn split(&mut self, event: OutputEvent) -> Vec<Piece> {
         let mut pieces = Vec::new();
         match event {
             OutputEvent::Data { channel, offset, data } => {
-                let held = &mut self.held[channel as usize];
+                let buffered = &mut self.buffered[channel as usize];
                 let ahead = offset.saturating_sub(self.at[channel]);
-                if ahead > held.len() as u64 {
-                    held.clear();
+                if ahead > buffered.len() as u64 {
+                    buffered.clear();
                     self.at[channel] = offset;
                     pieces.push(Piece { part: Part::Missed(channel, ahead), next: self.at });
                 }
-                held.extend_from_slice(&data);
-                let unfinished = unfinished_length(held);
+                buffered.extend_from_slice(&data);
+                let unfinished = unfinished_length(buffered);
                 pieces.extend(self.release(channel, unfinished));
             }
             OutputEvent::Exit(exit) => {
@@ -55,9 +55,9 @@ impl Splitter {
     }
 
     fn release(&mut self, channel: Channel, unfinished: usize) -> Option<Piece> {
-        let held = &mut self.held[channel as usize];
-        let length = held.len() - if self.as_text { unfinished } else { 0 };
-        let data = held.drain(..length).collect();
+        let buffered = &mut self.buffered[channel as usize];
+        let length = buffered.len() - if self.as_text { unfinished } else { 0 };
+        let data = buffered.drain(..length).collect();
         self.at[channel] = self.at[channel].saturating_add(length as u64);
         (length > 0).then_some(Piece { part: Part::Data(channel, data), next: self.at })
     }

@@ -33,23 +33,23 @@ pub(super) struct Start {
     backend: Option<String>,
     cpus: Option<f64>,
     memory: Option<ByteSize>,
-    /// The most that it may write, where the backend can limit that.
+    /// The disk limit, on backends that can enforce one.
     disk: Option<ByteSize>,
     gpus: Option<u32>,
     gpu_model: Option<String>,
     /// Variables for every command, over the image's.
     env: Option<BTreeMap<String, String>>,
-    /// False cuts it off from every network.
+    /// If false, the sandbox has no network access.
     network: Option<bool>,
-    /// It stops after this long with no call and no command in flight.
+    /// The sandbox stops after this many seconds without a call or a running command.
     idle_timeout_s: Option<Seconds>,
-    /// It stops after running this long.
+    /// The sandbox stops after running for this many seconds.
     max_lifetime_s: Option<Seconds>,
-    /// The start fails if it does not run by then.
+    /// The start fails if the sandbox is not running within this many seconds.
     startup_timeout_s: Option<Seconds>,
-    /// For reports. Also taken from the header `X-User-Id`.
+    /// The user to show in reports. Defaults to the header `X-User-Id`.
     user: Option<String>,
-    /// For reports. Also taken from the header `X-Experiment-Id`.
+    /// The experiment to show in reports. Defaults to the header `X-Experiment-Id`.
     experiment: Option<String>,
     labels: Option<BTreeMap<String, String>>,
 }
@@ -74,10 +74,11 @@ pub(super) struct Idempotency {
 
 /// Start a sandbox
 ///
-/// Answers once it runs. A start that fails has the code `start_failed`, and leaves nothing behind.
+/// Responds once the sandbox is running. A failed start has the code `start_failed`, and leaves
+/// nothing behind.
 #[utoipa::path(
     post, path = "/v1/sandboxes", tag = "Sandboxes", params(Idempotency), request_body = Start,
-    responses((status = CREATED, description = "It runs", body = SandboxView), Problem),
+    responses((status = CREATED, description = "The sandbox is running", body = SandboxView), Problem),
 )]
 pub(super) async fn start(
     State(app): State<App>,
@@ -94,10 +95,11 @@ pub(super) async fn start(
 
 /// Start many sandboxes
 ///
-/// Starts `count` alike, and answers once they all run. If one fails, the others are stopped.
+/// Starts `count` identical sandboxes, and responds once all are running. If one fails, the others
+/// are stopped.
 #[utoipa::path(
     post, path = "/v1/sandbox-groups", tag = "Sandboxes", params(Idempotency), request_body = StartGroup,
-    responses((status = CREATED, description = "They run", body = Sandboxes), Problem),
+    responses((status = CREATED, description = "The running sandboxes", body = Sandboxes), Problem),
 )]
 pub(super) async fn start_group(
     State(app): State<App>,

@@ -1,30 +1,31 @@
-//! What a sandbox uses.
+//! A sandbox's resource usage.
 
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::{
-    auth::{SandboxPath, Target},
+    auth::{RunningSandbox, SandboxPath},
     error::{Problem, Result},
     extract::Json,
 };
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Statistics {
-    /// Over a fifth of a second. 1 is one CPU fully used.
+    /// CPU use over 200 ms. 1 means one CPU fully used.
     cpus_busy: f64,
-    /// Since the sandbox started.
+    /// CPU time used since the sandbox started.
     cpu_seconds: f64,
     processes: u64,
-    /// What processes hold that the kernel can't drop.
+    /// Process memory that the kernel cannot reclaim.
     memory_used_bytes: u64,
-    /// Files that processes have mapped.
+    /// Memory used by files that processes have mapped.
     memory_cached_bytes: u64,
-    /// On the local backend, what this sandbox has written. Elsewhere, of the file system that holds `/`.
+    /// On the local backend, the bytes that this sandbox has written. Elsewhere, the used space of
+    /// the root file system.
     disk_used_bytes: u64,
-    /// Its `disk` where that applies, and else the most that it could use.
+    /// The sandbox's `disk` limit if that is enforced, and otherwise the most that it could use.
     disk_total_bytes: u64,
-    /// Without loopback.
+    /// Excludes loopback traffic.
     network_received_bytes: u64,
     network_sent_bytes: u64,
 }
@@ -34,9 +35,9 @@ pub(super) struct Statistics {
 /// CPU, memory, disk and network, as seen from inside. This does not keep an idle sandbox alive.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{id}/statistics", tag = "Sandboxes", operation_id = "measure_sandbox", params(SandboxPath),
-    responses((status = OK, description = "What it uses now", body = Statistics), Problem),
+    responses((status = OK, description = "The current resource usage", body = Statistics), Problem),
 )]
-pub(super) async fn get(Target(sandbox): Target) -> Result<Json<Statistics>> {
+pub(super) async fn get(RunningSandbox(sandbox): RunningSandbox) -> Result<Json<Statistics>> {
     let measured = sandbox.statistics().await?;
     Ok(Json(Statistics {
         cpus_busy: measured.cpus_busy,

@@ -14,7 +14,7 @@ use super::{
     start::Idempotency,
 };
 use crate::{
-    auth::{SandboxPath, Target},
+    auth::{RunningSandbox, SandboxPath},
     error::{ApiError, Problem, Result},
     extract::{Json, idempotency_key},
     reply::Text,
@@ -30,13 +30,13 @@ use crate::{
 pub(super) struct Step {
     #[schema(max_items = 256)]
     actions: Vec<Action>,
-    /// Runs the commands, and owns what is created.
+    /// The user that runs the commands and owns new files.
     user: Option<String>,
-    /// Of commands' output and of the files read.
+    /// The encoding of command output and of the files that are read.
     output_encoding: Option<Encoding>,
 }
 
-/// The fields mean what they do in the calls of the same name.
+/// One action. Its fields are the same as in the standalone write, exec and read calls.
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 enum Action {
@@ -61,7 +61,7 @@ enum Action {
 pub(super) struct StepResults {
     /// Every action was carried out, and every command exited with 0.
     ok: bool,
-    /// One for each action, up to the first that failed.
+    /// A result for each action, up to the first action that failed.
     results: Vec<ActionResult>,
 }
 
@@ -76,7 +76,7 @@ enum ActionResult {
         #[schema(value_type = String)]
         content: Text,
     },
-    /// What the action would have answered as a call of its own.
+    /// The error that the action would have returned as a standalone call.
     Error {
         code: &'static str,
         detail: String,
@@ -89,10 +89,10 @@ enum ActionResult {
 /// first action that is refused or does not exit with 0. No step is run twice.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{id}/steps", tag = "Commands", params(SandboxPath, Idempotency), request_body = Step,
-    responses((status = OK, description = "How far it came", body = StepResults), Problem),
+    responses((status = OK, description = "The results of the actions that ran", body = StepResults), Problem),
 )]
 pub(super) async fn step(
-    Target(sandbox): Target,
+    RunningSandbox(sandbox): RunningSandbox,
     headers: HeaderMap,
     Json(step): Json<Step>,
 ) -> Result<Json<StepResults>> {
@@ -132,7 +132,7 @@ impl Action {
                         calls::Action::Execute { program: command.into(), cwd, env, timeout }
                     }
                     (Some(name), CommandLine::Script(script)) => {
-                        let command = super::exec::after_setting(script, cwd, &env)?;
+                        let command = super::exec::with_cwd_and_env(script, cwd, &env)?;
                         calls::Action::RunInSession { name, command, timeout }
                     }
                     (Some(_), CommandLine::Argv(_)) => {

@@ -21,14 +21,15 @@ use crate::{
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Report {
-    /// With commas between them. Each becomes a field of the rows; with none there is one row.
+    /// The dimensions to group by, separated by commas. Each becomes a field of the rows. Without
+    /// any, there is one row.
     #[param(example = "backend")]
     group_by: Option<String>,
-    /// Only this experiment, which the rows then name.
+    /// Reports only this experiment, and adds `experiment` to the rows.
     experiment: Option<String>,
     /// A time such as `2027-01-31T09:00:00Z`, or a day, which begins at midnight UTC.
     from: Option<String>,
-    /// The first moment that is left out.
+    /// The end of the period, exclusive.
     to: Option<String>,
     #[param(inline)]
     format: Option<Format>,
@@ -37,7 +38,7 @@ pub(super) struct Report {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Span {
+pub(super) struct PeriodQuery {
     /// A time or a day, as in the cost report.
     from: Option<String>,
     to: Option<String>,
@@ -76,7 +77,7 @@ pub(super) struct Latency {
     #[serde(flatten)]
     group: BTreeMap<String, Option<String>>,
     count: u64,
-    /// Calls that failed or timed out. A command that exits with another status than 0 is not one.
+    /// Calls that failed or timed out. A non-zero exit code does not count.
     errors: u64,
     p50_ms: f64,
     p95_ms: f64,
@@ -85,8 +86,8 @@ pub(super) struct Latency {
 
 /// Report cost
 ///
-/// Allocation times running time, up to this moment, by `backend`, `key`, `user`, `experiment`,
-/// `image`, `label:NAME`, `day` or `hour`.
+/// Cost is allocated resources multiplied by running time, up to now. Group it by `backend`, `key`,
+/// `user`, `experiment`, `image`, `label:NAME`, `day` or `hour`.
 #[utoipa::path(
     get, path = "/v1/usage/cost", tag = "Usage", params(Report),
     responses((status = OK, description = "A row for each group", content((Rows<Cost> = "application/json"), (String = "text/csv"))), Problem),
@@ -99,7 +100,7 @@ pub(super) async fn cost(
     let group_by = report.dimensions()?;
     let totals =
         app.control.usage.cost(&caller, &group_by, period(&report.from, &report.to)?).await?;
-    let rows = report.chosen(&group_by, totals).map(|(group, total)| Cost {
+    let rows = report.filter_by_experiment(&group_by, totals).map(|(group, total)| Cost {
         group: named(&group_by, group),
         sandboxes: total.sandboxes,
         vcpu_seconds: total.vcpu_seconds,
@@ -112,8 +113,8 @@ pub(super) async fn cost(
 
 /// Report latency
 ///
-/// Percentiles of the calls' durations, by `operation` or any grouping of the cost report. It covers
-/// every hour that the period touches, or every day if it is by image or label.
+/// Percentiles of call durations, grouped by `operation` or any dimension of the cost report. The
+/// period is widened to whole hours, or to whole days when grouping by image or label.
 #[utoipa::path(
     get, path = "/v1/usage/latency", tag = "Usage", params(Report),
     responses((status = OK, description = "A row for each group", content((Rows<Latency> = "application/json"), (String = "text/csv"))), Problem),
@@ -126,7 +127,7 @@ pub(super) async fn latency(
     let group_by = report.dimensions()?;
     let totals =
         app.control.usage.latency(&caller, &group_by, period(&report.from, &report.to)?).await?;
-    let rows = report.chosen(&group_by, totals).map(|(group, total)| {
+    let rows = report.filter_by_experiment(&group_by, totals).map(|(group, total)| {
         let [p50_ms, p95_ms, p99_ms] =
             [0.5, 0.95, 0.99].map(|fraction| total.quantile(fraction).as_micros() as f64 / 1000.0);
         let (count, errors) = (total.calls(), total.errors.values().sum());
@@ -137,16 +138,15 @@ pub(super) async fn latency(
 
 /// Report failures
 ///
-/// Sandboxes and calls that failed in a period, by cause. A command that exits with another status than
-/// 0 is no failure.
+/// Counts the sandboxes and calls that failed in a period, by cause. A non-zero exit code does not count.
 #[utoipa::path(
-    get, path = "/v1/usage/failures", tag = "Usage", params(Span),
+    get, path = "/v1/usage/failures", tag = "Usage", params(PeriodQuery),
     responses((status = OK, description = "The counts", body = Failures), Problem),
 )]
 pub(super) async fn failures(
     State(app): State<App>,
     Authorized(caller): Authorized,
-    Query(Span { from, to }): Query<Span>,
+    Query(PeriodQuery { from, to }): Query<PeriodQuery>,
 ) -> Result<Json<Failures>> {
     let failures = app.control.usage.failures(&caller, period(&from, &to)?).await?;
     Ok(Json(Failures { sandboxes: failures.sandboxes, calls: failures.calls }))
@@ -164,7 +164,7 @@ impl Report {
         Ok(dimensions)
     }
 
-    fn chosen<T>(
+    fn filter_by_experiment<T>(
         &self,
         group_by: &[Dimension],
         totals: BTreeMap<Group, T>,

@@ -11,21 +11,21 @@ pub(super) struct SandboxView {
     id: SandboxId,
     state: State,
     end_reason: Option<EndReason>,
-    /// What it is waiting for, or the cause of its end.
+    /// What the sandbox is waiting for, or why it ended.
     detail: Option<String>,
-    /// While it is queued, its first choice.
+    /// The sandbox's backend. While the sandbox is queued, its preferred backend.
     backend: String,
     /// The backends that were passed over or tried, and why.
     route: Vec<Step>,
     image: String,
-    /// What the backend really gave, which is what is billed.
+    /// The CPUs that the backend actually allocated, which are what is billed.
     cpus: f64,
     memory_bytes: u64,
-    /// Null if nothing limits it.
+    /// Null if there is no disk limit.
     disk_bytes: Option<u64>,
     gpus: u32,
     network: bool,
-    /// What this sandbox must do without.
+    /// The features that this sandbox lacks on its backend.
     limitations: Vec<String>,
     idle_timeout_s: Seconds,
     max_lifetime_s: Seconds,
@@ -50,7 +50,7 @@ pub(super) struct SandboxView {
 #[derive(Serialize, ToSchema)]
 pub(super) struct Sandboxes {
     sandboxes: Vec<SandboxView>,
-    /// Pass it as `cursor` for the next page. Left out on the last one.
+    /// The `cursor` for the next page. Left out on the last page.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) next_cursor: Option<String>,
 }

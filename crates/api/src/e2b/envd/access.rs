@@ -1,4 +1,4 @@
-//! Which sandbox a call is for, whether it may use it, and as which user.
+//! Identifies an envd call's sandbox, checks its token or signature, and resolves its user.
 
 use std::path::{Path, PathBuf};
 
@@ -12,19 +12,22 @@ use jiff::Timestamp;
 use sandgate_control::{Error, Grant, Handle, Ticket};
 use sandgate_link::{RefusalKind, calls::FoundAccount};
 use sandgate_model::SandboxId;
+use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use utoipa::IntoParams;
 
-use super::{DEFAULT_USER, PORT, files::FileQuery};
 use crate::{
     App,
     auth::basic_login,
     error::{ApiError, Result},
     extract::header_text,
-    limits::Pass,
+    limits::RequestPermit,
 };
 
-/// A port of a sandbox, as a request's headers or its host name give it.
+pub(in crate::e2b) const PORT: u16 = 49983;
+pub(in crate::e2b) const DEFAULT_USER: &str = "user";
+
+/// The sandbox and port that a request's headers or host name refer to.
 pub(in crate::e2b) struct Address {
     pub id: SandboxId,
     pub port: u16,
@@ -37,20 +40,34 @@ pub(super) struct EnvdHeaders {
     /// The `sandboxID` that create or connect returned.
     #[param(rename = "E2b-Sandbox-Id")]
     _id: String,
-    /// The `envdAccessToken` that came with it.
+    /// The `envdAccessToken` from the same response.
     #[param(rename = "X-Access-Token")]
     _token: String,
 }
 
-/// A running sandbox whose token the caller has shown.
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct FileQuery {
+    /// An absolute path, or one relative to the user's home. If it is left out, each part of a form
+    /// is written to the part's file name.
+    #[param(example = "/tmp/hello.txt")]
+    pub path: Option<String>,
+    pub username: Option<String>,
+    /// The signature from the SDK's `download_url` or `upload_url`. With it, neither header is needed.
+    pub signature: Option<String>,
+    /// In seconds since 1970.
+    pub signature_expiration: Option<i64>,
+}
+
+/// A running sandbox for which the caller has presented a valid token or signature.
 pub(super) struct Envd {
     pub sandbox: Handle,
-    /// The user whom the call names.
+    /// The user name given in the request, if any.
     user: Option<String>,
 }
 
-/// Whom a call acts as, and so what its paths mean.
-pub(super) struct Actor {
+/// The user that a call runs as, and the folders against which its paths are resolved.
+pub(super) struct UserContext {
     pub user: Option<String>,
     home: String,
     folder: Option<String>,
@@ -70,7 +87,8 @@ impl Address {
         }))
     }
 
-    /// `{port}-{id}.{domain}`. Only an id of our own making counts, so no gateway's name is taken for one.
+    /// Parses `{port}-{id}.{domain}`. The id must be 32 hex digits, as generated ids are, so that
+    /// the gateway's own host name is not mistaken for a sandbox's address.
     fn in_host(host: &str) -> Option<Self> {
         let (port, id) = host.split_once('.')?.0.split_once('-')?;
         let ours = id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -86,16 +104,17 @@ impl FromRequestParts<App> for Envd {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let sandbox =
-            redeem(app, &Pass::of(&parts.extensions), &check_token(app, &parts.headers)?).await?;
+            redeem(app, &RequestPermit::of(&parts.extensions), &check_token(app, &parts.headers)?)
+                .await?;
         Ok(Self { sandbox, user: basic_user(&parts.headers) })
     }
 }
 
 impl Envd {
-    /// For `/files`, where a signature for this `operation` may stand in for the token.
+    /// Authorises a `/files` call, which may carry a signature for `operation` instead of the token.
     pub(super) async fn for_file(
         app: &App,
-        pass: &Pass,
+        permit: &RequestPermit,
         headers: &HeaderMap,
         query: &FileQuery,
         operation: &str,
@@ -105,10 +124,10 @@ impl Envd {
             None => check_token(app, headers)?,
         };
         let user = query.username.clone().filter(|name| !name.is_empty());
-        Ok(Self { sandbox: redeem(app, pass, &ticket).await?, user })
+        Ok(Self { sandbox: redeem(app, permit, &ticket).await?, user })
     }
 
-    pub(super) async fn actor(&self) -> Result<Actor> {
+    pub(super) async fn user_context(&self) -> Result<UserContext> {
         let found = match self.user.as_deref() {
             None => self.sandbox.login_account(DEFAULT_USER).await.cloned(),
             Some(name) => self.sandbox.account(name, name == DEFAULT_USER).await,
@@ -119,12 +138,12 @@ impl Envd {
             }
             other => other.into(),
         })?;
-        Ok(Actor { user, home, folder: self.sandbox.sandbox().terms.login.folder.clone() })
+        Ok(UserContext { user, home, folder: self.sandbox.sandbox().terms.login.folder.clone() })
     }
 }
 
-impl Actor {
-    /// No path means the template's folder. A relative one starts at home all the same.
+impl UserContext {
+    /// An empty path means the template's working folder. A relative path starts at the user's home.
     pub(super) fn resolve(&self, path: &str) -> String {
         let from_home = match path {
             "" => return self.folder.as_ref().unwrap_or(&self.home).clone(),
@@ -141,10 +160,14 @@ impl Actor {
     }
 }
 
-/// A request with a sandbox's token counts against the key that owns the sandbox.
-pub(in crate::e2b) async fn redeem(app: &App, pass: &Pass, ticket: &Ticket) -> Result<Handle> {
-    let owner = pass.counting_replies_to(app.control.sandboxes.redeem(ticket).await?);
-    pass.enter(owner.key())?;
+/// Returns the ticket's sandbox, and counts the request against the limits of the sandbox owner's key.
+pub(in crate::e2b) async fn redeem(
+    app: &App,
+    permit: &RequestPermit,
+    ticket: &Ticket,
+) -> Result<Handle> {
+    let owner = permit.track_reply_memory(app.control.sandboxes.redeem(ticket).await?);
+    permit.acquire_slot(owner.key())?;
     Ok(app.control.sandboxes.handle(&owner, ticket.sandbox()).await?)
 }
 
@@ -196,7 +219,7 @@ async fn check_signature(
     ticket.ok_or_else(wrong)
 }
 
-/// The name selects a user, and is no credential.
+/// The user name in `Authorization: Basic`. It only selects a user and is not a credential.
 fn basic_user(headers: &HeaderMap) -> Option<String> {
     let (user, _) = basic_login(&header_text(headers, "authorization")?)?;
     Some(user).filter(|name| !name.is_empty())
@@ -212,7 +235,8 @@ mod tests {
 
     #[test]
     fn relative_paths_start_at_home() {
-        let actor = Actor { user: None, home: "/home/red".into(), folder: Some("/app".into()) };
+        let context =
+            UserContext { user: None, home: "/home/red".into(), folder: Some("/app".into()) };
         for (given, meant) in [
             ("", "/app"),
             ("~", "/home/red"),
@@ -222,7 +246,7 @@ mod tests {
             ("~a", "/home/red/~a"),
             ("/etc", "/etc"),
         ] {
-            assert_eq!(actor.resolve(given), meant);
+            assert_eq!(context.resolve(given), meant);
         }
     }
 

@@ -12,11 +12,11 @@ use futures::{StreamExt, TryStreamExt, stream};
 use sandgate_control::{Error, Upload};
 use sandgate_link::{Payload, calls::WriteFile};
 use sandgate_model::ByteSize;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::{
-    access::{Actor, Envd, EnvdHeaders},
+    access::{Envd, EnvdHeaders, FileQuery, UserContext},
     folders::name_of,
     gzip,
 };
@@ -26,24 +26,11 @@ use crate::{
     error::{ApiError, Result},
     extract::{Content, Json, Query, header_text},
     form::{Form, malformed},
-    limits::Pass,
+    limits::RequestPermit,
 };
 
-/// The form's parser holds all that lies between two files' contents.
-const MAX_HELD: ByteSize = ByteSize::mib(32);
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub(super) struct FileQuery {
-    /// Absolute, or from the user's home. Without it, each part of a form is written to its own file name.
-    #[param(example = "/tmp/hello.txt")]
-    pub path: Option<String>,
-    pub username: Option<String>,
-    /// From the SDK's `download_url` or `upload_url`. It takes the place of both headers.
-    pub signature: Option<String>,
-    /// In seconds since 1970.
-    pub signature_expiration: Option<i64>,
-}
+/// The most that the form parser may buffer between the contents of two files.
+const MAX_BUFFERED: ByteSize = ByteSize::mib(32);
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = e2b::WrittenFile)]
@@ -55,19 +42,19 @@ pub(super) struct Written {
 
 /// Read a file
 ///
-/// Takes a `Range` header. It compresses only for a client that accepts gzip and nothing else.
+/// Supports the `Range` header. The response is compressed only if `Accept-Encoding` is exactly `gzip`.
 #[utoipa::path(
     get, path = "/files", tag = "E2B envd", operation_id = "e2b_read_file", security(()), params(EnvdHeaders, FileQuery),
     responses((status = OK, description = "The file", body = String, content_type = "application/octet-stream"), Failure),
 )]
 pub(super) async fn read(
     State(app): State<App>,
-    pass: Pass,
+    permit: RequestPermit,
     Query(query): Query<FileQuery>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let envd = Envd::for_file(&app, &pass, &headers, &query, "read").await?;
-    let path = envd.actor().await?.resolve(query.path.as_deref().unwrap_or_default());
+    let envd = Envd::for_file(&app, &permit, &headers, &query, "read").await?;
+    let path = envd.user_context().await?.resolve(query.path.as_deref().unwrap_or_default());
     let mut response = download::respond(&envd.sandbox, path, &headers).await?;
     if response.status() != StatusCode::OK
         || header_text(&headers, "accept-encoding").as_deref() != Some("gzip")
@@ -83,21 +70,21 @@ pub(super) async fn read(
 
 /// Write files
 ///
-/// The body is one file's bytes, or a multipart form with parts named `file`. It may be gzipped. Each
-/// file is replaced at once or not at all, and its folders are made.
+/// The body is one file's bytes, or a multipart form with parts named `file`. It may be gzipped.
+/// Each file is replaced atomically, and missing parent folders are created.
 #[utoipa::path(
     post, path = "/files", tag = "E2B envd", operation_id = "e2b_write_files", security(()), params(EnvdHeaders, FileQuery),
     request_body(content = String, content_type = "application/octet-stream", example = "hello"),
-    responses((status = OK, description = "They are written", body = Vec<Written>), Failure),
+    responses((status = OK, description = "The written files", body = Vec<Written>), Failure),
 )]
 pub(super) async fn write(
     State(app): State<App>,
-    pass: Pass,
+    permit: RequestPermit,
     Query(query): Query<FileQuery>,
     headers: HeaderMap,
     request: Request,
 ) -> Result<Json<Vec<Written>>> {
-    let envd = Envd::for_file(&app, &pass, &headers, &query, "write").await?;
+    let envd = Envd::for_file(&app, &permit, &headers, &query, "write").await?;
     let Content(content) = Content::from_request(request, &app).await?;
     if headers.keys().any(|name| name.as_str().starts_with("x-metadata-")) {
         return Err(unsupported("metadata on files"));
@@ -107,26 +94,30 @@ pub(super) async fn write(
         Some("gzip") => Upload::Stream(gzip::decompress(as_stream(content))),
         Some(other) => return Err(unsupported(format_args!("the content encoding `{other}`"))),
     };
-    let (actor, path) = (envd.actor().await?, query.path.filter(|path| !path.is_empty()));
+    let (context, path) = (envd.user_context().await?, query.path.filter(|path| !path.is_empty()));
     let kind = header_text(&headers, "content-type").unwrap_or_default();
     if !kind.to_ascii_lowercase().starts_with("multipart/") {
         let path =
             path.ok_or_else(|| ApiError::invalid("path", "a body that is not a form needs one"))?;
-        return Ok(Json(vec![write_one(&envd, &actor, &path, content).await?]));
+        return Ok(Json(vec![write_one(&envd, &context, &path, content).await?]));
     }
-    Ok(Json(write_form(&envd, &actor, path, &kind, content).await?))
+    Ok(Json(write_form(&envd, &context, path, &kind, content).await?))
 }
 
 async fn write_form(
     envd: &Envd,
-    actor: &Actor,
+    context: &UserContext,
     path: Option<String>,
     content_type: &str,
     content: Upload,
 ) -> Result<Vec<Written>> {
     let small = matches!(content, Upload::Whole(_));
-    let mut parts =
-        Form::new(content_type, as_stream(content), MAX_HELD, "it has too much outside any file")?;
+    let mut parts = Form::new(
+        content_type,
+        as_stream(content),
+        MAX_BUFFERED,
+        "it has too much outside any file",
+    )?;
     let mut written = Vec::new();
     while let Some(part) = parts.next().await? {
         if part.name() != Some("file") {
@@ -143,7 +134,7 @@ async fn write_form(
         } else {
             parts.stream(part)
         };
-        written.push(write_one(envd, actor, &target, content).await?);
+        written.push(write_one(envd, context, &target, content).await?);
     }
     if written.is_empty() {
         Err(Error::invalid("form", "it has no part named `file`").into())
@@ -152,10 +143,15 @@ async fn write_form(
     }
 }
 
-async fn write_one(envd: &Envd, actor: &Actor, path: &str, content: Upload) -> Result<Written> {
-    let path = actor.resolve(path);
+async fn write_one(
+    envd: &Envd,
+    context: &UserContext,
+    path: &str,
+    content: Upload,
+) -> Result<Written> {
+    let path = context.resolve(path);
     envd.sandbox
-        .write_file(WriteFile { path: path.clone(), user: actor.user.clone() }, content)
+        .write_file(WriteFile { path: path.clone(), user: context.user.clone() }, content)
         .await?;
     Ok(Written { name: name_of(&path), path, r#type: "file" })
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    access::{Actor, Envd, EnvdHeaders},
+    access::{Envd, EnvdHeaders, UserContext},
     rpc::{Empty, RpcFailure},
 };
 use crate::{
@@ -20,8 +20,10 @@ use crate::{
 
 #[derive(Deserialize, ToSchema)]
 #[schema(as = e2b::Path, example = json!({"path": "/tmp/demo"}))]
-pub(super) struct At {
-    /// Absolute, or from the user's home.
+// Clients see this name in errors.
+#[serde(expecting = "struct At")]
+pub(super) struct PathRequest {
+    /// An absolute path, or one relative to the user's home.
     #[serde(default)]
     path: String,
 }
@@ -65,63 +67,71 @@ pub(super) struct EntryView {
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = e2b::OneEntry)]
-pub(super) struct One {
+pub(super) struct EntryReply {
     entry: EntryView,
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = e2b::Entries)]
-pub(super) struct Many {
+pub(super) struct EntriesReply {
     entries: Vec<EntryView>,
 }
 
 /// Describe a path
 ///
-/// A link is described by what it leads to.
+/// For a symbolic link, describes the link's target.
 #[utoipa::path(
     post, path = "/filesystem.Filesystem/Stat", tag = "E2B envd", operation_id = "e2b_stat", security(()),
-    params(EnvdHeaders), request_body(content = At, example = json!({"path": "/tmp"})),
-    responses((status = OK, description = "The entry", body = One), RpcFailure),
+    params(EnvdHeaders), request_body(content = PathRequest, example = json!({"path": "/tmp"})),
+    responses((status = OK, description = "The entry", body = EntryReply), RpcFailure),
 )]
-pub(super) async fn stat(envd: Envd, Json(At { path }): Json<At>) -> Result<Json<One>> {
-    Ok(Json(One { entry: envd.sandbox.stat(envd.actor().await?.resolve(&path)).await?.into() }))
+pub(super) async fn stat(
+    envd: Envd,
+    Json(PathRequest { path }): Json<PathRequest>,
+) -> Result<Json<EntryReply>> {
+    Ok(Json(EntryReply {
+        entry: envd.sandbox.stat(envd.user_context().await?.resolve(&path)).await?.into(),
+    }))
 }
 
 /// List a folder
 ///
-/// By name, each folder before its content, down to `depth`.
+/// Lists entries down to `depth`, sorted by name, with each folder before its contents.
 #[utoipa::path(
     post, path = "/filesystem.Filesystem/ListDir", tag = "E2B envd", operation_id = "e2b_list_dir", security(()),
-    params(EnvdHeaders), request_body = ListDir, responses((status = OK, description = "Its entries", body = Many), RpcFailure),
+    params(EnvdHeaders), request_body = ListDir, responses((status = OK, description = "Its entries", body = EntriesReply), RpcFailure),
 )]
 pub(super) async fn list(
     envd: Envd,
     Json(ListDir { path, depth }): Json<ListDir>,
-) -> Result<Json<Many>> {
+) -> Result<Json<EntriesReply>> {
     let entries =
-        envd.sandbox.list_folder(envd.actor().await?.resolve(&path), depth.max(1)).await?;
-    Ok(Json(Many { entries: entries.into_iter().map(Into::into).collect() }))
+        envd.sandbox.list_folder(envd.user_context().await?.resolve(&path), depth.max(1)).await?;
+    Ok(Json(EntriesReply { entries: entries.into_iter().map(Into::into).collect() }))
 }
 
 /// Make a folder
 ///
-/// With its parents. One that is there gives `already_exists`.
+/// Also creates missing parents. Fails with `already_exists` if the folder exists.
 #[utoipa::path(
     post, path = "/filesystem.Filesystem/MakeDir", tag = "E2B envd", operation_id = "e2b_make_dir", security(()),
-    params(EnvdHeaders), request_body = At, responses((status = OK, description = "It is made", body = One), RpcFailure),
+    params(EnvdHeaders), request_body = PathRequest, responses((status = OK, description = "The new folder", body = EntryReply), RpcFailure),
 )]
-pub(super) async fn make(envd: Envd, Json(At { path }): Json<At>) -> Result<Json<One>> {
-    let actor = envd.actor().await?;
-    match envd.sandbox.make_folder(actor.resolve(&path), actor.user).await {
+pub(super) async fn make(
+    envd: Envd,
+    Json(PathRequest { path }): Json<PathRequest>,
+) -> Result<Json<EntryReply>> {
+    let context = envd.user_context().await?;
+    match envd.sandbox.make_folder(context.resolve(&path), context.user).await {
         Ok(made) if made.existed => {
             let message = format!("{} exists already", made.entry.path);
             Err(Error::from(Refusal::new(RefusalKind::AlreadyExists, message)).into())
         }
-        // A file is in the way, which the SDKs must not take for the folder.
+        // A file has this path. The SDKs would read `already_exists` as "the folder exists".
         Err(Error::Refused(refusal)) if refusal.kind == RefusalKind::AlreadyExists => {
             Err(ApiError::invalid("path", refusal))
         }
-        made => Ok(Json(One { entry: made?.entry.into() })),
+        made => Ok(Json(EntryReply { entry: made?.entry.into() })),
     }
 }
 
@@ -130,35 +140,40 @@ pub(super) async fn make(envd: Envd, Json(At { path }): Json<At>) -> Result<Json
 /// Makes the destination's parents, and replaces a file or an empty folder.
 #[utoipa::path(
     post, path = "/filesystem.Filesystem/Move", tag = "E2B envd", operation_id = "e2b_move", security(()),
-    params(EnvdHeaders), request_body = Move, responses((status = OK, description = "It is moved", body = One), RpcFailure),
+    params(EnvdHeaders), request_body = Move, responses((status = OK, description = "The moved entry", body = EntryReply), RpcFailure),
 )]
 pub(super) async fn rename(
     envd: Envd,
     Json(Move { source, destination }): Json<Move>,
-) -> Result<Json<One>> {
-    let actor = envd.actor().await?;
-    let (from, to) = (spelled_out(&actor, &source)?, spelled_out(&actor, &destination)?);
-    Ok(Json(One { entry: envd.sandbox.rename(from, to, actor.user).await?.into() }))
+) -> Result<Json<EntryReply>> {
+    let context = envd.user_context().await?;
+    let (from, to) =
+        (resolve_non_empty(&context, &source)?, resolve_non_empty(&context, &destination)?);
+    Ok(Json(EntryReply { entry: envd.sandbox.rename(from, to, context.user).await?.into() }))
 }
 
 /// Remove a file or folder
 ///
-/// With all that is in it. A missing one is no error.
+/// A folder is removed with all its contents. A missing path is not an error.
 #[utoipa::path(
     post, path = "/filesystem.Filesystem/Remove", tag = "E2B envd", operation_id = "e2b_remove", security(()),
-    params(EnvdHeaders), request_body = At, responses((status = OK, description = "It is gone", body = Empty), RpcFailure),
+    params(EnvdHeaders), request_body = PathRequest, responses((status = OK, description = "Removed", body = Empty), RpcFailure),
 )]
-pub(super) async fn remove(envd: Envd, Json(At { path }): Json<At>) -> Result<Json<Empty>> {
-    envd.sandbox.remove(spelled_out(&envd.actor().await?, &path)?, true).await?;
+pub(super) async fn remove(
+    envd: Envd,
+    Json(PathRequest { path }): Json<PathRequest>,
+) -> Result<Json<Empty>> {
+    envd.sandbox.remove(resolve_non_empty(&envd.user_context().await?, &path)?, true).await?;
     Ok(Json(Empty {}))
 }
 
-/// An empty path is more likely an unset variable than a wish to lose the whole home folder.
-fn spelled_out(actor: &Actor, path: &str) -> Result<String> {
+/// Rejects an empty path, which would resolve to the whole working folder and is probably an unset
+/// variable.
+fn resolve_non_empty(context: &UserContext, path: &str) -> Result<String> {
     if path.is_empty() {
         Err(ApiError::invalid("path", "must not be empty"))
     } else {
-        Ok(actor.resolve(path))
+        Ok(context.resolve(path))
     }
 }
 

@@ -7,7 +7,7 @@ pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const PREFIX_LENGTH: usize = 5;
 const LAST: u8 = 2;
 
-/// One message on its way out.
+/// An encoded frame, ready to send.
 pub(super) struct Frame(pub(super) Bytes);
 
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +19,7 @@ impl Frame {
         Self::of(0, &[&serde_json::to_vec(message).unwrap_or_default()])
     }
 
-    /// For bulk data, whose base64 needs no second pass to escape it.
+    /// Builds a frame from parts that are already JSON. This spares base64 data a pass for escaping.
     pub(super) fn joined(parts: &[&[u8]]) -> Self {
         Self::of(0, parts)
     }
@@ -38,7 +38,7 @@ impl Frame {
     }
 }
 
-/// Takes the first frame out of `unread`, once all of it is there.
+/// Removes the first frame from `unread` and returns its message, or `None` if the frame is incomplete.
 pub(super) fn take_message(unread: &mut BytesMut) -> Result<Option<BytesMut>, TooLong> {
     let Some(&[_flags, ref length @ ..]) = unread.first_chunk::<PREFIX_LENGTH>() else {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! Streams through gzip, a little at a time however well the content compresses.
+//! Streaming gzip. Output chunks stay small however well the content compresses.
 
 use std::{
     io::{self, Write},
@@ -46,7 +46,7 @@ fn through<Coder: Write + Send + 'static>(
             };
             unread = chunk;
         }
-        // One write takes only as much as fills the coder's own small buffer.
+        // A write consumes only enough input to fill the coder's small internal buffer.
         match coder.write(&unread)? {
             0 => return Err(io::Error::other("the gzip data is damaged")),
             taken => unread.advance(taken),

@@ -25,7 +25,7 @@ use crate::{
 #[derive(Clone, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[schema(as = e2b::ProcessSelector)]
-pub(super) enum Which {
+pub(super) enum ProcessSelector {
     Pid(u32),
     Tag(String),
 }
@@ -33,10 +33,10 @@ pub(super) enum Which {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = e2b::SelectedProcess, example = json!({"process": {"tag": "demo"}}))]
 pub(super) struct Selected {
-    pub process: Which,
+    pub process: ProcessSelector,
 }
 
-/// In base64.
+/// The input, in base64.
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[schema(as = e2b::ProcessInput)]
@@ -48,7 +48,7 @@ enum Input {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = e2b::SendInput, example = json!({"process": {"tag": "demo"}, "input": {"stdin": "aGVsbG8K"}}))]
 pub(super) struct SendInput {
-    process: Which,
+    process: ProcessSelector,
     input: Input,
 }
 
@@ -63,7 +63,7 @@ enum StreamInput {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = e2b::SendSignal, example = json!({"process": {"tag": "demo"}, "signal": "SIGNAL_SIGTERM"}))]
 pub(super) struct SendSignal {
-    process: Which,
+    process: ProcessSelector,
     #[schema(inline)]
     signal: Signal,
 }
@@ -79,7 +79,7 @@ enum Signal {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = e2b::Update, example = json!({"process": {"tag": "terminal"}, "pty": {"size": {"cols": 100, "rows": 30}}}))]
 pub(super) struct Update {
-    process: Which,
+    process: ProcessSelector,
     #[schema(inline)]
     pty: Terminal,
 }
@@ -101,10 +101,10 @@ struct Size {
 
 /// Send input
 ///
-/// Answers once the process has taken all of it.
+/// Responds once all the input has been written to the process.
 #[utoipa::path(
     post, path = "/process.Process/SendInput", tag = "E2B envd", operation_id = "e2b_send_input", security(()),
-    params(EnvdHeaders), request_body = SendInput, responses((status = OK, description = "It is sent", body = Empty), RpcFailure),
+    params(EnvdHeaders), request_body = SendInput, responses((status = OK, description = "Sent", body = Empty), RpcFailure),
 )]
 pub(super) async fn send(
     envd: Envd,
@@ -125,7 +125,7 @@ pub(super) async fn send(
         content = String, content_type = "application/connect+json",
         example = json!(rpc::example(&[r#"{"start":{"process":{"tag":"demo"}}}"#, r#"{"data":{"input":{"stdin":"aGVsbG8K"}}}"#])),
     ),
-    responses((status = OK, description = "All is sent", body = String, content_type = "application/connect+json"), RpcFailure),
+    responses((status = OK, description = "All input was sent", body = String, content_type = "application/connect+json"), RpcFailure),
 )]
 pub(super) async fn stream(envd: Envd, headers: HeaderMap, mut frames: Frames) -> Result<Response> {
     let mut selected = None;
@@ -146,10 +146,10 @@ pub(super) async fn stream(envd: Envd, headers: HeaderMap, mut frames: Frames) -
 
 /// Close a process's input
 ///
-/// Safe to repeat. A terminal cannot be closed: send it byte 4.
+/// Safe to repeat. A terminal's input cannot be closed; send byte 4 (Ctrl-D) instead.
 #[utoipa::path(
     post, path = "/process.Process/CloseStdin", tag = "E2B envd", operation_id = "e2b_close_stdin", security(()),
-    params(EnvdHeaders), request_body = Selected, responses((status = OK, description = "It is closed", body = Empty), RpcFailure),
+    params(EnvdHeaders), request_body = Selected, responses((status = OK, description = "Closed", body = Empty), RpcFailure),
 )]
 pub(super) async fn close(
     envd: Envd,
@@ -161,10 +161,11 @@ pub(super) async fn close(
 
 /// Signal a process
 ///
-/// `SIGTERM` goes to its process group, and `SIGKILL` to all that it started. One that has ended is not found.
+/// `SIGTERM` goes to the process group. `SIGKILL` goes to the process and all its descendants. If
+/// the process has ended, the call fails with `not_found`.
 #[utoipa::path(
     post, path = "/process.Process/SendSignal", tag = "E2B envd", operation_id = "e2b_send_signal", security(()),
-    params(EnvdHeaders), request_body = SendSignal, responses((status = OK, description = "It is sent", body = Empty), RpcFailure),
+    params(EnvdHeaders), request_body = SendSignal, responses((status = OK, description = "Sent", body = Empty), RpcFailure),
 )]
 pub(super) async fn signal(
     envd: Envd,
@@ -177,10 +178,10 @@ pub(super) async fn signal(
 
 /// Resize a terminal
 ///
-/// For a process that was started with `pty`.
+/// The process must have been started with `pty`.
 #[utoipa::path(
     post, path = "/process.Process/Update", tag = "E2B envd", operation_id = "e2b_resize_terminal", security(()),
-    params(EnvdHeaders), request_body = Update, responses((status = OK, description = "It is resized", body = Empty), RpcFailure),
+    params(EnvdHeaders), request_body = Update, responses((status = OK, description = "The terminal was resized", body = Empty), RpcFailure),
 )]
 pub(super) async fn resize(
     envd: Envd,
@@ -191,7 +192,7 @@ pub(super) async fn resize(
 }
 
 impl Input {
-    async fn write(self, sandbox: &Handle, process: Which) -> Result<()> {
+    async fn write(self, sandbox: &Handle, process: ProcessSelector) -> Result<()> {
         let (Self::Stdin(text) | Self::Pty(text)) = self;
         let data =
             BASE64_STANDARD.decode(text).map_err(|cause| ApiError::invalid("input", cause))?;
@@ -199,11 +200,11 @@ impl Input {
     }
 }
 
-impl From<Which> for Selector {
-    fn from(which: Which) -> Self {
-        match which {
-            Which::Pid(pid) => Self::Pid(pid),
-            Which::Tag(tag) => Self::Tag(tag),
+impl From<ProcessSelector> for Selector {
+    fn from(selector: ProcessSelector) -> Self {
+        match selector {
+            ProcessSelector::Pid(pid) => Self::Pid(pid),
+            ProcessSelector::Tag(tag) => Self::Tag(tag),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The routes of `envd`, E2B's daemon inside a sandbox. Here the gateway answers them, through the agent.
+//! The routes of `envd`, E2B's daemon inside a sandbox. Here the gateway serves them, by calling
+//! the sandbox agent.
 
 mod access;
 mod files;
@@ -13,15 +14,12 @@ mod watch;
 
 pub use signers::Signers;
 
-pub(super) use access::{Address, health, redeem};
+pub(super) use access::{Address, DEFAULT_USER, PORT, health, redeem};
 use axum::middleware::{from_fn, map_response};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::errors;
 use crate::App;
-
-pub(super) const PORT: u16 = 49983;
-pub(super) const DEFAULT_USER: &str = "user";
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     let files = OpenApiRouter::new()
@@ -45,6 +43,6 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(watch::open))
         .routes(routes!(watch::read))
         .routes(routes!(watch::close))
-        .route_layer(from_fn(rpc::speak))
+        .route_layer(from_fn(rpc::enforce_protocol))
         .merge(files)
 }

@@ -29,7 +29,7 @@ use crate::{
 };
 
 const KEEPALIVE: &str = r#"{"event":{"keepalive":{}}}"#;
-/// The agent's exit code for a folder that cannot be entered, or a file that cannot be run.
+/// The sandbox agent's exit code when the working folder cannot be entered or the file cannot be run.
 const CANNOT_RUN: i32 = 126;
 
 type Events = BoxStream<'static, sandgate_control::Result<OutputEvent>>;
@@ -84,12 +84,13 @@ struct Running {
     responses((status = OK, description = "Its events", body = String, content_type = "application/connect+json"), RpcFailure),
 )]
 pub(super) async fn start(envd: Envd, headers: HeaderMap, frames: Frames) -> Result<Response> {
-    let (Start { process, pty, tag, stdin }, actor) = (frames.only().await?, envd.actor().await?);
+    let (Start { process, pty, tag, stdin }, context) =
+        (frames.only().await?, envd.user_context().await?);
     let spec = ProcessSpec {
         program: Program::Argv([process.cmd].into_iter().chain(process.args).collect()),
-        cwd: Some(actor.resolve(&process.cwd.unwrap_or_default())),
+        cwd: Some(context.resolve(&process.cwd.unwrap_or_default())),
         env: process.envs,
-        user: actor.user,
+        user: context.user,
         tag,
         input: match (pty, stdin) {
             (Some(terminal), _) => Input::Terminal(terminal.into()),
@@ -133,10 +134,10 @@ pub(super) async fn connect(envd: Envd, headers: HeaderMap, frames: Frames) -> R
 
 /// List processes
 ///
-/// Those that were started as processes, in any dialect, and still run.
+/// Lists the background processes that are still running, whichever API started them.
 #[utoipa::path(
     post, path = "/process.Process/List", tag = "E2B envd", operation_id = "e2b_list_processes", security(()),
-    params(EnvdHeaders), responses((status = OK, description = "They", body = Processes), RpcFailure),
+    params(EnvdHeaders), responses((status = OK, description = "The running processes", body = Processes), RpcFailure),
 )]
 pub(super) async fn list(envd: Envd) -> Result<Json<Processes>> {
     let running =
@@ -162,7 +163,7 @@ fn frames_of(
     let on_terminal = matches!(process.spec.input, Input::Terminal(_));
     let rest = events.map(move |event| match event? {
         OutputEvent::Exit(exit) => end(exit.ending),
-        // This dialect has no way to mark a gap, and output with one must not pass for whole.
+        // E2B's protocol cannot mark a gap in the output, so fail instead of returning incomplete output.
         OutputEvent::Data { channel, offset, .. } if offset != reached[channel] => {
             let message = "some of the output was lost while the sandbox could not be reached";
             Err(ApiError::new(StatusCode::BAD_GATEWAY, "output_lost", message))
@@ -182,7 +183,7 @@ fn frames_of(
     stream::iter([Ok(start)]).chain(rest).boxed()
 }
 
-/// In envd's words, which are Go's.
+/// The `end` event. Its status text matches envd's, which comes from Go.
 fn end(ending: Ending) -> Result<Frame> {
     let (code, status) = match ending {
         Ending::Exited(code) => (code, format!("exit status {code}")),

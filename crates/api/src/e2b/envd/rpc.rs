@@ -1,7 +1,7 @@
 //! The Connect protocol, in its JSON form, which is all that E2B's SDKs speak.
 //!
-//! A plain call is a JSON body each way. A stream is a run of frames, whose last says whether it failed,
-//! since its HTTP status is 200 regardless.
+//! A unary call has a JSON body each way. A stream is a sequence of frames. Its HTTP status is
+//! always 200, and its last frame says whether it failed.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -32,7 +32,7 @@ use crate::{
     e2b::errors::{self, not_running},
     error::{ApiError, Result},
     extract::{Json, chunks, header_text, parse_json},
-    limits::{Pass, SMALL_BODY},
+    limits::{RequestPermit, SMALL_BODY},
 };
 
 const STREAM_TYPE: &str = "application/connect+json";
@@ -58,15 +58,15 @@ fn code_or_status() -> ObjectBuilder {
 #[schema(as = e2b::Empty)]
 pub(super) struct Empty {}
 
-/// The messages of a request that is a stream.
+/// Reads the messages of a streaming request.
 pub(super) struct Frames {
     body: Payload,
     unread: BytesMut,
-    pass: Pass,
+    permit: RequestPermit,
 }
 
-/// Refuses other encodings, and gives failures Connect's form.
-pub(super) async fn speak(request: Request, next: Next) -> Response {
+/// Middleware that rejects anything but uncompressed JSON, and converts errors to Connect's format.
+pub(super) async fn enforce_protocol(request: Request, next: Next) -> Response {
     let headers = request.headers();
     let text = |name| header_text(headers, name).unwrap_or_default();
     let kind = text("content-type");
@@ -81,7 +81,7 @@ pub(super) async fn speak(request: Request, next: Next) -> Response {
     errors::render(next.run(request).await, |error| {
         let (status, failure) = classify(error);
         if error.status == StatusCode::UNAUTHORIZED || not_running(error).is_some() {
-            // At E2B these come from in front of envd, and so are plain HTTP errors.
+            // At E2B these errors come from the proxy in front of envd, so they are plain HTTP errors.
             errors::sandbox(error)
         } else if kind.starts_with(STREAM_TYPE) {
             ([(header::CONTENT_TYPE, STREAM_TYPE)], last_frame(Some(error)).0).into_response()
@@ -112,7 +112,7 @@ pub(super) fn deadline_exceeded(message: &str) -> ApiError {
     ApiError::new(StatusCode::GATEWAY_TIMEOUT, "timeout", message)
 }
 
-/// How long the caller gives the call.
+/// Parses `Connect-Timeout-Ms`. Zero means no limit.
 pub(super) fn time_limit(headers: &HeaderMap) -> Result<Option<Duration>> {
     // The protocol allows ten digits.
     let parse = |text: String| text.parse::<u64>().ok().filter(|_| text.len() <= 10);
@@ -126,8 +126,8 @@ impl<S: Sync> FromRequest<S> for Frames {
     type Rejection = Infallible;
 
     async fn from_request(request: Request, _: &S) -> std::result::Result<Self, Infallible> {
-        let pass = Pass::of(request.extensions());
-        Ok(Self { body: chunks(request), unread: BytesMut::new(), pass })
+        let permit = RequestPermit::of(request.extensions());
+        Ok(Self { body: chunks(request), unread: BytesMut::new(), permit })
     }
 }
 
@@ -139,7 +139,7 @@ impl Frames {
                 return parse_json(&message).map(Some);
             }
             if self.unread.len() as u64 > SMALL_BODY {
-                self.pass.hold(MAX_MESSAGE_BYTES as u64).await?;
+                self.permit.reserve_body(MAX_MESSAGE_BYTES as u64).await?;
             }
             match self.body.try_next().await.map_err(Error::Upload)? {
                 Some(chunk) => self.unread.extend_from_slice(&chunk),
@@ -149,11 +149,12 @@ impl Frames {
         }
     }
 
-    /// Reads to the end, or else the connection could not be used again.
+    /// Returns the request's single message. Reads the body to its end, so that the connection can
+    /// be reused.
     pub(super) async fn only<T: DeserializeOwned>(mut self) -> Result<T> {
         let messages = (self.next().await?, self.next::<IgnoredAny>().await?);
-        // The reply may last as long as a process runs.
-        self.pass.hold_only(0);
+        // Release the body's memory now, because the reply may last as long as a process runs.
+        self.permit.shrink_reservation(0);
         match messages {
             (Some(message), None) => Ok(message),
             _ => Err(ApiError::invalid("body", "expected one Connect frame")),
@@ -165,7 +166,7 @@ fn last_frame(error: Option<&ApiError>) -> Frame {
     Frame::last(&error.map_or(json!({}), |error| json!({"error": classify(error).1})))
 }
 
-/// Sends `messages` up to the first failure or the `limit`, and `keepalive` whenever they fall silent.
+/// Streams `messages` until the first error or until `limit` passes. Sends `keepalive` during silences.
 pub(super) fn reply(
     headers: &HeaderMap,
     limit: Option<Duration>,
@@ -217,8 +218,8 @@ mod tests {
         let whole = example(&["1", "22"]);
         for length in 7..whole.len() {
             let body = stream::iter([Ok(whole[..length].to_owned().into())]).boxed();
-            let pass = Capacity::new(Limits::default()).pass(0);
-            let mut frames = Frames { body, unread: BytesMut::new(), pass };
+            let permit = Capacity::new(Limits::default()).permit(0);
+            let mut frames = Frames { body, unread: BytesMut::new(), permit };
             assert_eq!(frames.next().await.unwrap(), Some(1));
             assert!(frames.next::<u8>().await.is_err(), "{length}");
         }

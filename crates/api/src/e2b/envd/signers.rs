@@ -1,8 +1,9 @@
-//! Finds the sandbox behind a signed URL.
+//! Finds the sandbox whose token signed a URL.
 //!
-//! With `E2B_SANDBOX_URL` set, such a URL names no sandbox, so tokens must be tried one by one. Anybody can
-//! send a wrong signature. Its work is therefore constant: it is tried against a fixed number of recent
-//! tokens, and searches of all sandboxes that find nothing share a fixed part of this replica's time.
+//! With `E2B_SANDBOX_URL` set, a signed URL does not name its sandbox, so tokens must be tried one
+//! by one. Anyone can send a wrong signature, so that work is bounded: a fixed number of recent
+//! tokens is tried first, and failed searches of all sandboxes may use only a fixed share of the
+//! time.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -13,23 +14,23 @@ use sandgate_store::Store;
 use tokio::{task::block_in_place, time::Instant};
 
 const RECENT_TOKENS: usize = 1024;
-/// Failed searches may take one part in this many of the time.
+/// Failed searches may use 1/N of this replica's time.
 const FAILED_SEARCH_SHARE: u32 = 20;
-/// How far ahead of that share they may get.
+/// The burst allowance: searches are refused once `debt_cleared_at` is this far in the future.
 const FAILED_SEARCH_BURST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Signers {
-    /// Newest first.
+    /// The most recently issued tokens, newest first.
     recent: Mutex<VecDeque<(SandboxId, String)>>,
-    /// When the failed searches so far are back within their share of the time.
-    paid_at: Mutex<Option<Instant>>,
+    /// When enough time will have passed to bring past failed searches within their share.
+    debt_cleared_at: Mutex<Option<Instant>>,
     /// Lets one search at a time read the database.
     reading: tokio::sync::Mutex<()>,
 }
 
 impl Signers {
-    /// The sandbox's token for commands and files, which may now be used to sign URLs.
+    /// Issues the sandbox's token for commands and files, and remembers it as a likely signer of URLs.
     pub(in crate::e2b) fn issue(&self, control: &Control, id: &SandboxId) -> String {
         let token = control.tokens.issue(id, Grant::Work);
         let mut recent = self.recent.lock();
@@ -57,7 +58,7 @@ impl Signers {
         if !self.may_search() {
             return Ok(None);
         }
-        // The linked sandboxes come first, since they are served while the database is down.
+        // Try the sandboxes with an open link first, because they still work while the database is down.
         let began = Instant::now();
         if let Some(ticket) = search(control.sandboxes.linked()) {
             return Ok(Some(ticket));
@@ -72,14 +73,14 @@ impl Signers {
         let ids = store.sandboxes_with_machines().await?;
         let found = search(ids.iter().filter_map(|id| id.parse().ok()).collect());
         if found.is_none() {
-            let (mut paid_at, now) = (self.paid_at.lock(), Instant::now());
+            let (mut debt_cleared_at, now) = (self.debt_cleared_at.lock(), Instant::now());
             let debt = (spent + began.elapsed()) * FAILED_SEARCH_SHARE;
-            *paid_at = Some(paid_at.map_or(now, |at| at.max(now)) + debt);
+            *debt_cleared_at = Some(debt_cleared_at.map_or(now, |at| at.max(now)) + debt);
         }
         Ok(found)
     }
 
     fn may_search(&self) -> bool {
-        self.paid_at.lock().is_none_or(|at| at < Instant::now() + FAILED_SEARCH_BURST)
+        self.debt_cleared_at.lock().is_none_or(|at| at < Instant::now() + FAILED_SEARCH_BURST)
     }
 }

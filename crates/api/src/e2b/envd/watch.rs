@@ -65,7 +65,7 @@ pub(super) async fn stream(envd: Envd, headers: HeaderMap, frames: Frames) -> Re
         (frames.only().await?, rpc::time_limit(&headers)?);
     let changes = envd
         .sandbox
-        .follow_changes(envd.actor().await?.resolve(&path), recursive, include_entry)
+        .follow_changes(envd.user_context().await?.resolve(&path), recursive, include_entry)
         .await?;
     let changes =
         changes.map(|change| Ok(Frame::json(&json!({"filesystem": Event::from(change?)}))));
@@ -75,23 +75,25 @@ pub(super) async fn stream(envd: Envd, headers: HeaderMap, frames: Frames) -> Re
 
 /// Create a watcher
 ///
-/// It records a folder's changes for `GetWatcherEvents`.
+/// The watcher records a folder's changes, which `GetWatcherEvents` returns.
 #[utoipa::path(
     post, path = "/filesystem.Filesystem/CreateWatcher", tag = "E2B envd", operation_id = "e2b_create_watcher", security(()),
-    params(EnvdHeaders), request_body = Watch, responses((status = OK, description = "It watches", body = Watcher), RpcFailure),
+    params(EnvdHeaders), request_body = Watch, responses((status = OK, description = "The new watcher", body = Watcher), RpcFailure),
 )]
 pub(super) async fn open(
     envd: Envd,
     Json(Watch { path, recursive, include_entry }): Json<Watch>,
 ) -> Result<Json<Watcher>> {
-    let watcher_id =
-        envd.sandbox.watch(envd.actor().await?.resolve(&path), recursive, include_entry).await?;
+    let watcher_id = envd
+        .sandbox
+        .watch(envd.user_context().await?.resolve(&path), recursive, include_entry)
+        .await?;
     Ok(Json(Watcher { watcher_id }))
 }
 
 /// Get a watcher's events
 ///
-/// Those since the last such call.
+/// Returns the events since the previous call.
 #[utoipa::path(
     post, path = "/filesystem.Filesystem/GetWatcherEvents", tag = "E2B envd", operation_id = "e2b_watcher_events", security(()),
     params(EnvdHeaders), request_body = Watcher, responses((status = OK, description = "The events", body = Events), RpcFailure),
@@ -106,10 +108,10 @@ pub(super) async fn read(
 
 /// Remove a watcher
 ///
-/// A missing one is no error.
+/// A missing watcher is not an error.
 #[utoipa::path(
     post, path = "/filesystem.Filesystem/RemoveWatcher", tag = "E2B envd", operation_id = "e2b_remove_watcher", security(()),
-    params(EnvdHeaders), request_body = Watcher, responses((status = OK, description = "It is gone", body = Empty), RpcFailure),
+    params(EnvdHeaders), request_body = Watcher, responses((status = OK, description = "Removed", body = Empty), RpcFailure),
 )]
 pub(super) async fn close(
     envd: Envd,

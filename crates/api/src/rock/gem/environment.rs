@@ -1,4 +1,4 @@
-//! GEM environments. Each lives in a sandbox of its own, in the small server beside this file.
+//! GEM environments. Each runs in its own sandbox, served by `server.py`.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +8,7 @@ use sandgate_link::calls::{Ending, Program};
 use sandgate_model::SandboxId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-/// Where ROCK's own agent would listen, so no image made for ROCK uses it.
+/// The port of ROCK's own in-sandbox daemon, so images made for ROCK leave it free.
 const PORT: u16 = 22555;
 const MAKE_TIMEOUT: Duration = Duration::from_secs(300);
 

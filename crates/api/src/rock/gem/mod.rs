@@ -1,4 +1,5 @@
-//! GEM environments. Like EnvHub, these routes have no envelope.
+//! GEM environments: reinforcement-learning tasks from the `gem-llm` package, driven by `reset` and
+//! `step`. Like EnvHub, these routes have no envelope.
 
 mod environment;
 
@@ -9,7 +10,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use self::environment::{GemCall, ask};
-use super::{envelope::Bare, lifecycle::Named, start::Start};
+use super::{envelope::PlainReply, lifecycle::SandboxRef, start::Start};
 use crate::{
     App,
     auth::Authorized,
@@ -39,7 +40,9 @@ pub(super) struct Step {
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[schema(as = rock::Seen)]
-pub(super) struct Seen {
+// Clients see this name in errors.
+#[serde(expecting = "struct Seen")]
+pub(super) struct Observation {
     observation: Value,
     info: Value,
 }
@@ -48,7 +51,7 @@ pub(super) struct Seen {
 #[schema(as = rock::Stepped)]
 pub(super) struct Stepped {
     #[serde(flatten)]
-    seen: Seen,
+    seen: Observation,
     reward: f64,
     terminated: bool,
     truncated: bool,
@@ -65,21 +68,21 @@ pub(super) struct EnvIds {
 /// Starts a sandbox on the configuration's `gem_image`, metered like any other, and makes the environment in it.
 #[utoipa::path(
     post, path = "/make", request_body = Make,
-    responses((status = OK, description = "Its sandbox", body = Named), Problem),
+    responses((status = OK, description = "Its sandbox", body = SandboxRef), Problem),
 )]
 pub(super) async fn gem_make(
     State(app): State<App>,
     Authorized(caller): Authorized,
     headers: HeaderMap,
     Json(Make { env_id }): Json<Make>,
-) -> Result<Bare<Named>> {
+) -> Result<PlainReply<SandboxRef>> {
     let image = app.rock.gem_image.clone().ok_or_else(|| {
         let remedy = "set it under [rock] in the gateway's configuration, to an image whose python3 has `gem-llm`";
         ApiError::invalid("gem_image", remedy)
     })?;
     let request = Start::of_image(image).request(&app, &headers)?;
     let sandbox_id = environment::make(app.control, caller, request, env_id).await?;
-    Ok(Bare::of(Named { sandbox_id }, &headers))
+    Ok(PlainReply::of(SandboxRef { sandbox_id }, &headers))
 }
 
 /// Reset an environment
@@ -87,16 +90,16 @@ pub(super) async fn gem_make(
 /// Begins an episode.
 #[utoipa::path(
     post, path = "/reset", request_body = Reset,
-    responses((status = OK, description = "The first observation", body = Seen), Problem),
+    responses((status = OK, description = "The first observation", body = Observation), Problem),
 )]
 pub(super) async fn gem_reset(
     State(app): State<App>,
     Authorized(caller): Authorized,
     headers: HeaderMap,
     Json(Reset { sandbox_id, seed }): Json<Reset>,
-) -> Result<Bare<Seen>> {
+) -> Result<PlainReply<Observation>> {
     let sandbox = app.control.sandboxes.handle(&caller, &sandbox_id).await?;
-    Ok(Bare::of(ask(&sandbox, GemCall::Reset { seed }).await?, &headers))
+    Ok(PlainReply::of(ask(&sandbox, GemCall::Reset { seed }).await?, &headers))
 }
 
 /// Take a step
@@ -111,41 +114,41 @@ pub(super) async fn gem_step(
     Authorized(caller): Authorized,
     headers: HeaderMap,
     Json(Step { sandbox_id, action }): Json<Step>,
-) -> Result<Bare<Stepped>> {
+) -> Result<PlainReply<Stepped>> {
     let sandbox = app.control.sandboxes.handle(&caller, &sandbox_id).await?;
-    Ok(Bare::of(ask(&sandbox, GemCall::Step { action }).await?, &headers))
+    Ok(PlainReply::of(ask(&sandbox, GemCall::Step { action }).await?, &headers))
 }
 
 /// List the environments
 ///
-/// Every id that `gem` knows, in a sandbox from `make`.
+/// Lists every environment id that `gem` knows. The sandbox must come from `make`.
 #[utoipa::path(
-    post, path = "/list", request_body(content = Named, example = json!({"sandbox_id": "the id from make"})),
+    post, path = "/list", request_body(content = SandboxRef, example = json!({"sandbox_id": "the id from make"})),
     responses((status = OK, description = "Their ids", body = EnvIds), Problem),
 )]
 pub(super) async fn gem_list(
     State(app): State<App>,
     Authorized(caller): Authorized,
     headers: HeaderMap,
-    Json(Named { sandbox_id }): Json<Named>,
-) -> Result<Bare<EnvIds>> {
+    Json(SandboxRef { sandbox_id }): Json<SandboxRef>,
+) -> Result<PlainReply<EnvIds>> {
     let sandbox = app.control.sandboxes.handle(&caller, &sandbox_id).await?;
-    Ok(Bare::of(ask(&sandbox, GemCall::List).await?, &headers))
+    Ok(PlainReply::of(ask(&sandbox, GemCall::List).await?, &headers))
 }
 
 /// Close an environment
 ///
 /// Stops its sandbox.
 #[utoipa::path(
-    post, path = "/close", request_body(content = Named, example = json!({"sandbox_id": "the id from make"})),
-    responses((status = OK, description = "It has stopped", body = Named), Problem),
+    post, path = "/close", request_body(content = SandboxRef, example = json!({"sandbox_id": "the id from make"})),
+    responses((status = OK, description = "The sandbox has stopped", body = SandboxRef), Problem),
 )]
 pub(super) async fn gem_close(
     State(app): State<App>,
     Authorized(caller): Authorized,
     headers: HeaderMap,
-    Json(named): Json<Named>,
-) -> Result<Bare<Named>> {
+    Json(named): Json<SandboxRef>,
+) -> Result<PlainReply<SandboxRef>> {
     app.control.stops.stop(&caller, &named.sandbox_id).await?;
-    Ok(Bare::of(named, &headers))
+    Ok(PlainReply::of(named, &headers))
 }

@@ -45,7 +45,7 @@ def serve(listener: socket.socket, env: Any) -> None:
 
 
 def main(port: str, env_id: str) -> None:
-    # Made in the child, since a fork would lose any threads that the environment starts.
+    # Create the environment in the child, because a fork would lose any threads that it starts.
     ready, announce = os.pipe()
     if os.fork():
         os.close(announce)
