@@ -1,6 +1,9 @@
 -- A replica is working on the sandbox until then. `check_at` now only says when its next check is due.
 ALTER TABLE sandboxes ADD COLUMN lease_until BIGINT;
 
+-- Tells a current report about the machine from a stale one. Older replicas would drop it from the record.
+ALTER TABLE sandboxes ADD COLUMN generation BIGINT NOT NULL DEFAULT 0;
+
 -- 1 while the backend may hold a machine for the sandbox. The default is the safe answer for the rows
 -- that older replicas write during a rolling upgrade.
 ALTER TABLE sandboxes ADD COLUMN has_machine BIGINT NOT NULL DEFAULT 1;
@@ -19,7 +22,6 @@ CREATE TABLE nodes (
 -- machines with `deployment`, and manage only the sandboxes and snapshots that were made from `owns_since` on.
 CREATE TABLE databases (
     identity TEXT PRIMARY KEY,
-    opened_at BIGINT NOT NULL,
     deployment TEXT NOT NULL,
     owns_since BIGINT NOT NULL
 );

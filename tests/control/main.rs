@@ -125,7 +125,7 @@ fn restartable() -> StartRequest {
 }
 
 #[tokio::test]
-async fn a_start_has_the_id_and_digest_that_format_1_gave_it() {
+async fn a_start_has_the_id_and_digest_that_the_released_version_gave_it() {
     let database = Database::new();
     let replica = database.replica(&Scripted::default()).await;
     let mut request =

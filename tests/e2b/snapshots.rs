@@ -5,18 +5,18 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use sandgate_backends::{Backend, Context, Launch, Machine, Source, e2b::E2bBackend};
 use sandgate_model::{ByteSize, DeploymentId, Image, Resources, SandboxId, SnapshotId, Spec};
 
-use crate::{
-    IMAGE,
-    harness::{Hosted, eventually, json},
-};
+use sandgate_harness::{E2bStandIn, eventually, json};
+
+use crate::IMAGE;
 
 #[tokio::test]
 async fn a_snapshot_can_be_deleted_by_its_id_alone() {
-    let hosted = Hosted::start().await;
-    hosted.habits.flaky.store(false, Relaxed);
+    let stand_in = E2bStandIn::start().await;
+    stand_in.proxy.flaky.store(false, Relaxed);
     // Any variable that is set will do for a key.
-    let config = json!({"api_url": hosted.url, "sandbox_url": hosted.url, "api_key_env": "PATH"});
-    let (deployment, data_dir) = (DeploymentId::random(), hosted.peer.folder());
+    let config =
+        json!({"api_url": stand_in.url, "sandbox_url": stand_in.url, "api_key_env": "PATH"});
+    let (deployment, data_dir) = (DeploymentId::random(), stand_in.upstream.folder());
     let context = Context { name: "cloud".into(), deployment, data_dir };
     let backend = E2bBackend::new(serde_json::from_value(config).unwrap(), &context).unwrap();
 
@@ -40,7 +40,7 @@ async fn a_snapshot_can_be_deleted_by_its_id_alone() {
     let id = SnapshotId::random();
     backend.snapshot(&machine, &id).await.unwrap();
     backend.destroy(&machine).await.unwrap();
-    let snapshots = async || hosted.peer.count("SELECT COUNT(*) FROM snapshots").await;
+    let snapshots = async || stand_in.upstream.count("SELECT COUNT(*) FROM snapshots").await;
     assert_eq!(snapshots().await, 1);
 
     backend.delete_snapshot(id.as_str()).await.unwrap();

@@ -20,6 +20,8 @@ use crate::{
 
 /// A round of a job is abandoned after this long, or after ten of its periods if that is longer.
 const LONGEST_ROUND: Duration = Duration::from_secs(30);
+/// How long other gateways wait for this node after a clean shutdown, which is probably an upgrade.
+const ANNOUNCED_ABSENCE: Duration = Duration::from_secs(600);
 /// How long a gateway that is shutting down tries to write its last records.
 const LAST_WRITE: Duration = Duration::from_secs(20);
 
@@ -62,14 +64,13 @@ impl BackgroundJobs {
             it.keys.reload().await.map(|()| it.database.note_answer())
         });
         self.every(seconds(5), "send a heartbeat", &self.nodes, NodeMonitor::send_heartbeat);
-        self.every(seconds(2), "look for lost nodes", &self.nodes, NodeMonitor::release_unreachable);
+        self.every(seconds(2), "look for lost nodes", &self.nodes, NodeMonitor::write_off_unreachable);
         self.every(seconds(15), "remove snapshots", &self.snapshots, Snapshots::remove_deleted);
         self.every(seconds(30), "trim pools", &self.pool_keeper, PoolKeeper::trim);
         self.every(seconds(60), "look for neglected sandboxes", &self.nodes, NodeMonitor::end_neglected);
         self.every(seconds(60), "forget ended sandboxes", &self.reconciler, Reconciler::forget_ended);
         self.every(seconds(60), "settle budgets", &self.budgets, Budgets::settle);
-        self.every(seconds(60), "expire operations", &self.usage, Usage::expire_operations);
-        self.every(seconds(60), "pack latency", &self.usage, Usage::pack_latency);
+        self.every(seconds(60), "compact the ledger", &self.usage, Usage::compact);
         for backend in self.backends.all() {
             let reconciler = self.reconciler.clone();
             self.every(millis(500), "probe a backend", backend, ConfiguredBackend::probe);
@@ -91,7 +92,7 @@ impl BackgroundJobs {
             }
             timeout(LAST_WRITE, self.recorder.flush()).await.map_err(StoreError::from)?
         };
-        tokio::join!(finish, self.nodes.announce_absence()).0
+        tokio::join!(finish, self.nodes.put_heartbeat(ANNOUNCED_ABSENCE)).0
     }
 
     /// Logs a failure when it begins and when it ends, not at each round.

@@ -29,7 +29,7 @@ pub enum Error {
     #[error("this belongs to {0}, so only a gateway that has it can serve the call")]
     Elsewhere(String),
     #[error(
-        "this belongs to the database that this gateway's is a copy of; if the copy is the restored original, run `sandgate database claim` and restart the gateway"
+        "this gateway runs on a copy of the database, and this belongs to the original; only if the original is gone for good, run `sandgate database claim` and restart the gateway"
     )]
     Inherited,
     #[error("backend `{backend}` cannot {operation}")]

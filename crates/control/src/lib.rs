@@ -1,7 +1,5 @@
-//! Everything the gateway decides. It knows neither HTTP nor any one backend.
-//!
-//! Each part is a module below, and uses only the parts before it: `auth`, `backends`, `metering`, `links`,
-//! `scheduler`, `lifecycle`, `sandbox`, `images`, `billing`. [`Control`] wires them together.
+//! The gateway's logic, which knows neither HTTP nor any one backend. Each module is a part, and
+//! [`Control`] wires them together. `docs/architecture.md` says which part may use which.
 //!
 //! Every public operation takes a [`Caller`], which only [`Keys::authenticate`] makes, or a [`Ticket`].
 #![expect(clippy::too_many_arguments, reason = "a part's constructor takes each part that it uses")]
@@ -31,8 +29,8 @@ pub use billing::{Budgets, Failures, Period, Receipt, Usage};
 pub use error::Error;
 pub use images::{BuildStep, Builds, Commits, Fork, Recipe, Snapshots, Templates};
 use lifecycle::{
-    Connections, DatabaseMonitor, Launcher, Machines, NodeMonitor, PendingStarts, PoolKeeper,
-    Provisioner, Reconciler,
+    AttemptContext, Connections, DatabaseMonitor, Launcher, Machines, NodeMonitor, PendingStarts,
+    PoolKeeper, Reconciler,
 };
 pub use lifecycle::{Deadlines, Pauses, Records, Starts, Stops};
 use links::Links;
@@ -40,7 +38,7 @@ use metering::Recorder;
 pub use metering::{Metrics, time_in_sandboxes};
 use sandbox::Client;
 pub use sandbox::{Command, Handle, Port, Sandboxes, SessionCommand, Upload};
-pub use sandgate_backends::{BackendError, Capabilities, ErrorKind};
+pub use sandgate_backends::{Capabilities, ErrorKind};
 pub use sandgate_link::calls::Program;
 use sandgate_model::{
     ByteSize,
@@ -133,8 +131,8 @@ impl Control {
         let records = part!(Records: store, backends, links, pending, database, limits);
         let machines = part!(Machines: records, backends, links, pending, quotas, recorder, tasks);
         let connections = part!(Connections: store, records, machines, links, settings);
-        let provisioner = part!(Provisioner: admission, queue, backends, links, recorder, settings, tasks);
-        let launcher = part!(Launcher: provisioner, pending, records, machines, links, settings, tasks);
+        let context = part!(AttemptContext: admission, queue, backends, links, recorder, settings, tasks);
+        let launcher = part!(Launcher: context, pending, records, machines, links, settings, tasks);
         let stops = part!(Stops: records, machines, connections, recorder, tasks);
         let starts = part!(Starts: planner, admission, quotas, launcher, records, stops, tasks);
         let pauses = part!(Pauses: records, machines, backends, admission, launcher, tasks);

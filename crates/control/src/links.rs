@@ -104,11 +104,10 @@ impl Links {
     ) -> Option<C::Reply> {
         let backend = self.backends.of(sandbox).ok().filter(|_| sandbox.phase == Phase::Running)?;
         let send = async {
-            let cached = match self.get(&sandbox.id) {
-                Some(entry) => entry.link.lock().await.clone().filter(|link| !link.is_closed()),
-                None => None,
-            };
-            let link = match cached {
+            // The lock is held during a redial, which may in turn be waiting for our caller.
+            let cached =
+                self.get(&sandbox.id).and_then(|entry| entry.link.try_lock().ok()?.clone());
+            let link = match cached.filter(|link| !link.is_closed()) {
                 Some(link) => link,
                 None => dial(backend, sandbox).await.ok()?,
             };

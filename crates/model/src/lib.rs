@@ -26,7 +26,7 @@ pub use lifecycle::{EndReason, Phase, Start, State};
 pub use meter::Meter;
 pub use money::{Money, Price, Rate};
 pub use placement::{Placement, Step, Verdict};
-pub use sandbox::{MachineState, Sandbox, Transition};
+pub use sandbox::{MachineState, Sandbox, Transition, Version};
 pub use seconds::{InvalidSeconds, Seconds};
 pub use size::{ByteSize, InvalidSize};
 pub use snapshot::Snapshot;

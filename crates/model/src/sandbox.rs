@@ -29,9 +29,13 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub phase: Phase,
     pub state_since: Timestamp,
-    /// Incremented by each change that makes earlier reports about the machine stale.
-    #[serde(default)]
+    /// Rises when a start begins or ends, at every other change of phase, and whenever the machine of a
+    /// paused or ended sandbox must be paused, halted or removed. Reports from before are then stale.
+    #[serde(skip)]
     pub generation: u32,
+    /// The sandbox came to its phase because a start failed or was cancelled.
+    #[serde(default)]
+    pub start_was_cut_short: bool,
     pub machine: MachineState,
     /// When a replica next has to check the sandbox. `None` once it has ended and its machine is removed.
     #[serde(skip)]
@@ -74,6 +78,14 @@ pub struct Transition {
     pub at: Timestamp,
 }
 
+/// A report applies only to the version of the record that its replica read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Version {
+    generation: u32,
+    /// Shows the changes of an older replica, which leaves the generation as it is.
+    state_since: Timestamp,
+}
+
 impl Sandbox {
     /// A sandbox that has not been admitted, and so has no machine and costs nothing.
     pub fn new(id: SandboxId, spec: Spec, placement: Placement, now: Timestamp) -> Self {
@@ -90,6 +102,7 @@ impl Sandbox {
             phase: Phase::Queued(Start::Create),
             state_since: now,
             generation: 0,
+            start_was_cut_short: false,
             machine: MachineState::Removed,
             check_at: None,
             lease_until: None,
@@ -101,6 +114,10 @@ impl Sandbox {
             meter: Meter::default(),
             reserved_until: now,
         }
+    }
+
+    pub fn version(&self) -> Version {
+        Version { generation: self.generation, state_since: self.state_since }
     }
 
     pub fn state(&self) -> State {

@@ -47,6 +47,32 @@ pub enum Contents {
 }
 
 impl Template {
+    /// A template whose build has not begun.
+    pub fn new(
+        owner: Option<&str>,
+        name: TemplateName,
+        more_tags: Vec<String>,
+        now: Timestamp,
+    ) -> Self {
+        let mut tags = Vec::from_iter(name.tag.into_iter().chain(more_tags));
+        if tags.is_empty() {
+            tags.push(TemplateName::DEFAULT_TAG.into());
+        }
+        Self {
+            id: TemplateId::random(),
+            owner: owner.map(String::from),
+            name: name.name,
+            tags,
+            cpus: None,
+            memory: None,
+            login: Login::default(),
+            saved_from: None,
+            build: Build::Waiting,
+            log: Vec::new(),
+            created_at: now,
+        }
+    }
+
     pub fn snapshot(&self) -> Option<&SnapshotId> {
         match &self.build {
             Build::Ready(Contents::Snapshot(id)) => Some(id),

@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::storage::Storage;
 
 pub(crate) const IS_A_COPY: &str = "this database is a copy, so the original's sandboxes are left alone; \
-    if it is the restored original, run `sandgate database claim` and restart the gateway";
+    only if the original is gone for good, run `sandgate database claim` and restart the gateway";
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Database {

@@ -38,7 +38,7 @@ impl Store {
         // Without a WHERE, SQLite takes the ON for the start of a join.
         let row: DatabaseRow = sqlx::query_as(
             "INSERT INTO databases
-             SELECT $1, $2, CASE WHEN earlier = 0 THEN id ELSE $3 END, CASE WHEN earlier = 0 THEN 0 ELSE $2 END
+             SELECT $1, CASE WHEN earlier = 0 THEN id ELSE $3 END, CASE WHEN earlier = 0 THEN 0 ELSE $2 END
              FROM deployment, (SELECT COUNT(*) AS earlier FROM databases) AS known WHERE TRUE
              ON CONFLICT (identity) DO UPDATE SET identity = $1 RETURNING deployment, owns_since",
         )
@@ -55,30 +55,25 @@ impl Store {
     /// Makes this copy take over the original database's deployment. Returns false if there was
     /// nothing to do.
     pub async fn claim_deployment(&self) -> Result<bool> {
-        let (own, identity) = (self.deployment().await?, self.identity().await?);
-        let source: Option<DatabaseRow> = sqlx::query_as(
-            "SELECT deployment, owns_since FROM databases WHERE identity <> $1 ORDER BY opened_at DESC LIMIT 1",
+        let own = self.deployment().await?;
+        if !own.is_copy() {
+            return Ok(false);
+        }
+        // The copy's own machines carry the id that is about to be replaced, so they would be orphaned.
+        let own_machines =
+            "SELECT id FROM sandboxes WHERE has_machine = 1 AND created_at >= $1 LIMIT 5";
+        let own_machines = sqlx::query_scalar(own_machines).bind(own.owns_since.as_millisecond());
+        let ids: Vec<String> = own_machines.fetch_all(&self.writes).with_timeout().await?;
+        if !ids.is_empty() {
+            return Err(StoreError::CopyHasSandboxes(ids.join(", ")));
+        }
+        sqlx::query(
+            "UPDATE databases SET deployment = (SELECT id FROM deployment), owns_since = 0 WHERE identity = $1",
         )
-        .bind(&identity)
-        .fetch_optional(&self.writes)
+        .bind(self.identity().await?)
+        .execute(&self.writes)
         .with_timeout()
         .await?;
-        let source = source.filter(|source| own.is_copy() && source.deployment != own.id.as_str());
-        let Some(source) = source else { return Ok(false) };
-
-        // The copy's own machines carry the id that is about to be replaced, so they would be orphaned.
-        let count = "SELECT COUNT(*) FROM sandboxes WHERE has_machine = 1 AND created_at >= $1";
-        let count = sqlx::query_scalar(count).bind(own.owns_since.as_millisecond());
-        if let left @ 1.. = count.fetch_one(&self.writes).with_timeout().await? {
-            return Err(StoreError::CopyHasSandboxes(left));
-        }
-        sqlx::query("UPDATE databases SET deployment = $2, owns_since = $3 WHERE identity = $1")
-            .bind(identity)
-            .bind(source.deployment)
-            .bind(source.owns_since)
-            .execute(&self.writes)
-            .with_timeout()
-            .await?;
         Ok(true)
     }
 

@@ -76,8 +76,10 @@ pub enum StoreError {
     Migration(sqlx::migrate::MigrateError),
     #[error(transparent)]
     OverBudget(Box<sandgate_model::Overrun>),
-    #[error("{0} sandboxes that were started on this copy still have machines; stop them first")]
-    CopyHasSandboxes(i64),
+    #[error(
+        "first stop the sandboxes that were started on this copy, such as {0}; to stop those of pools, run a gateway without [[pools]]"
+    )]
+    CopyHasSandboxes(String),
     #[error("a stored record is damaged: {0}")]
     Record(#[from] serde_json::Error),
     #[error("stored histograms are damaged: {0}")]

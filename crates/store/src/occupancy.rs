@@ -45,7 +45,7 @@ impl Store {
     /// callers without a key.
     pub async fn count_paused(&self, owner: Option<&str>) -> Result<u64> {
         self.count_owned(
-            "SELECT COUNT(*) FROM sandboxes WHERE has_machine = 1 AND active = 0 AND COALESCE(owner, '') = $1",
+            "SELECT COUNT(*) FROM sandboxes WHERE has_machine = 1 AND check_at IS NOT NULL AND active = 0 AND COALESCE(owner, '') = $1",
             owner,
         )
         .await

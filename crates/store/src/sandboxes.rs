@@ -9,11 +9,12 @@ use sqlx::AssertSqlSafe;
 use crate::{QueryTimeout, Result, Store, time};
 
 /// The columns of a [`SandboxRow`].
-pub(crate) const COLUMNS: &str = "record, check_at, lease_until";
+pub(crate) const COLUMNS: &str = "record, generation, check_at, lease_until";
 
 #[derive(sqlx::FromRow)]
 pub(crate) struct SandboxRow {
     pub(crate) record: String,
+    generation: i64,
     check_at: Option<i64>,
     lease_until: Option<i64>,
 }
@@ -21,8 +22,13 @@ pub(crate) struct SandboxRow {
 impl SandboxRow {
     pub(crate) fn parse(&self) -> Result<Sandbox> {
         let (check_at, lease_until) = (self.check_at.map(time), self.lease_until.map(time));
-        let mut sandbox = Sandbox { check_at, lease_until, ..serde_json::from_str(&self.record)? };
-        // Format 1 does not store the kind of a start. If a resume fails, the files are kept.
+        let mut sandbox = Sandbox {
+            generation: self.generation as u32,
+            check_at,
+            lease_until,
+            ..serde_json::from_str(&self.record)?
+        };
+        // Older records do not say which kind of start it is. A resume is safe, since its failure keeps the files.
         if let Phase::Queued(start @ Start::Create) | Phase::Starting(start @ Start::Create) =
             &mut sandbox.phase
             && sandbox.started_at.is_some()
@@ -100,7 +106,7 @@ impl Store {
 
     /// Active sandboxes whose check is overdue: due and unleased since before `since`. `running`
     /// selects either the running ones or all the others.
-    pub async fn unchecked(&self, since: Timestamp, running: bool) -> Result<Vec<Sandbox>> {
+    pub async fn overdue(&self, since: Timestamp, running: bool) -> Result<Vec<Sandbox>> {
         let select = format!(
             "SELECT {COLUMNS} FROM sandboxes
              WHERE check_at < $1 AND COALESCE(lease_until, 0) < $1 AND active = 1 AND state {} 'running'",
@@ -148,7 +154,7 @@ impl Store {
         Ok(HashSet::from_iter(ids.fetch_all(&self.reads).with_timeout().await?))
     }
 
-    /// During a rolling upgrade, replicas of format 1 remove machines without clearing `has_machine`.
+    /// During a rolling upgrade, older replicas remove machines without clearing `has_machine`.
     pub async fn repair_has_machine(&self) -> Result<()> {
         let update =
             "UPDATE sandboxes SET has_machine = 0 WHERE has_machine = 1 AND check_at IS NULL";

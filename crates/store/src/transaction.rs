@@ -21,7 +21,7 @@ macro_rules! update_row {
         concat!(
             "UPDATE sandboxes SET backend = $2, node = $3, state = $4, end_reason = $5, check_at = $6,
                  record = $7, machine = $8, waits_for = $9, reserved_until = $10, active = $11,
-                 lease_until = $12, has_machine = $13
+                 lease_until = $12, has_machine = $13, generation = $14
              WHERE id = $1",
             $condition
         )
@@ -51,7 +51,7 @@ impl Store {
             return Ok(false);
         }
         let swap = with_changing_columns(
-            update_row!(" AND record = $14"),
+            update_row!(" AND record = $15"),
             sandbox,
             serde_json::to_string(sandbox)?,
         );
@@ -98,8 +98,8 @@ impl Transaction<'_> {
     async fn insert_rows(&mut self, sandbox: &Sandbox) -> Result<bool> {
         let insert = "INSERT INTO sandboxes
                  (id, backend, node, state, end_reason, check_at, record, machine, waits_for, reserved_until, active,
-                  lease_until, has_machine, owner, user_name, experiment, namespace, image, created_at, pool)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)
+                  lease_until, has_machine, generation, owner, user_name, experiment, namespace, image, created_at, pool)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21)
              ON CONFLICT DO NOTHING";
         let inserted = with_changing_columns(insert, sandbox, serde_json::to_string(sandbox)?)
             .bind(&sandbox.owner)
@@ -201,4 +201,5 @@ fn with_changing_columns(
         .bind(i64::from(sandbox.is_active()))
         .bind(sandbox.lease_until.map(Timestamp::as_millisecond))
         .bind(i64::from(sandbox.has_machine()))
+        .bind(i64::from(sandbox.generation))
 }

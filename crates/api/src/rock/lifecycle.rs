@@ -17,8 +17,6 @@ use crate::{
 #[derive(Clone, Serialize, Deserialize, ToSchema, IntoParams)]
 #[schema(as = rock::Named, example = json!({"sandbox_id": "demo"}))]
 #[into_params(parameter_in = Query)]
-// Clients see this name in errors.
-#[serde(expecting = "struct Named")]
 pub(super) struct SandboxRef {
     #[param(value_type = String, example = "demo")]
     pub(super) sandbox_id: SandboxId,

@@ -240,11 +240,11 @@ impl Status {
 impl Phase {
     fn of(sandbox: &Sandbox) -> Self {
         let detail = sandbox.detail.clone();
-        let left_starting = sandbox.history.last().is_some_and(|last| last.from.is_pending());
+        let did_not_start = sandbox.start_was_cut_short || sandbox.started_at.is_none();
         let (status, message) = match sandbox.state() {
             State::Queued => ("waiting", detail.map(|cause| format!("queued, since {cause}"))),
             State::Starting => ("running", detail),
-            state if state != State::Running && left_starting => ("failed", detail),
+            _ if did_not_start => ("failed", detail),
             _ => ("success", Some(sandbox.placement.limitations.join("; "))),
         };
         let message = message.filter(|message| !message.is_empty());

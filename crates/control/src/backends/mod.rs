@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use sandgate_backends::{Backend, Capabilities, Machine};
-use sandgate_model::{Price, Sandbox, SandboxId};
+use sandgate_model::{Price, Sandbox, SandboxId, Snapshot};
 use sandgate_store::{Deployment, Reach};
 
 use self::circuit_breaker::CircuitBreaker;
@@ -122,10 +122,13 @@ impl Backends {
 
     /// The backend that holds a sandbox's machine, if this gateway may touch that machine.
     pub(crate) fn of(&self, sandbox: &Sandbox) -> Result<&Arc<ConfiguredBackend>> {
-        if self.is_inherited(sandbox.created_at) {
-            return Err(Error::Inherited);
-        }
+        self.require_own(sandbox.created_at)?;
         self.at(&sandbox.placement.backend, sandbox.placement.node.as_deref())
+    }
+
+    pub(crate) fn of_snapshot(&self, snapshot: &Snapshot) -> Result<&Arc<ConfiguredBackend>> {
+        self.require_own(snapshot.created_at)?;
+        self.at(&snapshot.backend, snapshot.node.as_deref())
     }
 
     pub(crate) fn at(&self, backend: &str, node: Option<&str>) -> Result<&Arc<ConfiguredBackend>> {
@@ -137,9 +140,9 @@ impl Backends {
         }
     }
 
-    /// Whether something that was made at this time belongs to the database that ours is a copy of.
-    pub(crate) fn is_inherited(&self, created_at: Timestamp) -> bool {
-        created_at < self.deployment.owns_since
+    /// In a copy of the database, what was made before the copy belongs to the original.
+    fn require_own(&self, created_at: Timestamp) -> Result<()> {
+        (created_at >= self.deployment.owns_since).then_some(()).ok_or(Error::Inherited)
     }
 
     /// The node that a new machine on this backend is bound to.

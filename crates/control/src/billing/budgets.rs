@@ -86,8 +86,9 @@ impl Budgets {
             let ended =
                 Report::Ended { reason: EndReason::Budget, detail: Some(detail), at: now() };
             let reachable = spenders.iter().filter(|it| self.backends.of(it).is_ok());
-            let ends = reachable
-                .map(|it| self.machines.apply_soon(&it.id, Event::about(it, ended.clone())));
+            let ends = reachable.map(|it| {
+                self.machines.apply_in_background(&it.id, Event::about(it, ended.clone()))
+            });
             join_all(ends).await.into_iter().collect::<Result<()>>()?;
         }
         Ok(())

@@ -96,11 +96,9 @@ impl Usage {
         Ok(Receipt { sandbox, intervals, latest_operations })
     }
 
-    pub(crate) async fn expire_operations(self: Arc<Self>) -> Result<()> {
-        Ok(self.store.expire_operations(now() - self.settings.operation_retention_s.0).await?)
-    }
-
-    pub(crate) async fn pack_latency(self: Arc<Self>) -> Result<()> {
+    /// Removes the rows of old calls, and packs the histograms of finished days.
+    pub(crate) async fn compact(self: Arc<Self>) -> Result<()> {
+        self.store.expire_operations(now() - self.settings.operation_retention_s.0).await?;
         Ok(self.store.pack_latency(now()).await?)
     }
 }

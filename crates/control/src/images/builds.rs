@@ -57,19 +57,18 @@ impl Builds {
     ) -> Result<()> {
         recipe.check()?;
         let (waiting, caller) = (self.get(caller, name, id).await?, caller.clone());
-        self.tasks
-            .detach(self, |this| async move {
-                let begun =
-                    Template { build: Build::Running { lease: now() + LEASE }, ..waiting.clone() };
-                if waiting.build != Build::Waiting
-                    || !this.store.replace_template(&waiting, &begun).await?
-                {
-                    return Err(Error::Conflict(format!("build {} has begun already", waiting.id)));
-                }
-                this.tasks.spawn(this.clone().carry_out(caller, begun, recipe));
-                Ok(())
-            })
-            .await
+        let begin = |this: Arc<Self>| async move {
+            let begun =
+                Template { build: Build::Running { lease: now() + LEASE }, ..waiting.clone() };
+            if waiting.build != Build::Waiting
+                || !this.store.replace_template(&waiting, &begun).await?
+            {
+                return Err(Error::Conflict(format!("build {} has begun already", waiting.id)));
+            }
+            this.tasks.spawn(this.clone().carry_out(caller, begun, recipe));
+            Ok(())
+        };
+        self.tasks.detach(self, begin).await
     }
 
     pub async fn get(

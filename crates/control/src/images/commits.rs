@@ -61,7 +61,7 @@ impl Commits {
         let (snapshot, _) = self.snapshots.make(sandbox, Some(TIME_LIMIT)).await?;
         let pushed =
             tokio::time::timeout(TIME_LIMIT, driver.commit(&snapshot.handle, target)).await;
-        self.snapshots.discard_temporary(&snapshot).await;
+        self.snapshots.discard(&snapshot).await.ok();
         Ok(pushed.unwrap_or_else(|_| Err(BackendError::undetermined(TOO_LATE)))?)
     }
 

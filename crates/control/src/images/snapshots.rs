@@ -89,7 +89,7 @@ impl Snapshots {
     /// Sandboxes that were started from it are unharmed.
     pub async fn delete(self: &Arc<Self>, caller: &Caller, id: &SnapshotId) -> Result<()> {
         let snapshot = self.get(caller, id).await?;
-        self.backends.at(&snapshot.backend, snapshot.node.as_deref())?;
+        self.backends.of_snapshot(&snapshot)?;
         self.tasks.detach(self, |this| async move { this.discard(&snapshot).await }).await
     }
 
@@ -121,7 +121,7 @@ impl Snapshots {
                     ..StartRequest::default()
                 };
                 let copies = this.starts.start_group(&caller, request, fork.count).await;
-                this.discard_temporary(&snapshot).await;
+                this.discard(&snapshot).await.ok();
                 copies
             };
             timer.finish(forked.await)
@@ -168,18 +168,13 @@ impl Snapshots {
         };
         let made = tokio::select! { made = make => made, never = renew => never };
         if made.is_err() {
-            self.discard_temporary(&snapshot).await;
+            self.discard(&snapshot).await.ok();
         }
         made.map(|env| (snapshot, env))
     }
 
-    pub(super) async fn discard_temporary(&self, snapshot: &Snapshot) {
-        if let Err(error) = self.discard(snapshot).await {
-            tracing::warn!(snapshot = %snapshot.id, ?error, "it is left to expire");
-        }
-    }
-
-    async fn discard(&self, snapshot: &Snapshot) -> Result<()> {
+    /// If this fails for a temporary snapshot, the snapshot is left to expire.
+    pub(super) async fn discard(&self, snapshot: &Snapshot) -> Result<()> {
         self.store.mark_snapshot_deleted(&snapshot.id).await?;
         self.try_to_remove(snapshot).await;
         Ok(())
@@ -195,10 +190,7 @@ impl Snapshots {
 
     async fn try_to_remove(&self, snapshot: &Snapshot) {
         let removed = async {
-            let backend = self.backends.at(&snapshot.backend, snapshot.node.as_deref())?;
-            if !self.backends.is_inherited(snapshot.created_at) {
-                backend.driver.delete_snapshot(&snapshot.handle).await?;
-            }
+            self.backends.of_snapshot(snapshot)?.driver.delete_snapshot(&snapshot.handle).await?;
             let may_still_appear = snapshot.node.is_none()
                 && snapshot.handle == snapshot.id.as_str()
                 && now() < snapshot.created_at + LATEST_FINISH;

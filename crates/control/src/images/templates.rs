@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use derive_new::new;
 use sandgate_model::{
-    Build, ByteSize, Contents, Image, Keeps, Login, SandboxId, Template, TemplateId, TemplateName,
+    Build, ByteSize, Contents, Image, Keeps, SandboxId, Template, TemplateName,
     scheduling::ImageAliases,
 };
 use sandgate_store::Store;
@@ -51,7 +51,8 @@ impl Templates {
             whole.map_err(|cause| Error::invalid("tags", cause))?;
         }
         StartRequest { cpus, memory, ..StartRequest::default() }.spec(None, &self.settings)?;
-        let template = Template { cpus, memory, ..new_template(caller, name, more_tags) };
+        let template =
+            Template { cpus, memory, ..Template::new(caller.key(), name, more_tags, now()) };
         self.store.insert_template(&template).await?;
         Ok(template)
     }
@@ -65,21 +66,20 @@ impl Templates {
         least: Keeps,
     ) -> Result<Template> {
         let (sandbox, caller) = (self.records.get(caller, id).await?, caller.clone());
-        self.tasks
-            .detach(self, |this| async move {
-                let snapshot = this.snapshots.take(&caller, &sandbox.id, least).await?.id;
-                let name = name.unwrap_or(TemplateName { name: snapshot.to_string(), tag: None });
-                let template = Template {
-                    login: sandbox.terms.login,
-                    saved_from: Some(sandbox.id),
-                    build: Build::Ready(Contents::Snapshot(snapshot)),
-                    ..new_template(&caller, name, Vec::new())
-                };
-                this.store.insert_template(&template).await?;
-                this.drop_superseded(&caller, &template).await;
-                Ok(template)
-            })
-            .await
+        let save = |this: Arc<Self>| async move {
+            let snapshot = this.snapshots.take(&caller, &sandbox.id, least).await?.id;
+            let name = name.unwrap_or(TemplateName { name: snapshot.to_string(), tag: None });
+            let template = Template {
+                login: sandbox.terms.login,
+                saved_from: Some(sandbox.id),
+                build: Build::Ready(Contents::Snapshot(snapshot)),
+                ..Template::new(caller.key(), name, Vec::new(), now())
+            };
+            this.store.insert_template(&template).await?;
+            this.drop_superseded(&caller, &template).await;
+            Ok(template)
+        };
+        self.tasks.detach(self, save).await
     }
 
     /// The templates that were saved from sandboxes, newest first.
@@ -164,25 +164,5 @@ impl Templates {
             Some(snapshot) => self.snapshots.delete(caller, snapshot).await,
             None => Ok(self.store.delete_template(&build.id).await?),
         }
-    }
-}
-
-fn new_template(caller: &Caller, name: TemplateName, more_tags: Vec<String>) -> Template {
-    let mut tags = Vec::from_iter(name.tag.into_iter().chain(more_tags));
-    if tags.is_empty() {
-        tags.push(TemplateName::DEFAULT_TAG.into());
-    }
-    Template {
-        id: TemplateId::random(),
-        owner: caller.key().map(String::from),
-        name: name.name,
-        tags,
-        cpus: None,
-        memory: None,
-        login: Login::default(),
-        saved_from: None,
-        build: Build::Waiting,
-        log: Vec::new(),
-        created_at: now(),
     }
 }

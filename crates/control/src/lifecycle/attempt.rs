@@ -37,7 +37,7 @@ pub(super) struct NewMachine {
 
 /// The parts that every [`StartAttempt`] uses.
 #[derive(new)]
-pub(crate) struct Provisioner {
+pub(crate) struct AttemptContext {
     admission: Arc<Admission>,
     queue: Arc<Queue>,
     backends: Arc<Backends>,
@@ -48,7 +48,7 @@ pub(crate) struct Provisioner {
 }
 
 pub(super) struct StartAttempt<'a> {
-    parts: &'a Provisioner,
+    context: &'a AttemptContext,
     progress: &'a Progress,
     /// `None` for a resume or restart.
     new_machine: Option<NewMachine>,
@@ -64,14 +64,14 @@ pub(super) struct StartAttempt<'a> {
 
 impl<'a> StartAttempt<'a> {
     pub(super) fn new(
-        parts: &'a Provisioner,
+        context: &'a AttemptContext,
         Admitted { sandbox, from_pool }: Admitted,
         candidates: Vec<Candidate>,
         new_machine: Option<NewMachine>,
         progress: &'a Progress,
     ) -> Self {
-        let (timer, left) = (parts.recorder.timer(&sandbox, operation(&sandbox)), HashMap::new());
-        Self { parts, progress, new_machine, candidates, sandbox, from_pool, timer, left }
+        let (timer, left) = (context.recorder.timer(&sandbox, operation(&sandbox)), HashMap::new());
+        Self { context, progress, new_machine, candidates, sandbox, from_pool, timer, left }
     }
 
     pub(super) async fn run(&mut self) -> Result<Link, Failure> {
@@ -95,9 +95,9 @@ impl<'a> StartAttempt<'a> {
             }
         };
         tokio::select! {
-            () = self.parts.queue.wait_for_turn(&self.sandbox.id) => {}
+            () = self.context.queue.wait_for_turn(&self.sandbox.id) => {}
             () = options_changed => {}
-            () = self.parts.tasks.stopping.cancelled() => {
+            () = self.context.tasks.stopping.cancelled() => {
                 return Err(Failure::new("the gateway shut down while it was queued"));
             }
         }
@@ -106,7 +106,7 @@ impl<'a> StartAttempt<'a> {
 
     /// Tries the backend that the sandbox is on. `None` if the sandbox has moved to another, or to the queue.
     async fn try_backend(&mut self) -> Result<Option<Link>, Failure> {
-        let backend = self.parts.backends.of(&self.sandbox).map_err(Failure::new)?;
+        let backend = self.context.backends.of(&self.sandbox).map_err(Failure::new)?;
         let (mut delays, mut faults) = (delays(), 0);
         loop {
             let error = match self.try_once(backend).await {
@@ -146,7 +146,7 @@ impl<'a> StartAttempt<'a> {
             return self.configure(backend, None).await;
         };
         if let Some(pooled) = &self.from_pool {
-            return self.configure(backend, self.parts.links.take_link(pooled)).await;
+            return self.configure(backend, self.context.links.take_link(pooled)).await;
         }
         let launch = Launch { sandbox: sandbox.machine_id().clone(), ..launch.clone() };
         let created = backend.driver.create(&launch, self.progress).await;
@@ -170,7 +170,7 @@ impl<'a> StartAttempt<'a> {
     ) -> Result<Link, BackendError> {
         let env = self.new_machine.as_ref().and_then(|it| it.env.as_ref());
         let (sandbox, configure) =
-            (&self.sandbox, &self.parts.settings.configure(&self.sandbox, env));
+            (&self.sandbox, &self.context.settings.configure(&self.sandbox, env));
         let send = |link: Option<Link>| async move {
             let link = match link {
                 Some(link) => link,
@@ -220,17 +220,18 @@ impl<'a> StartAttempt<'a> {
         let (start, mut delays) = (self.sandbox.phase.start().unwrap_or(Start::Create), delays());
         let admitted = loop {
             let (seen, options, cause) = (self.sandbox.clone(), options.clone(), cause.clone());
-            let admit = self.parts.tasks.detach(&self.parts.admission, |admission| async move {
-                // An earlier try may have committed although its answer was lost.
-                let is_unchanged = |stored: &mut Sandbox| {
-                    if let Some(cause) = cause {
-                        stored.placement.note(&seen.placement.backend, Verdict::Failed, cause);
-                    }
-                    let progress = |it: &Sandbox| (it.generation, it.phase, it.meter.since);
-                    progress(stored) == progress(&seen)
-                };
-                admission.admit_stored(&seen.id, start, &options, is_unchanged).await
-            });
+            let admit =
+                self.context.tasks.detach(&self.context.admission, |admission| async move {
+                    // An earlier try may have committed although its answer was lost.
+                    let is_unchanged = |stored: &mut Sandbox| {
+                        if let Some(cause) = cause {
+                            stored.placement.note(&seen.placement.backend, Verdict::Failed, cause);
+                        }
+                        let progress = |it: &Sandbox| (it.generation, it.phase, it.meter.since);
+                        progress(stored) == progress(&seen)
+                    };
+                    admission.admit_stored(&seen.id, start, &options, is_unchanged).await
+                });
             match admit.await {
                 Ok((admitted, _)) if admitted.sandbox.generation == self.sandbox.generation => {
                     break admitted;
@@ -251,7 +252,7 @@ impl<'a> StartAttempt<'a> {
             (_, Phase::Queued(_) | Phase::Starting(_)) => {}
             _ => return Err(Failure::new("it was stopped")),
         }
-        self.timer = self.parts.recorder.timer(&self.sandbox, operation(&self.sandbox));
+        self.timer = self.context.recorder.timer(&self.sandbox, operation(&self.sandbox));
         self.progress.send_replace(String::new());
         Ok(())
     }

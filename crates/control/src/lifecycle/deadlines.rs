@@ -89,15 +89,11 @@ impl Deadlines {
         let (mut tries, configure) = (Tries::new(), self.settings.configure(&sandbox, None));
         loop {
             let entry = self.connections.entry(id).await?;
-            let send = async { Ok(self.connections.link(&entry).await?.call(&configure).await) };
-            match entry.retired.run_until_cancelled(send).await {
-                Some(Ok(Ok(()))) => return Ok(sandbox),
-                Some(Err(error)) => return Err(error),
-                Some(Ok(Err(LinkError::Dropped(_)))) | None if tries.allow_another() => {
-                    Tries::pause().await
-                }
-                Some(Ok(Err(error))) => return Err(error.into()),
-                None => return Err(Error::wrong_state(&self.records.load(id).await?)),
+            let link = self.connections.link(&entry).await?;
+            match entry.retired.run_until_cancelled(link.call(&configure)).await {
+                Some(Err(LinkError::Dropped(_))) if tries.allow_another() => Tries::pause().await,
+                Some(answer) => return Ok(answer.and(Ok(sandbox))?),
+                None => {}
             }
         }
     }

@@ -9,7 +9,7 @@ use sandgate_model::{
 };
 
 use super::{
-    attempt::{NewMachine, Provisioner, StartAttempt},
+    attempt::{AttemptContext, NewMachine, StartAttempt},
     machines::Machines,
     pending::{PendingStart, PendingStarts},
     records::Records,
@@ -26,7 +26,7 @@ const LOG_PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(new)]
 pub(crate) struct Launcher {
-    provisioner: Arc<Provisioner>,
+    context: Arc<AttemptContext>,
     pending: Arc<PendingStarts>,
     records: Arc<Records>,
     machines: Arc<Machines>,
@@ -49,13 +49,8 @@ impl Launcher {
             let _wakes_waiters = start.done.clone().drop_guard();
             let usual_limit = this.settings.startup_timeout_s.0;
             let limit = new_machine.as_ref().map_or(usual_limit, |it| it.launch.startup_timeout);
-            let attempt = StartAttempt::new(
-                &this.provisioner,
-                admitted,
-                candidates,
-                new_machine,
-                &start.progress,
-            );
+            let (context, progress) = (&this.context, &start.progress);
+            let attempt = StartAttempt::new(context, admitted, candidates, new_machine, progress);
             if let Err(error) = this.run(attempt, limit, &start).await {
                 tracing::warn!(sandbox = %id, ?error, "the end of a start could not be recorded");
             }
@@ -89,10 +84,8 @@ impl Launcher {
                 timer.succeed();
                 let backend = &stored.placement.backend;
                 tracing::info!(sandbox = %stored.id, backend, image = stored.image, "running");
-                return self
-                    .links
-                    .insert(start.running.get_or_init(|| stored).clone(), Some(link))
-                    .map(drop);
+                let running = start.running.get_or_init(|| stored).clone();
+                return self.links.insert(running, Some(link)).map(drop);
             }
             Err(Failure { reason, cause }) if !start.cancel.is_cancelled() => {
                 timer.fail(reason.into());
@@ -104,11 +97,8 @@ impl Launcher {
     }
 }
 
-fn timed_out(limit: Duration, last_progress: &str) -> Failure {
-    let late = format!("not ready within its start-up timeout of {} s", limit.as_secs_f64());
-    Failure::new(if last_progress.is_empty() {
-        late
-    } else {
-        format!("{late}; last seen: {last_progress}")
-    })
+fn timed_out(limit: Duration, progress: &str) -> Failure {
+    let (seconds, lead) =
+        (limit.as_secs_f64(), if progress.is_empty() { "" } else { "; last seen: " });
+    Failure::new(format!("not ready within its start-up timeout of {seconds} s{lead}{progress}"))
 }

@@ -53,31 +53,40 @@ impl Machines {
     pub(super) async fn apply(self: &Arc<Self>, id: &SandboxId, event: Event) -> Result<Sandbox> {
         let id = id.clone();
         let work = |this: Arc<Self>| async move {
-            this.follow(this.records.apply(&id, event).await?).await
+            this.cancel_start_and_carry_out(this.records.apply(&id, event).await?).await
         };
         self.tasks.detach(self, work).await
     }
 
     /// As [`Self::apply`], but it returns once the record has changed.
-    pub(crate) async fn apply_soon(self: &Arc<Self>, id: &SandboxId, event: Event) -> Result<()> {
+    pub(crate) async fn apply_in_background(
+        self: &Arc<Self>,
+        id: &SandboxId,
+        event: Event,
+    ) -> Result<()> {
         let id = id.clone();
         let work = |this: Arc<Self>| async move {
             let change = this.records.apply(&id, event).await?;
-            this.tasks.clone().spawn(async move { this.follow(change).await.is_ok() });
+            this.tasks
+                .clone()
+                .spawn(async move { this.cancel_start_and_carry_out(change).await.is_ok() });
             Ok(())
         };
         self.tasks.detach(self, work).await
     }
 
     /// Cancels this replica's start of a sandbox that has ended, and then carries out the effect.
-    pub(super) async fn follow(&self, (sandbox, effect): Change) -> Result<Sandbox> {
+    pub(super) async fn cancel_start_and_carry_out(
+        &self,
+        (sandbox, effect): Change,
+    ) -> Result<Sandbox> {
         let start = self.pending.get(&sandbox.id).filter(|it| it.generation < sandbox.generation);
         if let Some(start) = start.filter(|_| sandbox.state().has_ended()) {
             start.cancel.cancel();
             start.outcome().await;
             // The start's own task removes a machine that it had begun to make.
             let latest = self.records.load(&sandbox.id).await?;
-            if latest.generation != sandbox.generation {
+            if latest.version() != sandbox.version() {
                 return Ok(latest);
             }
         }
@@ -93,14 +102,14 @@ impl Machines {
             // A resume or restart may have come first. Nothing comes after a removal.
             if *effect != Effect::Remove {
                 let latest = self.records.load(&seen.id).await?;
-                if latest.generation != seen.generation {
+                if latest.version() != seen.version() {
                     return Ok(latest);
                 }
             }
             change = match effect {
                 Effect::Pause => self.pause_at_deadline(seen).await?,
                 Effect::PauseAgain { detail } => self.pause_again(seen, detail.clone()).await?,
-                _ => self.release(seen, *effect == Effect::Halt).await?,
+                _ => self.halt_or_remove(seen, *effect == Effect::Halt).await?,
             };
         }
         Ok(change.0)
@@ -154,7 +163,7 @@ impl Machines {
         self.report(sandbox, report).await
     }
 
-    async fn release(&self, sandbox: &Sandbox, keep_files: bool) -> Result<Change> {
+    async fn halt_or_remove(&self, sandbox: &Sandbox, keep_files: bool) -> Result<Change> {
         let (driver, machine) = (&self.backends.of(sandbox)?.driver, machine_of(sandbox));
         let work = if keep_files { driver.halt(&machine) } else { driver.destroy(&machine) };
         let released = tokio::time::timeout(LEASE, work).await;

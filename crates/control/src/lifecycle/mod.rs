@@ -20,7 +20,7 @@ mod starts;
 mod stops;
 
 pub(crate) use self::{
-    attempt::Provisioner, connections::Connections, database_monitor::DatabaseMonitor,
+    attempt::AttemptContext, connections::Connections, database_monitor::DatabaseMonitor,
     launcher::Launcher, machines::Machines, nodes::NodeMonitor, pending::PendingStarts,
     pool_keeper::PoolKeeper, reconciler::Reconciler, starts::check_group_size,
 };

@@ -17,8 +17,6 @@ use super::{database_monitor::DatabaseMonitor, records::Records};
 use crate::{Result, backends::Backends, now, settings::Settings};
 
 const HEARTBEAT_LASTS: Duration = Duration::from_secs(45);
-/// A gateway that shuts down cleanly is probably being upgraded.
-const ANNOUNCED_ABSENCE: Duration = Duration::from_secs(600);
 
 #[derive(new)]
 pub(crate) struct NodeMonitor {
@@ -31,35 +29,30 @@ pub(crate) struct NodeMonitor {
 
 impl NodeMonitor {
     pub(crate) async fn send_heartbeat(self: Arc<Self>) -> Result<()> {
-        self.promise_to_return_within(HEARTBEAT_LASTS).await
+        self.put_heartbeat(HEARTBEAT_LASTS).await
     }
 
-    pub(crate) async fn announce_absence(&self) {
-        if let Err(error) = self.promise_to_return_within(ANNOUNCED_ABSENCE).await {
-            tracing::warn!(?error, "other gateways will take this shutdown for a crash");
-        }
-    }
-
-    async fn promise_to_return_within(&self, time: Duration) -> Result<()> {
+    pub(crate) async fn put_heartbeat(&self, lasts: Duration) -> Result<()> {
         let Some(node) = &self.backends.node else { return Ok(()) };
-        Ok(self.store.put_heartbeat(node, now(), now() + time).await?)
+        Ok(self.store.put_heartbeat(node, now(), now() + lasts).await?)
     }
 
     /// Handles the sandboxes of lost nodes, and the starts and removals that no gateway has taken over.
-    pub(crate) async fn release_unreachable(self: Arc<Self>) -> Result<()> {
+    pub(crate) async fn write_off_unreachable(self: Arc<Self>) -> Result<()> {
         // After an outage or a restart of all gateways, the others get as long to come back.
         if self.database.steady_for() < HEARTBEAT_LASTS {
             return Ok(());
         }
         for node in self.store.lost_nodes(now()).await? {
-            tracing::warn!(node = node.name, "its gateways have gone");
-            self.release(self.store.active_on(&node.name).await?, node.seen_at).await?;
+            let active = self.store.active_on(&node.name).await?;
+            tracing::warn!(node = node.name, sandboxes = active.len(), "a node is lost");
+            self.write_off(active, node.seen_at).await?;
             self.store.forget_node(&node).await?;
         }
-        self.release(self.store.unchecked(now() - LEASE, false).await?, now()).await
+        self.write_off(self.store.overdue(now() - LEASE, false).await?, now()).await
     }
 
-    async fn release(&self, sandboxes: Vec<Sandbox>, since: Timestamp) -> Result<()> {
+    async fn write_off(&self, sandboxes: Vec<Sandbox>, since: Timestamp) -> Result<()> {
         for sandbox in sandboxes.iter().filter(|it| self.backends.of(it).is_err()) {
             self.records
                 .apply(&sandbox.id, Event::about(sandbox, Report::Unreachable { since }))
@@ -71,8 +64,8 @@ impl NodeMonitor {
     /// Ends running sandboxes whose backend no gateway has any more. Their agents end them at their lifetime
     /// at the latest, so that is when their cost stops.
     pub(crate) async fn end_neglected(self: Arc<Self>) -> Result<()> {
-        let unchecked = self.store.unchecked(now() - 3 * LEASE, true).await?;
-        for sandbox in unchecked.iter().filter(|it| self.backends.of(it).is_err()) {
+        let overdue = self.store.overdue(now() - 3 * LEASE, true).await?;
+        for sandbox in overdue.iter().filter(|it| self.backends.of(it).is_err()) {
             let (id, placement) = (&sandbox.id, &sandbox.placement);
             tracing::warn!(sandbox = %id, backend = placement.backend, node = placement.node, "no gateway looks after it");
             let at = sandbox.state_since + sandbox.lifetime_left(sandbox.state_since);

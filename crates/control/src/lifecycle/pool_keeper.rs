@@ -151,6 +151,6 @@ impl PoolKeeper {
     async fn end(&self, sandbox: &Sandbox, why: &str) -> Result<()> {
         let ended =
             Report::Ended { reason: EndReason::Requested, detail: Some(why.into()), at: now() };
-        self.machines.apply_soon(&sandbox.id, Event::about(sandbox, ended)).await
+        self.machines.apply_in_background(&sandbox.id, Event::about(sandbox, ended)).await
     }
 }

@@ -152,7 +152,7 @@ impl Records {
             (*sandbox, effect) = changed;
             // Without a lease, a gateway that can reach the machine takes over at once.
             if effect.take_if(|_| self.backends.of(sandbox).is_err()).is_some() {
-                sandbox.lease_until = None;
+                (sandbox.lease_until, sandbox.check_at) = (None, Some(now()));
             }
         };
         let stored = self.store.update_sandbox(id, change).await?;

@@ -17,6 +17,7 @@ use crate::{
 
 /// The most sandboxes that one call starts.
 const MAX_GROUP: u32 = 256;
+const KEY_REUSED: &str = "the idempotency key was used for a different start";
 
 #[derive(new)]
 #[new(visibility = "pub(crate)")]
@@ -65,11 +66,8 @@ impl Starts {
             if let Some(pool) = chosen.and_then(|it| it.pool.as_ref()) {
                 pool.note_demand();
             }
-            this.launcher.launch(
-                admitted,
-                candidates,
-                Some(NewMachine { launch, env: Some(request.env) }),
-            );
+            let machine = NewMachine { launch, env: Some(request.env) };
+            this.launcher.launch(admitted, candidates, Some(machine));
             Ok(sandbox)
         };
         self.tasks.detach(self, start).await
@@ -134,9 +132,7 @@ impl Starts {
         match self.records.get(caller, &wanted.id).await {
             Ok(_) if wanted.request_digest.is_none() => Err(refusal),
             Ok(earlier) if earlier.request_digest == wanted.request_digest => Ok(earlier),
-            Ok(_) => {
-                Err(Error::Conflict("the idempotency key was used for a different start".into()))
-            }
+            Ok(_) => Err(Error::Conflict(KEY_REUSED.into())),
             Err(Error::NotFound { .. }) => Err(refusal),
             Err(error) => Err(error),
         }

@@ -11,6 +11,7 @@ use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kept {
+    /// With the stopped sandboxes that keep their files.
     Paused,
     Snapshots,
 }

@@ -15,7 +15,7 @@ use crate::{
     settings::{Settings, check_env},
 };
 
-/// The fields, at any depth, that stored digests of format 1 include. Never add to them.
+/// The fields, at any depth, that stored digests have always included. Never add to them.
 const DIGESTED_FIELDS: &str = "origin Image copy_of image_name id idempotency_key backend cpus burst_cpus \
     memory disk gpus gpu_model network own_kernel idle_timeout max_lifetime startup_timeout keep_stopped_for \
     terms run_for pause_at_deadline wake_on_call keep_paused_for public_ports login user folder env tags \

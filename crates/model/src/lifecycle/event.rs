@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::{EndReason, Rate, Sandbox, Start};
+use crate::{EndReason, Rate, Sandbox, Start, Version};
 
 #[derive(Clone, Debug, strum::IntoStaticStr)]
 pub enum Event {
@@ -35,8 +35,8 @@ pub enum Event {
     RunAfterResumeFor(Duration),
     /// `None` is as long as the operator allows.
     KeepPausedFor(Option<Duration>),
-    /// Ignored unless the record still has this [`Sandbox::generation`].
-    Reported(u32, Report),
+    /// Ignored unless the record is still at this version.
+    Reported(Version, Report),
 }
 
 /// What a replica found out about a sandbox, or did to its machine.
@@ -111,7 +111,7 @@ pub struct Limits {
 impl Event {
     /// A report about the sandbox as it was when this copy of its record was read.
     pub fn about(seen: &Sandbox, report: Report) -> Self {
-        Self::Reported(seen.generation, report)
+        Self::Reported(seen.version(), report)
     }
 
     /// How long the sandbox has had no calls, as far as this event knows.

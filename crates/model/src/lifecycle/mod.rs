@@ -61,7 +61,7 @@ pub fn apply(record: &Sandbox, event: Event, now: Timestamp, limits: Limits) -> 
         (Paused, RunAfterResumeFor(time)) if record.terms.run_for.is_some() => next.set_deadline(time, now, limits),
 
         // What replicas find out, unless the record has moved on since they read it.
-        (phase, Reported(generation, report)) if generation == record.generation => match (phase, report) {
+        (phase, Reported(version, report)) if version == record.version() => match (phase, report) {
             (_, Report::Checked { lease, .. }) if lease != record.lease_until => return None,
             (Queued(start) | Starting(start), Report::Checked { .. }) => next.abandon_start(start, now),
             (Running, Report::Checked { .. }) => next.enforce_limits(idle_for, now),

@@ -13,6 +13,7 @@ const MAX_HISTORY: usize = 64;
 const CHECK_RUNNING_EVERY: Duration = Duration::from_secs(60);
 
 const ABANDONED: &str = "the gateway that was starting it went away";
+const NODE_LOST: &str = "the gateway on its machine went away";
 const NOT_RESUMED: &str = "it could not be resumed";
 
 impl Sandbox {
@@ -92,12 +93,12 @@ impl Sandbox {
                 return self.pause(Some(format!("{NOT_RESUMED}: {ABANDONED}")), at);
             }
             Some(start) => self.abandon_start(start, at),
-            None if self.phase == Phase::Running => self.end(
-                EndReason::BackendLost,
-                Some("the gateway on its machine went away".into()),
-                at,
-                at,
-            ),
+            None if self.phase == Phase::Running && self.terms.pause_at_deadline => {
+                return self.pause(Some(NODE_LOST.into()), at);
+            }
+            None if self.phase == Phase::Running => {
+                self.end(EndReason::BackendLost, Some(NODE_LOST.into()), at, at)
+            }
             None => None,
         };
         self.finish_release()
@@ -233,9 +234,10 @@ impl Sandbox {
         let window = self.window(now, idle_for);
         self.reserved_until = now.checked_add(window).unwrap_or(Timestamp::MAX);
         self.check_at = match self.phase {
-            Phase::Queued(_) | Phase::Starting(_) => self.lease_until,
-            _ if needs_report => Some(now),
-            Phase::Running => Some(now + window.min(CHECK_RUNNING_EVERY)),
+            _ if self.lease_until.is_some() => self.lease_until,
+            Phase::Queued(_) | Phase::Starting(_) | Phase::Running => {
+                Some(now + window.min(CHECK_RUNNING_EVERY))
+            }
             Phase::Paused => Some(self.paused_until(limits.retention)),
             Phase::Ended(_) => self.kept_until(),
         };
@@ -259,6 +261,8 @@ impl Sandbox {
             self.history.remove(0);
         }
         self.history.push(Transition { from: self.state(), to: phase.state(), at });
+        self.start_was_cut_short =
+            self.phase.start().is_some() && matches!(phase, Phase::Paused | Phase::Ended(_));
         self.lived = self.lived_at(at);
         (self.phase, self.state_since, self.detail) = (phase, at, None);
         self.placement.waits_for.clear();

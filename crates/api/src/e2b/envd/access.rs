@@ -16,6 +16,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use utoipa::IntoParams;
 
+use super::signers::Search;
 use crate::{
     App,
     auth::basic_login,
@@ -209,14 +210,23 @@ async fn check_signature(
     let signs = |token: &str| {
         constant_time_eq(&start.clone().chain_update(token).chain_update(&end).finalize(), &given)
     };
-    let ticket = match Address::of(headers)? {
-        Some(Address { id, .. }) => {
-            let token = app.control.tokens.issue(&id, Grant::Work);
-            app.control.tokens.check(&id, Grant::Work, &token).filter(|_| signs(&token))
-        }
-        None => app.signers.find(&app.control, &app.store, signs).await?,
-    };
-    ticket.ok_or_else(wrong)
+    if let Some(Address { id, .. }) = Address::of(headers)? {
+        let token = app.control.tokens.issue(&id, Grant::Work);
+        return app
+            .control
+            .tokens
+            .check(&id, Grant::Work, &token)
+            .filter(|_| signs(&token))
+            .ok_or_else(wrong);
+    }
+    match app.signers.find(&app.control, &app.store, signs).await? {
+        Search::Found(ticket) => Ok(ticket),
+        Search::NotFound => Err(wrong()),
+        Search::Skipped => Err(unauthenticated(
+            "the signature fits no recently used sandbox, and too many wrong signatures have come in to try \
+             the others; try again, or name the sandbox in the header `E2b-Sandbox-Id`",
+        )),
+    }
 }
 
 /// The user name in `Authorization: Basic`. It only selects a user and is not a credential.

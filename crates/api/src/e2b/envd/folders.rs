@@ -20,8 +20,6 @@ use crate::{
 
 #[derive(Deserialize, ToSchema)]
 #[schema(as = e2b::Path, example = json!({"path": "/tmp/demo"}))]
-// Clients see this name in errors.
-#[serde(expecting = "struct At")]
 pub(super) struct PathRequest {
     /// An absolute path, or one relative to the user's home.
     #[serde(default)]

@@ -19,6 +19,13 @@ const FAILED_SEARCH_SHARE: u32 = 20;
 /// The burst allowance: searches are refused once `debt_cleared_at` is this far in the future.
 const FAILED_SEARCH_BURST: Duration = Duration::from_secs(1);
 
+pub(super) enum Search {
+    Found(Ticket),
+    NotFound,
+    /// Only the recent tokens were tried.
+    Skipped,
+}
+
 #[derive(Default)]
 pub struct Signers {
     /// The most recently issued tokens, newest first.
@@ -27,6 +34,21 @@ pub struct Signers {
     debt_cleared_at: Mutex<Option<Instant>>,
     /// Lets one search at a time read the database.
     reading: tokio::sync::Mutex<()>,
+}
+
+/// The time that one search has worked. It is charged when dropped, so also if the caller hangs up.
+struct SearchCost<'a> {
+    signers: &'a Signers,
+    spent: Duration,
+    working_since: Option<Instant>,
+}
+
+impl Drop for SearchCost<'_> {
+    fn drop(&mut self) {
+        let (mut cleared_at, now) = (self.signers.debt_cleared_at.lock(), Instant::now());
+        let spent = self.spent + self.working_since.map_or(Duration::ZERO, |at| now - at);
+        *cleared_at = Some(cleared_at.map_or(now, |at| at.max(now)) + spent * FAILED_SEARCH_SHARE);
+    }
 }
 
 impl Signers {
@@ -46,38 +68,56 @@ impl Signers {
         control: &Control,
         store: &Store,
         signs: impl Fn(&str) -> bool,
-    ) -> Result<Option<Ticket>, Error> {
-        if let Some((id, token)) = self.recent.lock().iter().find(|(_, token)| signs(token)) {
-            return Ok(control.tokens.check(id, Grant::Work, token));
+    ) -> Result<Search, Error> {
+        let found =
+            |id: &SandboxId| control.tokens.check(id, Grant::Work, &self.issue(control, id));
+        let recent =
+            self.recent.lock().iter().find(|(_, token)| signs(token)).map(|(id, _)| id.clone());
+        if let Some(ticket) = recent.as_ref().and_then(found) {
+            return Ok(Search::Found(ticket));
         }
-        let search = |ids: Vec<SandboxId>| {
-            let is_signer = |id: &SandboxId| signs(&control.tokens.issue(id, Grant::Work));
-            let id = block_in_place(|| ids.into_iter().find(is_signer))?;
-            control.tokens.check(&id, Grant::Work, &self.issue(control, &id))
-        };
         if !self.may_search() {
-            return Ok(None);
+            return Ok(Search::Skipped);
         }
+        let mut cost = SearchCost {
+            signers: self,
+            spent: Duration::ZERO,
+            working_since: Some(Instant::now()),
+        };
+        let search = |ids: &[SandboxId], cost: &mut SearchCost| {
+            let is_signer = |id: &&SandboxId| signs(&control.tokens.issue(id, Grant::Work));
+            let ticket = block_in_place(|| ids.iter().find(is_signer)).and_then(found);
+            let spent =
+                cost.spent + cost.working_since.take().map_or(Duration::ZERO, |at| at.elapsed());
+            cost.spent = if ticket.is_some() { Duration::ZERO } else { spent };
+            ticket
+        };
         // Try the sandboxes with an open link first, because they still work while the database is down.
-        let began = Instant::now();
-        if let Some(ticket) = search(control.sandboxes.linked()) {
-            return Ok(Some(ticket));
+        if let Some(ticket) = search(&control.sandboxes.linked(), &mut cost) {
+            return Ok(Search::Found(ticket));
         }
-        let spent = began.elapsed();
 
         let _reading = self.reading.lock().await;
         if !self.may_search() {
-            return Ok(None);
+            return Ok(Search::Skipped);
         }
-        let began = Instant::now();
-        let ids = store.sandboxes_with_machines().await?;
-        let found = search(ids.iter().filter_map(|id| id.parse().ok()).collect());
-        if found.is_none() {
-            let (mut debt_cleared_at, now) = (self.debt_cleared_at.lock(), Instant::now());
-            let debt = (spent + began.elapsed()) * FAILED_SEARCH_SHARE;
-            *debt_cleared_at = Some(debt_cleared_at.map_or(now, |at| at.max(now)) + debt);
+        cost.working_since = Some(Instant::now());
+        let live = store.sandboxes_with_machines().await?;
+        let ids = Vec::from_iter(live.iter().filter_map(|id| id.parse().ok()));
+        // If all fit, all are remembered, so a flood cannot keep out a right signature.
+        if ids.len() <= RECENT_TOKENS {
+            let with_token = |id: &SandboxId| (id.clone(), control.tokens.issue(id, Grant::Work));
+            let mut all = VecDeque::from_iter(ids.iter().map(with_token));
+            let mut recent = self.recent.lock();
+            all.extend(
+                recent
+                    .drain(..)
+                    .filter(|(id, _)| !live.contains(id.as_str()))
+                    .take(RECENT_TOKENS - ids.len()),
+            );
+            *recent = all;
         }
-        Ok(found)
+        Ok(search(&ids, &mut cost).map_or(Search::NotFound, Search::Found))
     }
 
     fn may_search(&self) -> bool {

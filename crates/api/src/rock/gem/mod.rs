@@ -40,8 +40,6 @@ pub(super) struct Step {
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[schema(as = rock::Seen)]
-// Clients see this name in errors.
-#[serde(expecting = "struct Seen")]
 pub(super) struct Observation {
     observation: Value,
     info: Value,
