@@ -154,6 +154,12 @@ impl World {
     fn carry_out(&mut self, seen: Box<Sandbox>, effect: Effect) {
         let exists = self.machine != Machine::Absent;
         match effect {
+            // The backend had no room, so the start asks for admission again.
+            Effect::Start
+                if !exists && seen.version() == self.record.version() && self.fault(0.2) =>
+            {
+                self.schedule(Start::Create);
+            }
             Effect::Start => {
                 let can_start = exists || seen.phase == Phase::Starting(Start::Create);
                 if can_start && !self.fault(0.1) {
