@@ -99,6 +99,11 @@ fn parent_v1(mount: &Path, own: &str) -> io::Result<Cgroup> {
 
 fn parent_v2(mount: &Path, own: &str) -> io::Result<Cgroup> {
     let top = highest_writable(mount, own, "")?;
+    if blocks_service_restart(&top) {
+        tracing::warn!(
+            "systemd cannot restart this service while a sandbox lives: add `DelegateSubgroup=gateway` to its unit"
+        );
+    }
     // A cgroup may have processes or enable controllers for its children, but not both. The
     // exception is the machine's root cgroup, which has no `cgroup.type`.
     if top.join("cgroup.type").exists() {
@@ -117,6 +122,14 @@ fn parent_v2(mount: &Path, own: &str) -> io::Result<Cgroup> {
         set(folder, "cgroup.subtree_control", "+cpu").ok();
     }
     Ok(Cgroup::V2(parent))
+}
+
+/// Whether `top` is a service's cgroup into which systemd starts the gateway directly. Once that cgroup has
+/// controllers enabled for sandboxes it can take no process, so the next start fails.
+fn blocks_service_restart(top: &Path) -> bool {
+    let processes = fs::read_to_string(top.join("cgroup.procs")).unwrap_or_default();
+    top.extension().is_some_and(|kind| kind == "service")
+        && processes.lines().any(|pid| pid.parse() == Ok(std::process::id()))
 }
 
 /// `own` is the text of `/proc/self/cgroup`. For cgroup v2, `controller` is the empty string.
@@ -225,6 +238,21 @@ fn set(folder: &Path, file: &str, value: impl Display) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_service_without_a_subgroup_cannot_restart() {
+        let mount = tempfile::tempdir().unwrap();
+        let blocks = |unit: &str, processes: &str| {
+            let top = mount.path().join(unit);
+            fs::create_dir_all(&top).unwrap();
+            fs::write(top.join("cgroup.procs"), processes).unwrap();
+            blocks_service_restart(&top)
+        };
+        let own = format!("{}\n", std::process::id());
+        assert!(blocks("sandgate.service", &own));
+        assert!(!blocks("sandgate.service", ""));
+        assert!(!blocks("run-1.scope", &own));
+    }
 
     #[test]
     fn the_highest_of_the_gateways_own_cgroups_is_chosen() {
