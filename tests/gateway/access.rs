@@ -23,6 +23,26 @@ async fn without_keys_web_pages_are_refused() {
 }
 
 #[tokio::test]
+async fn without_keys_a_forwarded_request_is_refused() {
+    let gateway = Gateway::start().await;
+    let list = || gateway.request(Method::GET, "/v1/sandboxes");
+    for name in ["forwarded", "x-forwarded-for", "x-forwarded-proto", "x-real-ip", "via"] {
+        let refusal = Reply::to(list().header(name, "127.0.0.1")).await;
+        assert!(refusal.problem(403, "foreign_origin").contains(name));
+    }
+    let public = gateway.post("/sandboxes", json!({"templateID": "host"})).await.ok();
+    let to_port = gateway
+        .request(Method::GET, "/")
+        .header("E2b-Sandbox-Id", public["sandboxID"].as_str().unwrap())
+        .header("E2b-Sandbox-Port", "8000");
+    assert_eq!(Reply::to(to_port.header("X-Forwarded-For", "192.0.2.1")).await.status, 403);
+    Reply::to(gateway.request(Method::GET, "/health").header("Via", "1.1 proxy")).await.ok();
+
+    let key = gateway.key(&["team"]).await;
+    Reply::to(list().bearer_auth(key).header("X-Forwarded-For", "192.0.2.1")).await.ok();
+}
+
+#[tokio::test]
 async fn a_key_works_in_every_place_until_it_is_revoked() {
     let gateway = Gateway::start().await;
     let key = gateway.key(&["team"]).await;

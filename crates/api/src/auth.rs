@@ -45,6 +45,7 @@ impl FromRequestParts<App> for Authenticated {
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let caller = app.control.keys.authenticate(offered_keys(&parts.headers))?;
         if caller.key().is_none() {
+            refuse_forwarded(&parts.headers)?;
             refuse_web_pages(parts)?;
         }
         let permit = RequestPermit::of(&parts.extensions);
@@ -93,6 +94,20 @@ pub(crate) fn basic_login(value: &str) -> Option<(String, String)> {
     let login = String::from_utf8(BASE64_STANDARD.decode(login.trim()).ok()?).ok()?;
     let (user, password) = login.split_once(':').unwrap_or((&login, ""));
     Some((user.to_owned(), password.to_owned()))
+}
+
+/// For a gateway without keys, which trusts only this machine. A proxy here connects over loopback too,
+/// but its clients may be anywhere.
+pub(crate) fn refuse_forwarded(headers: &HeaderMap) -> Result<()> {
+    const OTHER_MARKS: [&str; 5] =
+        ["forwarded", "via", "x-real-ip", "true-client-ip", "cf-connecting-ip"];
+    let is_mark = |name: &&str| name.starts_with("x-forwarded-") || OTHER_MARKS.contains(name);
+    let Some(mark) = headers.keys().map(|name| name.as_str()).find(is_mark) else { return Ok(()) };
+    let message = format!(
+        "a gateway without keys refuses a request that came through a proxy, as the header `{mark}` \
+         shows; make a key with `sandgate keys create NAME`"
+    );
+    Err(ApiError::new(StatusCode::FORBIDDEN, "foreign_origin", message))
 }
 
 /// Rejects requests from other web pages, which could otherwise run commands on a gateway without

@@ -44,6 +44,10 @@ async fn forward(
     Address { id, port }: Address,
     mut request: Request,
 ) -> Result<Response> {
+    // Without keys, ports are public by default because only this machine reaches them.
+    if !app.control.keys.are_needed() {
+        crate::auth::refuse_forwarded(request.headers())?;
+    }
     let token = header_text(request.headers(), TRAFFIC_TOKEN).unwrap_or_default();
     let ticket = match app.control.tokens.check(&id, Grant::Ports, &token) {
         Some(ticket) => ticket,
