@@ -31,6 +31,8 @@ images.base = "{IMAGE}"
 
 [backends.cluster]
 kind = "kubernetes"
+# The test cluster enforces none, so the check would recur during the measurements.
+network_policy = false
 requests = {{ cpu = 0.01, memory = 0.01 }}
 
 [[pools]]

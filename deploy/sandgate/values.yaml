@@ -13,13 +13,14 @@ sandboxes:
   namespace: ""
   createNamespace: true
 
-# The configuration file, in YAML. The chart fills in `kind`, `namespace`, `agent_image` and
-# `network_policy` of the backend `cluster`.
+# The configuration file, in YAML. The chart fills in `kind`, `namespace`, `agent_image`,
+# `network_policy` and `egress` of the backend `cluster`.
 config:
   backends:
     cluster:
       resource: pod
 
+# The gateway writes the policies from these values.
 networkPolicy:
   enabled: true
   # Where sandboxes may send DNS queries.

@@ -47,7 +47,11 @@ class Namespace:
         self.name = name
 
     def path(self, resource):
-        groups = {"sandboxes": SANDBOXES, "daemonsets": "/apis/apps/v1"}
+        groups = {
+            "sandboxes": SANDBOXES,
+            "daemonsets": "/apis/apps/v1",
+            "networkpolicies": "/apis/networking.k8s.io/v1",
+        }
         return f"{groups.get(resource.split('/')[0], '/api/v1')}/namespaces/{self.name}/{resource}"
 
     def list(self, resource):

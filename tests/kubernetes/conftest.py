@@ -46,20 +46,27 @@ def kubeconfig_under_role(namespace, resource, port):
 
 @pytest.fixture
 def serve_with(namespace, tmp_path):
-    """Starts a gateway. `settings` are TOML lines of its one backend."""
+    """Starts a gateway. `settings` are TOML lines of its one backend.
 
-    def start(settings="", resource="pod", port=6443):
+    `network_policy` is off unless asked for, because its check adds two pods to the namespace.
+    """
+
+    def start(settings="", resource="pod", port=6443, network_policy=False, log=None, change_role=None):
         kubeconfig = tmp_path / "kubeconfig"
         kubeconfig.write_text(json.dumps(kubeconfig_under_role(namespace, resource, port)))
+        if change_role:
+            roles = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace.name}/roles"
+            change_role(f"{roles}/{namespace.name}-{resource}")
         config = f"""
             [backends.cluster]
             kind = "kubernetes"
             kubeconfig = "{kubeconfig}"
             namespace = "{namespace.name}"
             resource = "{resource}"
+            {"" if network_policy else "network_policy = false"}
             {settings}
         """
-        gateway = running.enter_context(serve(EXECUTABLE, config))
+        gateway = running.enter_context(serve(EXECUTABLE, config, log=log))
         # The namespace takes its pods with it, and sooner than one stop after another would.
         gateway.stop_sandboxes = lambda: None
         return gateway

@@ -1,4 +1,4 @@
-"""The chart, installed for real. The test cluster does not enforce NetworkPolicy, so those are only read."""
+"""The chart, installed for real."""
 
 import json
 import secrets
@@ -10,6 +10,7 @@ import pytest
 
 from client import Client, RefusedError, Sandbox
 from cluster import CHART, GATEWAY_IMAGE, NODE_IP, REPOSITORY, Namespace, answers, eventually, get, run
+from enforcer import enforcing
 from gateway import database, psql
 
 pytestmark = pytest.mark.xdist_group("helm")
@@ -45,11 +46,12 @@ def release(database_url):
         "config": {"sandboxes": {"idle_timeout_s": 300}, "backends": {"cluster": {"requests": {"cpu": 0.01}}}},
     }
     helm = "helm", "--namespace", namespace.name
-    try:
-        run(*helm, "install", "sandgate", CHART, "--wait", "--timeout=90s", "--values=-", stdin=json.dumps(values))
-    finally:
-        print(run("kubectl", "-n", namespace.name, "describe", "pods"))
-    yield namespace
+    with enforcing(Namespace(values["sandboxes"]["namespace"]), delay_s=1):
+        try:
+            run(*helm, "install", "sandgate", CHART, "--wait", "--timeout=90s", "--values=-", stdin=json.dumps(values))
+        finally:
+            print(run("kubectl", "-n", namespace.name, "describe", "pods"))
+        yield namespace
     run(*helm, "uninstall", "sandgate")
 
 
@@ -87,13 +89,13 @@ def test_a_session_opened_through_one_replica_works_through_the_other(release):
 
 def test_the_policies_select_sandboxes_and_open_only_what_they_should(release):
     sandboxes = Namespace(f"{release.name}-sandboxes")
-    policies = get(f"/apis/networking.k8s.io/v1/namespaces/{sandboxes.name}/networkpolicies")["items"]
     client = replicas(release)[0]
 
     def rules_for(network):
         sandbox = client.start("busybox:1", network=network)
         [pod] = get(sandboxes.path(f"pods?labelSelector=sandgate/sandbox={sandbox.id}"))["items"]
         labels = pod["metadata"]["labels"].items()
+        policies = sandboxes.list("networkpolicies")
         specs = [it["spec"] for it in policies if it["spec"]["podSelector"]["matchLabels"].items() <= labels]
         assert {kind for spec in specs for kind in spec["policyTypes"]} == {"Ingress", "Egress"}
         assert not any("ingress" in spec for spec in specs)

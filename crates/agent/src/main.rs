@@ -16,6 +16,7 @@ mod bridge;
 mod buffers;
 mod clock;
 mod dedup;
+mod dial;
 mod disk;
 mod environment;
 mod execute;
@@ -53,6 +54,7 @@ use crate::{
 };
 
 const USAGE: &str = "usage: sandgate-agent connect
+       sandgate-agent dial-kubernetes
        sandgate-agent serve [--listen-fd N | --listen-port N] [--user USER[:GROUP]] [--state-dir DIR]
                             [--deadline SECONDS]";
 
@@ -72,6 +74,7 @@ fn run() -> Result<(), Box<dyn Error>> {
     match arguments.next().as_deref() {
         Some("serve") => serve(Options::parse(arguments)?),
         Some("connect") => Ok(bridge::connect()?),
+        Some("dial-kubernetes") => dial::kubernetes(),
         _ => Err(USAGE.into()),
     }
 }

@@ -28,6 +28,22 @@ pub trait Backend: Send + Sync {
     /// I/O.
     fn allocate(&self, launch: &Launch) -> Result<Resources>;
 
+    /// Why the backend cannot take this launch at present, although [`Self::allocate`] accepts it.
+    /// The gateway then routes the start elsewhere. Does no I/O.
+    fn refusal(&self, _launch: &Launch) -> Option<String> {
+        None
+    }
+
+    /// Limitations that the backend has found while running, in addition to
+    /// [`Capabilities::limitations`]. Does no I/O.
+    fn current_limitations(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Starts the backend's own background work. Only `serve` calls this, because other commands
+    /// would exit in the middle of that work.
+    fn start_monitoring(&self) {}
+
     /// Whether the image would first have to be converted to the backend's own format, which takes
     /// much longer than a pull. If so, the gateway tries other backends first.
     async fn must_build(&self, _launch: &Launch) -> bool {

@@ -79,7 +79,7 @@ impl Doctor {
                 continue;
             };
             let backend = &control.backends.all()[0];
-            for limitation in &backend.capabilities.limitations {
+            for limitation in backend.limitations() {
                 println!("warn  {subject}: {limitation}");
             }
             if let Some(image) =

@@ -69,6 +69,7 @@ impl Serve {
         };
         let control = config.control(&self.options.storage, store.clone(), access).await?;
         control.jobs.start();
+        control.backends.all().iter().for_each(|backend| backend.start_monitoring());
 
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -118,7 +119,7 @@ fn announce(url: &str, database: &str, control: &Control) {
         tracing::warn!("{}", crate::database::IS_A_COPY);
     }
     for backend in control.backends.all() {
-        for limitation in &backend.capabilities.limitations {
+        for limitation in backend.limitations() {
             tracing::warn!(backend = backend.name, "{limitation}");
         }
     }

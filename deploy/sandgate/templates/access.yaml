@@ -29,6 +29,12 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, create]
+  {{- if or .Values.networkPolicy.enabled .Values.config.backends.cluster.network_policy }}
+  # The gateway writes its sandboxes' policies.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, create, update]
+  {{- end }}
   # Pulling images ahead of a run.
   - apiGroups: [apps]
     resources: [daemonsets]

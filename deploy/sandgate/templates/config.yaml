@@ -2,7 +2,9 @@
 {{- if .Values.config.backends.cluster.namespace }}
 {{- fail "set sandboxes.namespace, not config.backends.cluster.namespace" }}
 {{- end }}
-{{- $cluster := dict "kind" "kubernetes" "namespace" (include "sandgate.sandboxNamespace" .) "agent_image" $image "network_policy" .Values.networkPolicy.enabled }}
+{{- $policy := .Values.networkPolicy }}
+{{- $egress := dict "dns" ($policy.dns | default list) "internet" ($policy.internet | default false) "blocked_ranges" ($policy.blockedRanges | default list) "allow" ($policy.allow | default list) }}
+{{- $cluster := dict "kind" "kubernetes" "namespace" (include "sandgate.sandboxNamespace" .) "agent_image" $image "network_policy" $policy.enabled "egress" $egress }}
 {{- $config := mergeOverwrite (dict "backends" (dict "cluster" $cluster)) (deepCopy .Values.config) }}
 apiVersion: v1
 kind: ConfigMap

@@ -77,7 +77,9 @@ impl Deployment {
         let mut builder =
             machine.apply_to(on_local()).e2b("cloud", &stand_in).env("SANDGATE_DRAIN_TIMEOUT", "3");
         if has_cluster() {
-            builder = builder.config("[backends.cluster]\nkind = 'kubernetes'");
+            // Each killed gateway would leave the two pods of its network check on a full node.
+            builder =
+                builder.config("[backends.cluster]\nkind = 'kubernetes'\nnetwork_policy = false");
         }
         let mut first = builder.start().await;
         let database = Database::interpose(&mut first);

@@ -54,7 +54,8 @@ impl Cluster {
     pub(super) fn backend(&self) -> String {
         let kubeconfig = self.kubeconfig.path();
         let price = "price = { vcpu_hour = 25200, gib_hour = 0 }";
-        format!("[backends.cluster]\nkind = 'kubernetes'\nkubeconfig = {kubeconfig:?}\n{price}\n")
+        let kind = "kind = 'kubernetes'\nnetwork_policy = false";
+        format!("[backends.cluster]\n{kind}\nkubeconfig = {kubeconfig:?}\n{price}\n")
     }
 
     pub(super) fn set(&self, status: u16) {

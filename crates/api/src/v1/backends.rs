@@ -69,7 +69,7 @@ impl From<&ConfiguredBackend> for Backend {
             snapshot: backend.capabilities.snapshot,
             restart: backend.capabilities.halt,
             commit: backend.capabilities.commit,
-            limitations: backend.capabilities.limitations.clone(),
+            limitations: backend.limitations(),
         }
     }
 }

@@ -6,7 +6,10 @@ use k8s_openapi::api::core::v1::PodTemplateSpec;
 use sandgate_model::{ByteSize, Resources, Spec};
 use serde::Deserialize;
 
-use super::template::{self, Profile, Template};
+use super::{
+    network::Egress,
+    template::{self, Profile, Template},
+};
 use crate::{BackendError, error::Result};
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -23,9 +26,11 @@ pub struct KubernetesConfig {
     pub(super) max_disk: Option<ByteSize>,
     /// Whether the cluster may add a node for a pod that fits none of the present ones.
     pub(super) autoscaled: bool,
-    /// The operator's assurance that a NetworkPolicy isolates pods labelled
-    /// `sandgate/network=false`.
-    pub(super) network_policy: bool,
+    /// Whether the gateway keeps NetworkPolicies for its pods. It does unless this is `false`.
+    pub(super) network_policy: Option<bool>,
+    pub(super) egress: Egress,
+    /// The image of the pods that check whether NetworkPolicy is enforced.
+    pub(super) network_check_image: Option<String>,
     pub(super) kata_runtime_class: Option<String>,
     pub(super) gpus: Option<Gpus>,
     pub(super) workspace: Workspace,
@@ -140,7 +145,7 @@ impl KubernetesConfig {
                 "this backend cannot {what}: its configuration has no `{setting}`"
             )))
         };
-        if !spec.network && !self.network_policy {
+        if !spec.network && self.network_policy == Some(false) {
             return unsupported("cut a sandbox off from the network", "network_policy = true");
         }
         if spec.own_kernel && self.kata_runtime_class.is_none() {

@@ -13,6 +13,7 @@ mod exec;
 mod identity;
 mod manifest;
 mod names;
+mod network;
 mod objects;
 mod observation;
 mod observer;
@@ -33,8 +34,9 @@ use kube::{Api, ResourceExt};
 use sandgate_model::{Image, Keeps, Resources};
 
 use self::{
-    bootstrap::Bootstrapper, config::Resource, identity::Identity, objects::Objects,
-    observer::Observer, prepare::Prepuller, registry::RegistryLogins, start::Starter,
+    bootstrap::Bootstrapper, config::Resource, identity::Identity, network::NetworkGuard,
+    objects::Objects, observer::Observer, prepare::Prepuller, registry::RegistryLogins,
+    start::Starter,
 };
 use crate::{
     Backend, BackendError, Capabilities, Connection, Context, Created, ErrorKind, Health, Launch,
@@ -51,6 +53,7 @@ pub struct KubernetesBackend {
     bootstrapper: Arc<Bootstrapper>,
     starter: Starter,
     prepuller: Prepuller,
+    network: NetworkGuard,
 }
 
 impl KubernetesBackend {
@@ -91,6 +94,7 @@ impl KubernetesBackend {
             Ok(()) => {}
         }
         Ok(Self {
+            network: NetworkGuard::new(&client, config.clone(), context),
             config,
             identity,
             pods,
@@ -125,6 +129,18 @@ impl Backend for KubernetesBackend {
         self.config.allocate(&launch.spec)
     }
 
+    fn refusal(&self, launch: &Launch) -> Option<String> {
+        self.network.refusal(launch.spec.network)
+    }
+
+    fn current_limitations(&self) -> Vec<String> {
+        Vec::from_iter(self.network.limitation())
+    }
+
+    fn start_monitoring(&self) {
+        self.network.start();
+    }
+
     fn interchangeable(&self, first: &Launch, second: &Launch) -> bool {
         let (Ok(one), Ok(other)) = (image_of(first), image_of(second)) else { return false };
         let pair = [(one, first), (other, second)];
@@ -133,6 +149,7 @@ impl Backend for KubernetesBackend {
     }
 
     async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created> {
+        self.network.admit(launch.spec.network, progress).await?;
         self.starter.start(launch, image_of(launch)?, progress).await
     }
 
@@ -167,7 +184,8 @@ impl Backend for KubernetesBackend {
     }
 
     async fn check(&self) -> Result<()> {
-        permissions::check(self.pods.clone().into_client(), self.config.resource).await
+        permissions::check(self.pods.clone().into_client(), self.config.resource).await?;
+        self.network.check().await
     }
 
     async fn prepare(&self, image: &Image, _: &Resources, progress: &Progress) -> Result<()> {
@@ -190,6 +208,7 @@ impl Backend for KubernetesBackend {
         progress: &Progress,
     ) -> Result<()> {
         self.require_volume()?;
+        self.network.require_policies().await?;
         self.bootstrapper.resume(&machine.sandbox, lifetime_left, progress).await
     }
 }

@@ -35,7 +35,7 @@ impl TryFrom<Value> for Template {
     }
 }
 
-fn dropped_field(written: &Value, kept: &Value) -> Option<String> {
+pub(super) fn dropped_field(written: &Value, kept: &Value) -> Option<String> {
     match written {
         Value::Object(fields) => fields.iter().find_map(|(name, value)| {
             let below =

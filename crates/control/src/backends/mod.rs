@@ -55,6 +55,14 @@ impl ConfiguredBackend {
         Ok(self.driver.check().await?)
     }
 
+    pub fn start_monitoring(&self) {
+        self.driver.start_monitoring();
+    }
+
+    pub fn limitations(&self) -> Vec<String> {
+        [self.capabilities.limitations.clone(), self.driver.current_limitations()].concat()
+    }
+
     /// Why its circuit breaker is open, if it is. The manual calls such a backend resting.
     pub fn resting(&self) -> Option<String> {
         self.breaker.lock().open_because.clone()

@@ -166,7 +166,10 @@ impl Planner {
                 true if request.terms.pause_at_deadline => {
                     Err(format!("it cannot {}", pause_keeping(least)))
                 }
-                _ => backend.driver.allocate(launch).map_err(|refusal| refusal.message),
+                _ => match backend.driver.refusal(launch) {
+                    Some(refusal) => Err(refusal),
+                    None => backend.driver.allocate(launch).map_err(|refusal| refusal.message),
+                },
             };
             let unable = |cause| placement.note(name, Verdict::Unable, cause);
             let Ok(resources) = allocated.map_err(unable) else { continue };
