@@ -33,6 +33,10 @@ async fn copies_have_the_variables_after(workload: &str) {
 
         let Some(_) = pause_or_refusal(&original).await else { return };
         original.post("/pause", json!({})).await.ok();
+        if sandgate_harness::backend() == "e2b" {
+            // E2B takes snapshots only of running sandboxes.
+            return;
+        }
         let [of_paused] = original.fork().await;
         assert_variables(&of_paused, "a fork of a paused sandbox").await;
     })

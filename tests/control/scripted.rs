@@ -164,7 +164,10 @@ impl Backend for Scripted {
 
     async fn list(&self) -> Result<Vec<Machine>> {
         let machines = &self.state.lock().unwrap().machines;
-        Ok(machines.keys().map(|id| Machine { sandbox: id.clone(), handle: None }).collect())
+        Ok(machines
+            .keys()
+            .map(|id| Machine { sandbox: id.clone(), handle: None, stale_until: None })
+            .collect())
     }
 
     async fn destroy(&self, machine: &Machine) -> Result<()> {

@@ -3,6 +3,8 @@
 
 mod faults;
 mod placement;
+mod saved_state;
+mod servers;
 mod snapshots;
 mod templates;
 mod wire;

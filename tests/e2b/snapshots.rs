@@ -14,8 +14,7 @@ async fn a_snapshot_can_be_deleted_by_its_id_alone() {
     let stand_in = E2bStandIn::start().await;
     stand_in.proxy.flaky.store(false, Relaxed);
     // Any variable that is set will do for a key.
-    let config =
-        json!({"api_url": stand_in.url, "sandbox_url": stand_in.url, "api_key_env": "PATH"});
+    let config = json!({"api_url": stand_in.url, "sandbox_url": stand_in.url, "api_key_env": "PATH", "architecture": std::env::consts::ARCH});
     let (deployment, data_dir) = (DeploymentId::random(), stand_in.upstream.folder());
     let context = Context { name: "cloud".into(), deployment, data_dir };
     let backend = E2bBackend::new(serde_json::from_value(config).unwrap(), &context).unwrap();
@@ -36,7 +35,7 @@ async fn a_snapshot_can_be_deleted_by_its_id_alone() {
         startup_timeout: hour,
     };
     let handle = backend.create(&launch, &Default::default()).await.unwrap().handle;
-    let machine = Machine { sandbox: launch.sandbox, handle };
+    let machine = Machine { sandbox: launch.sandbox, handle, stale_until: None };
     let id = SnapshotId::random();
     backend.snapshot(&machine, &id).await.unwrap();
     backend.destroy(&machine).await.unwrap();

@@ -88,6 +88,10 @@ fn reply(request: &RecordedRequest, earlier: &[RecordedRequest]) -> Response {
         .iter()
         .filter(|other| (&other.method, other.uri.path()) == (&request.method, request.uri.path()))
         .count();
+    // The SDK never lists a template's builds, so there is no recording of this route.
+    if request.method == Method::GET && request.uri.path() == "/templates/t1" {
+        return Json(json!({"templateID": "t1", "builds": []})).into_response();
+    }
     let rows = recorded(&request.method, request.uri.path());
     let row =
         rows.get(turn).or(rows.last()).unwrap_or_else(|| panic!("the SDK has no {request:?}"));
@@ -128,7 +132,7 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
     let scratch = Gateway::builder().backends("").start().await;
     // Any variable that is set will do for a key.
     let config: E2bConfig =
-        serde_json::from_value(json!({"api_url": url, "sandbox_url": url, "api_key_env": "PATH"}))
+        serde_json::from_value(json!({"api_url": url, "sandbox_url": url, "api_key_env": "PATH", "architecture": std::env::consts::ARCH}))
             .unwrap();
     let context = Context {
         name: "cloud".into(),
@@ -166,6 +170,7 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
     let machine = Machine {
         sandbox: launch.sandbox.clone(),
         handle: backend.create(&launch, &progress).await.unwrap().handle,
+        stale_until: None,
     };
     assert!(machine.handle.as_ref().unwrap().starts_with("isb0001/"));
     assert_eq!(backend.inspect(&machine).await.unwrap(), Health::Running);
@@ -184,7 +189,7 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
             seen.iter().map(|request| (request.method.as_str(), request.uri.path()))
         )
         .len(),
-        14
+        15
     );
     for RecordedRequest { method, uri, headers, body } in seen.iter() {
         let json = serde_json::from_slice(body)
@@ -202,12 +207,13 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
             let body = row.get("body").unwrap_or(&row["envelopes"][0]["json"]);
             unknown = &unknown - &parts(headers, row["path"].as_str().unwrap(), body);
         }
-        // E2B's API specification has these two, which the SDK was not recorded sending.
+        // E2B's API specification has these, which the SDK was not recorded sending.
         let specified = |part: &str| {
             matches!(
                 (uri.path().rsplit('/').next(), part.split(':').next()),
                 (Some("snapshots"), Some("idempotency-key"))
                     | (Some("connect"), Some("body.timeout"))
+                    | (Some("t1"), Some("x-api-key" | "body"))
             )
         };
         unknown.retain(|part| !specified(part));

@@ -107,6 +107,16 @@ pub trait Backend: Send + Sync {
         Err(BackendError::unsupported("resume a sandbox"))
     }
 
+    /// For a service that keeps a machine's last saved state while the machine runs on, and offers
+    /// to resume that state after the machine has ended. Returns the time, by the service's own
+    /// clock, up to which a saved state is known to be out of date.
+    ///
+    /// The gateway asks after each resume and snapshot, before that snapshot can be deleted. It
+    /// stores the latest answer, and passes it back as [`Machine::stale_until`].
+    async fn stale_until(&self, _machine: &Machine) -> Result<Option<Timestamp>> {
+        Ok(None)
+    }
+
     /// Saves what [`Capabilities::snapshot`] says and leaves the machine as it was. Returns the snapshot's
     /// handle.
     ///
@@ -207,6 +217,8 @@ pub struct Machine {
     pub sandbox: SandboxId,
     /// The handle from [`Created`], or `None` if `create` did not finish.
     pub handle: Option<String>,
+    /// The latest time that [`Backend::stale_until`] has returned.
+    pub stale_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! Which backend a sandbox is on, and how that backend was chosen.
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -19,6 +20,10 @@ pub struct Placement {
     pub machine: Option<SandboxId>,
     /// Whatever the backend needs to find the machine again.
     pub handle: Option<String>,
+    /// The machine has run on since any state that the backend saved up to this time, so it must
+    /// not be resumed from such a state. The time is by the backend's clock, and only ever rises.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stale_until: Option<Timestamp>,
     /// Features that this machine lacks, for the sandbox's status.
     pub limitations: Vec<String>,
     /// The pool's fingerprint, if this sandbox is only a placeholder for a warm machine in a pool.
@@ -60,6 +65,10 @@ pub enum Verdict {
 }
 
 impl Placement {
+    pub(crate) fn raise_stale_until(&mut self, time: Option<Timestamp>) {
+        self.stale_until = self.stale_until.max(time);
+    }
+
     /// Adds a step to the route. A route that is too long keeps its first and its latest steps.
     pub fn note(&mut self, backend: &str, verdict: Verdict, detail: impl ToString) {
         let step = Step { backend: backend.to_owned(), verdict, detail: detail.to_string() };

@@ -1,10 +1,10 @@
-//! E2B's control API, for sandboxes and snapshots.
+//! E2B's control API, for sandboxes, snapshots and the state of templates.
 
-use std::{collections::BTreeMap, num::NonZeroU32, time::Duration};
+use std::{collections::BTreeMap, num::NonZeroU32, sync::OnceLock, time::Duration};
 
 use jiff::Timestamp;
 use reqwest::{Method, RequestBuilder, StatusCode};
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{
     sync::Mutex,
@@ -18,6 +18,37 @@ pub(super) struct Api {
     endpoint: Endpoint,
     key: String,
     create_interval: Mutex<Interval>,
+    /// Set by the first create or connect call that succeeds.
+    routes: OnceLock<Routes>,
+}
+
+/// Which create and connect routes the server has.
+#[derive(Clone, Copy, PartialEq)]
+enum Routes {
+    /// Hosted E2B's, under `/v2`. Only these take an idempotency key.
+    Versioned,
+    /// The open-source server's. Hosted E2B has deprecated them.
+    Unversioned,
+}
+
+/// One build of a template. A snapshot is a template with a single build.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Build {
+    /// The template's id, which E2B does not repeat in each build.
+    #[serde(skip)]
+    pub template: String,
+    #[serde(rename = "buildID")]
+    pub id: String,
+    /// `waiting`, `building`, `ready` or `error`.
+    pub status: String,
+    pub created_at: Timestamp,
+}
+
+#[derive(Deserialize)]
+struct SnapshotInfo {
+    #[serde(rename = "snapshotID")]
+    id: String,
 }
 
 /// E2B's description of a sandbox. The create, connect, get and list calls each return only some of
@@ -30,6 +61,8 @@ pub(super) struct SandboxInfo {
     pub envd_access_token: Option<String>,
     pub traffic_access_token: Option<String>,
     pub state: Option<String>,
+    pub started_at: Option<Timestamp>,
+    /// When a running sandbox times out, or when the state of a paused sandbox was saved.
     pub end_at: Option<Timestamp>,
     pub cpu_count: Option<f64>,
     #[serde(rename = "memoryMB")]
@@ -49,7 +82,7 @@ impl Api {
             (Duration::from_secs(1) / creates_per_second.get()).max(Duration::from_micros(1)),
         );
         interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self { endpoint, key, create_interval: interval.into() }
+        Self { endpoint, key, create_interval: interval.into(), routes: OnceLock::new() }
     }
 
     pub(super) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
@@ -66,23 +99,50 @@ impl Api {
         idempotency_key: &str,
     ) -> Result<Option<SandboxInfo>> {
         self.create_interval.lock().await.tick().await;
-        let request = self
+        let versioned = self
             .request(Method::POST, &["v2", "sandboxes"])
             .header("idempotency-key", idempotency_key);
-        fetch_info(request.json(body)).await
+        // Without `secure`, the unversioned route issues no token for envd.
+        let mut secured = body.clone();
+        secured["secure"] = true.into();
+        let unversioned = self.request(Method::POST, &["sandboxes"]);
+        self.send_either(versioned.json(body), unversioned.json(&secured)).await
     }
 
     pub(super) async fn get(&self, id: &str) -> Result<Option<SandboxInfo>> {
-        fetch_info(self.request(Method::GET, &["sandboxes", id])).await
+        fetch(self.request(Method::GET, &["sandboxes", id])).await
     }
 
     /// Resumes the sandbox if it is paused, so this must not be used to check a sandbox's state.
     pub(super) async fn connect(&self, id: &str, timeout: u64) -> Result<Option<SandboxInfo>> {
-        fetch_info(
-            self.request(Method::POST, &["v2", "sandboxes", id, "connect"])
-                .json(&json!({"timeout": timeout})),
-        )
-        .await
+        let post = |path| self.request(Method::POST, path).json(&json!({"timeout": timeout}));
+        let path = ["v2", "sandboxes", id, "connect"];
+        self.send_either(post(&path[..]), post(&path[1..])).await
+    }
+
+    /// Sends the form of a request that the server has. Until that is known, the unversioned form
+    /// follows any refusal that could mean a missing route. A refused request has had no effect.
+    async fn send_either(
+        &self,
+        versioned: RequestBuilder,
+        unversioned: RequestBuilder,
+    ) -> Result<Option<SandboxInfo>> {
+        let known = self.routes.get().copied();
+        let may_lack_route = |failure: &RequestError| {
+            failure.status.is_some_and(|status| matches!(status.as_u16(), 400 | 404 | 405))
+        };
+        let (routes, outcome) = match known {
+            Some(Routes::Unversioned) => (Routes::Unversioned, send(unversioned).await),
+            _ => match send(versioned).await {
+                Err(failure) if known.is_none() && may_lack_route(&failure) => {
+                    (Routes::Unversioned, send(unversioned).await)
+                }
+                outcome => (Routes::Versioned, outcome),
+            },
+        };
+        let Some(response) = if_found(outcome)? else { return Ok(None) };
+        self.routes.get_or_init(|| routes);
+        http::json(response).await
     }
 
     /// Lists the sandboxes that have all of `labels`. The labels must not contain characters that
@@ -125,30 +185,55 @@ impl Api {
     }
 
     pub(super) async fn pause(&self, id: &str) -> Result<()> {
-        match send(self.request(Method::POST, &["sandboxes", id, "pause"]).json(&json!({}))).await {
-            Ok(_) => Ok(()),
-            // The sandbox was already paused, or the request succeeded and its response was lost.
-            Err(_) if self.get(id).await?.is_some_and(|info| info.is_paused()) => Ok(()),
-            Err(failure) => Err(failure.into()),
-        }
+        send(self.request(Method::POST, &["sandboxes", id, "pause"]).json(&json!({}))).await?;
+        Ok(())
     }
 
-    /// Takes a snapshot called `name`. Returns E2B's id for the snapshot, which works as a template id.
+    /// Takes a snapshot called `name`. Returns E2B's id for the snapshot, which works as a template
+    /// id, or `None` if the sandbox is not running.
     pub(super) async fn snapshot(
         &self,
         id: &str,
         name: &str,
         idempotency_key: &str,
-    ) -> Result<String> {
-        #[derive(Deserialize)]
-        struct SnapshotInfo {
-            #[serde(rename = "snapshotID")]
-            id: String,
-        }
+    ) -> Result<Option<String>> {
         let request = self
             .request(Method::POST, &["sandboxes", id, "snapshots"])
             .header("idempotency-key", idempotency_key);
-        Ok(http::json::<SnapshotInfo>(send(request.json(&json!({"name": name}))).await?).await?.id)
+        let taken = fetch::<SnapshotInfo>(request.json(&json!({"name": name}))).await?;
+        Ok(taken.map(|snapshot| snapshot.id))
+    }
+
+    /// Returns E2B's id for the newest snapshot of a sandbox, among those that still exist.
+    pub(super) async fn newest_snapshot(&self, id: &str) -> Result<Option<String>> {
+        let request = self.request(Method::GET, &["snapshots"]).query(&[("sandboxID", id)]);
+        let newest_first = fetch::<Vec<SnapshotInfo>>(request).await?.unwrap_or_default();
+        Ok(newest_first.into_iter().next().map(|snapshot| snapshot.id))
+    }
+
+    /// Looks up a template's id. A bare name is found as soon as a build has been registered, and
+    /// `NAME:TAG` only once a build with that tag is ready.
+    pub(super) async fn template_id(&self, name: &str) -> Result<Option<String>> {
+        #[derive(Deserialize)]
+        struct Alias {
+            #[serde(rename = "templateID")]
+            id: String,
+        }
+        let alias = fetch::<Alias>(self.request(Method::GET, &["templates", "aliases", name]));
+        Ok(alias.await?.map(|alias| alias.id))
+    }
+
+    /// Returns the build of the template `name` that was registered last, whatever its status.
+    pub(super) async fn newest_build(&self, name: &str) -> Result<Option<Build>> {
+        #[derive(Deserialize)]
+        struct Template {
+            /// Newest first.
+            builds: Vec<Build>,
+        }
+        let Some(template) = self.template_id(name).await? else { return Ok(None) };
+        let found = fetch::<Template>(self.request(Method::GET, &["templates", &template])).await?;
+        let newest = found.and_then(|found| found.builds.into_iter().next());
+        Ok(newest.map(|build| Build { template, ..build }))
     }
 
     pub(super) async fn delete_template(&self, name: &str) -> Result<()> {
@@ -163,7 +248,8 @@ impl Api {
     }
 }
 
-async fn fetch_info(request: RequestBuilder) -> Result<Option<SandboxInfo>> {
+/// Returns `None` for a 404.
+async fn fetch<T: DeserializeOwned>(request: RequestBuilder) -> Result<Option<T>> {
     match if_found(send(request).await)? {
         Some(response) => http::json(response).await,
         None => Ok(None),

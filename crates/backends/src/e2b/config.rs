@@ -15,6 +15,8 @@ pub struct E2bConfig {
     /// The URLs of a self-hosted E2B. Set both `api_url` and `sandbox_url`, or neither.
     api_url: Option<HttpUrl>,
     sandbox_url: Option<HttpUrl>,
+    /// The architecture of E2B's machines, which is x86-64 on hosted E2B.
+    architecture: Architecture,
     /// The environment variable that holds the API key.
     api_key_env: String,
     /// The sandbox's timeout on E2B. A connected gateway keeps renewing it, so this is how long a
@@ -33,11 +35,19 @@ pub struct E2bConfig {
     pub(super) builds_at_once: NonZeroU32,
 }
 
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Architecture {
+    X86_64,
+    Aarch64,
+}
+
 impl Default for E2bConfig {
     fn default() -> Self {
         Self {
             api_url: None,
             sandbox_url: None,
+            architecture: Architecture::X86_64,
             api_key_env: "E2B_API_KEY".into(),
             backstop_s: Seconds::new(900),
             plain_http: Vec::new(),
@@ -60,6 +70,24 @@ impl E2bConfig {
             (Some(api), Some(sandbox)) => Ok([api.clone(), sandbox.clone()]),
             _ => Err(BackendError::permanent("give both api_url and sandbox_url, or neither")),
         }
+    }
+
+    /// Fails unless E2B's machines can run the sandbox agent, which is built for the gateway's own
+    /// architecture.
+    pub(super) fn check_architecture(&self) -> Result<()> {
+        let ours = std::env::consts::ARCH;
+        let theirs = match self.architecture {
+            Architecture::X86_64 => "x86_64",
+            Architecture::Aarch64 => "aarch64",
+        };
+        if ours == theirs {
+            return Ok(());
+        }
+        Err(BackendError::permanent(format_args!(
+            "E2B's machines are {theirs} and cannot run the sandbox agent of this {ours} gateway: \
+             run the {theirs} build of sandgate, or set `architecture = \"{ours}\"` if your own \
+             E2B has {ours} machines"
+        )))
     }
 
     pub(super) fn registries(&self) -> Registries {

@@ -11,6 +11,7 @@ mod create;
 mod http;
 mod image;
 mod labels;
+mod saved_state;
 mod templates;
 mod tokens;
 
@@ -59,6 +60,7 @@ struct TrackedSandbox {
 
 impl E2bBackend {
     pub fn new(config: E2bConfig, context: &Context) -> Result<Self> {
+        config.check_architecture()?;
         let [api, proxy] = Endpoint::pair(config.urls()?)?;
         let api = Arc::new(Api::new(api, config.api_key()?, config.creates_per_second));
         let (labels, templates) = (Labels::new(context), Templates::new(api.clone(), &config));
@@ -104,6 +106,17 @@ impl E2bBackend {
         self.api.list(&self.labels.of_sandbox(sandbox)).await
     }
 
+    /// Describes a sandbox that is running or really paused. Returns `None` if it has ended.
+    async fn find_live(&self, machine: &Machine) -> Result<Option<SandboxInfo>> {
+        let found = match &machine.handle {
+            Some(handle) => self.api.get(tokens::id_from_handle(handle)).await?,
+            None => self.find_by_label(&machine.sandbox).await?.pop(),
+        };
+        let Some(info) = found else { return Ok(None) };
+        let has_ended = saved_state::is_stale(&self.api, &info, machine.stale_until).await?;
+        Ok((!has_ended).then_some(info))
+    }
+
     /// Keeps extending the sandbox's timeout on E2B until the returned handle is dropped.
     fn renew(&self, tracked: Arc<TrackedSandbox>) -> AbortOnDropHandle<()> {
         let (api, timeout) = (self.api.clone(), self.config.timeout());
@@ -145,7 +158,7 @@ impl Backend for E2bBackend {
 
     async fn must_build(&self, launch: &Launch) -> bool {
         match self.template_for(launch) {
-            Ok(Template::Built(spec)) => !self.templates.exists(&spec.name).await.unwrap_or(true),
+            Ok(Template::Built(spec)) => !self.templates.is_ready(&spec.name).await.unwrap_or(true),
             _ => false,
         }
     }
@@ -193,10 +206,7 @@ impl Backend for E2bBackend {
     }
 
     async fn inspect(&self, machine: &Machine) -> Result<Health> {
-        let info = match &machine.handle {
-            Some(handle) => self.api.get(tokens::id_from_handle(handle)).await?,
-            None => self.find_by_label(&machine.sandbox).await?.pop(),
-        };
+        let info = self.find_live(machine).await?;
         let ends_at = self.find_tracked(&machine.sandbox).map(|tracked| *tracked.ends_at.lock());
         Ok(match (info, ends_at.filter(|end| *end <= Timestamp::now() + Duration::from_secs(1))) {
             (Some(info), _) if info.is_paused() => Health::Paused,
@@ -215,7 +225,7 @@ impl Backend for E2bBackend {
             .retain(|_, tracked| *tracked.ends_at.lock() + TOKEN_RETENTION > Timestamp::now());
         let machine = |info: SandboxInfo| {
             let sandbox = labels::sandbox_id(&info)?;
-            Some(Machine { sandbox, handle: Some(info.id) })
+            Some(Machine { sandbox, handle: Some(info.id), stale_until: None })
         };
         Ok(self
             .api
@@ -248,7 +258,7 @@ impl Backend for E2bBackend {
 
     async fn prepare(&self, image: &Image, size: &Resources, progress: &Progress) -> Result<()> {
         let template = Template::of(image, None, &self.config.size_for(size)?)?;
-        match (self.templates.exists(template.name()).await?, &template) {
+        match (self.templates.is_ready(template.name()).await?, &template) {
             (true, _) => Ok(()),
             (false, Template::Built(spec)) => self.templates.build(spec, progress).await,
             (false, Template::Existing(name)) => {
@@ -258,10 +268,19 @@ impl Backend for E2bBackend {
     }
 
     async fn pause(&self, machine: &Machine) -> Result<()> {
-        self.api.pause(e2b_id(machine)?).await
+        let Err(error) = self.api.pause(e2b_id(machine)?).await else { return Ok(()) };
+        match self.find_live(machine).await? {
+            // The sandbox was already paused, or the request succeeded and its response was lost.
+            Some(info) if info.is_paused() => Ok(()),
+            Some(_) => Err(error),
+            None => Err(gone()),
+        }
     }
 
     async fn resume(&self, machine: &Machine, _: Duration, _: &Progress) -> Result<()> {
+        // The end time of the run before the pause says nothing about the sandbox any more.
+        self.tracked.lock().remove(&machine.sandbox);
+        self.find_live(machine).await?.ok_or_else(gone)?;
         let info =
             self.api.connect(e2b_id(machine)?, self.config.timeout()).await?.ok_or_else(gone)?;
         self.track(
@@ -271,8 +290,23 @@ impl Backend for E2bBackend {
         Ok(())
     }
 
+    async fn stale_until(&self, machine: &Machine) -> Result<Option<Timestamp>> {
+        match self.api.get(e2b_id(machine)?).await? {
+            Some(info) => saved_state::stale_until(&self.api, &info).await,
+            None => Ok(None),
+        }
+    }
+
     async fn snapshot(&self, machine: &Machine, id: &SnapshotId) -> Result<String> {
-        self.api.snapshot(e2b_id(machine)?, &snapshot_name(id), id.as_str()).await
+        let taken = self.api.snapshot(e2b_id(machine)?, &snapshot_name(id), id.as_str()).await?;
+        match taken {
+            Some(handle) => Ok(handle),
+            // E2B answers that a paused sandbox does not exist.
+            None if self.find_live(machine).await?.is_some() => Err(BackendError::permanent(
+                "E2B cannot snapshot or fork a paused sandbox: resume it first",
+            )),
+            None => Err(gone()),
+        }
     }
 
     async fn delete_snapshot(&self, handle: &str) -> Result<()> {

@@ -1,4 +1,8 @@
 //! Builds E2B templates from images, because E2B can start a sandbox only from a template.
+//!
+//! Starting a build cancels any other build of the same template. A gateway therefore follows a
+//! build that another gateway has under way. It never deletes a template whose build failed, because
+//! another gateway may just have begun to build it again.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,14 +14,17 @@ use parking_lot::Mutex;
 use reqwest::Method;
 use sandgate_model::{Image, PullPolicy, Resources, SnapshotId};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tokio::sync::{Semaphore, watch};
+use tokio::{
+    sync::{Semaphore, watch},
+    time::Instant,
+};
 
 use super::{
     api::Api,
     config::E2bConfig,
-    http::{self, if_found, send},
+    http::{self, send},
     image,
 };
 use crate::{BackendError, ErrorKind, Progress, error::Result, registry::Registries};
@@ -29,6 +36,15 @@ const RESERVED_PREFIX: &str = "sg-";
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Slightly longer than E2B's own limit of one hour.
 const BUILD_TIMEOUT: Duration = Duration::from_secs(70 * 60);
+/// A gateway starts a build straight after registering it. If the build is still waiting after this
+/// long, that gateway is assumed to have died.
+const WAITING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often one gateway starts or follows a build, if the builds keep being cancelled.
+const BUILD_ATTEMPTS: u32 = 6;
+/// Parts of the messages in which E2B says that another build of the template displaced this build.
+/// E2B writes both "cancelled" and "canceled".
+const DISPLACED: [&str; 2] = ["build was cancel", "build is not in waiting state"];
+const NEVER_STARTED: &str = "the build was registered but never started";
 
 pub(super) struct Templates {
     api: Arc<Api>,
@@ -133,16 +149,16 @@ impl Templates {
         })
     }
 
-    /// Whether the template exists. A template whose first build fails is deleted, so an existing
-    /// template is either ready or being built by another gateway.
-    pub(super) async fn exists(&self, name: &str) -> Result<bool> {
+    /// Whether a sandbox can be started from the template.
+    pub(super) async fn is_ready(&self, name: &str) -> Result<bool> {
         if self.ready.lock().contains(name) {
             return Ok(true);
         }
         if self.is_building(name) {
             return Ok(false);
         }
-        self.exists_on_e2b(name).await
+        let tagged = if name.contains(':') { name.to_owned() } else { format!("{name}:default") };
+        Ok(self.api.template_id(&tagged).await?.is_some())
     }
 
     pub(super) fn is_building(&self, name: &str) -> bool {
@@ -183,22 +199,11 @@ impl Templates {
         }
     }
 
-    async fn exists_on_e2b(&self, name: &str) -> Result<bool> {
-        Ok(if_found(send(self.api.request(Method::GET, &["templates", "aliases", name])).await)?
-            .is_some())
-    }
-
     async fn run(&self, spec: &BuildSpec, state: &watch::Sender<BuildState>) -> Result<()> {
         let _slot = self.slots.acquire().await;
         let BuildSpec { name, image, cpus, memory_mb } = spec;
         let step = image::save_settings_command(image, &self.registries).await?;
-        let is_first = !self.exists_on_e2b(name).await?;
         let add = json!({"name": name, "cpuCount": cpus, "memoryMB": memory_mb});
-        let ids: BuildIds = http::json(
-            send(self.api.request(Method::POST, &["v3", "templates"]).json(&add)).await?,
-        )
-        .await?;
-
         let mut build = json!({
             "fromImage": image.reference,
             "force": image.pull == PullPolicy::Always,
@@ -208,28 +213,84 @@ impl Templates {
             build["fromImageRegistry"] =
                 json!({"type": "registry", "username": login.username, "password": login.password});
         }
-        let built = async {
-            let path = ["v2", "templates", &ids.template, "builds", &ids.build];
-            send(self.api.request(Method::POST, &path).json(&build)).await?;
-            let late = |_| BackendError::permanent("it did not finish");
-            tokio::time::timeout(BUILD_TIMEOUT, self.poll_build(&ids, state)).await.map_err(late)?
-        };
-        let Err(error) = built.await else {
+        let built = self.build_or_follow(spec, &add, &build, state);
+        let late = |_| Err(BackendError::permanent("it did not finish"));
+        let Err(error) = tokio::time::timeout(BUILD_TIMEOUT, built).await.unwrap_or_else(late)
+        else {
             self.mark_ready(name);
             return Ok(());
         };
-        if is_first && let Err(error) = self.api.delete_template(&ids.template).await {
-            tracing::warn!(template = name, %error, "a failed template is left over");
-        }
         Err(BackendError {
             message: format!("E2B could not build `{}`: {error}", image.reference),
             ..error
         })
     }
 
-    async fn poll_build(&self, ids: &BuildIds, state: &watch::Sender<BuildState>) -> Result<()> {
+    /// Waits until a build of the template is ready, whichever gateway started it. `add` and `build`
+    /// are the bodies that register and start a build.
+    async fn build_or_follow(
+        &self,
+        spec: &BuildSpec,
+        add: &Value,
+        build: &Value,
+        state: &watch::Sender<BuildState>,
+    ) -> Result<()> {
+        let mut newest = self.api.newest_build(&spec.name).await?;
+        // With `pull: always`, a build that finished earlier may be of an older image.
+        let outdated = newest
+            .take_if(|found| found.status == "ready" && spec.image.pull == PullPolicy::Always);
+        let mut unusable = Vec::from_iter(outdated.map(|found| found.id));
+        let mut attempts = 0;
+        loop {
+            let mut watched = None;
+            let attempt = async {
+                let under_way = newest.filter(|found| found.status != "error");
+                let is_ours = under_way.is_none();
+                let ids = match under_way {
+                    Some(found) => {
+                        watched.insert(BuildIds { template: found.template, build: found.id })
+                    }
+                    None => {
+                        let request = self.api.request(Method::POST, &["v3", "templates"]);
+                        let ids: &mut BuildIds =
+                            watched.insert(http::json(send(request.json(add)).await?).await?);
+                        let path = ["v2", "templates", &ids.template, "builds", &ids.build];
+                        send(self.api.request(Method::POST, &path).json(build)).await?;
+                        ids
+                    }
+                };
+                self.poll_build(ids, state, is_ours).await
+            };
+            let Err(error) = attempt.await else { return Ok(()) };
+            attempts += 1;
+            // Gateways that cancelled each other's builds must not try again at the same moment.
+            tokio::time::sleep(
+                POLL_INTERVAL.mul_f64(rand::random::<f64>() * f64::from(attempts) * 2.0),
+            )
+            .await;
+            unusable.extend(watched.map(|ids| ids.build));
+            let Ok(found) = self.api.newest_build(&spec.name).await else { return Err(error) };
+            // A build that is running is worth following even if the request to start it got no answer.
+            newest = found.filter(|found| {
+                found.status == "building"
+                    || (found.status != "error" && !unusable.contains(&found.id))
+            });
+            let was_displaced = error.message == NEVER_STARTED
+                || DISPLACED.iter().any(|text| error.message.contains(text));
+            if attempts == BUILD_ATTEMPTS || (newest.is_none() && !was_displaced) {
+                return Err(error);
+            }
+        }
+    }
+
+    async fn poll_build(
+        &self,
+        ids: &BuildIds,
+        state: &watch::Sender<BuildState>,
+        is_ours: bool,
+    ) -> Result<()> {
         let path = ["templates", &ids.template, "builds", &ids.build, "status"];
-        let mut lines_read = 0;
+        let (mut lines_read, began) = (0, Instant::now());
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;
             let poll = self
@@ -249,6 +310,9 @@ impl Templates {
             }
             match status.status.as_str() {
                 "ready" => return Ok(()),
+                "waiting" if !is_ours && began.elapsed() > WAITING_TIMEOUT => {
+                    return Err(BackendError::retryable(NEVER_STARTED));
+                }
                 "error" => {
                     return Err(BackendError::permanent(
                         status.reason.map_or("no reason was given".into(), |reason| reason.message),

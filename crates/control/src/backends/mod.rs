@@ -83,7 +83,7 @@ impl ConfiguredBackend {
         if !self.breaker.lock().probe_is_due() {
             return Ok(());
         }
-        let nothing = Machine { sandbox: SandboxId::random(), handle: None };
+        let nothing = Machine { sandbox: SandboxId::random(), handle: None, stale_until: None };
         let fault = match tokio::time::timeout(PROBE_TIMEOUT, self.driver.inspect(&nothing)).await {
             Ok(answer) => answer.err().map(|error| error.message),
             Err(_) => Some("it does not answer".to_owned()),
@@ -169,5 +169,6 @@ impl Backends {
 }
 
 pub(crate) fn machine_of(sandbox: &Sandbox) -> Machine {
-    Machine { sandbox: sandbox.machine_id().clone(), handle: sandbox.placement.handle.clone() }
+    let (handle, stale_until) = (sandbox.placement.handle.clone(), sandbox.placement.stale_until);
+    Machine { sandbox: sandbox.machine_id().clone(), handle, stale_until }
 }

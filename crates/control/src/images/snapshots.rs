@@ -146,8 +146,10 @@ impl Snapshots {
         let make = async {
             let exclusive = self.machines.lock(&sandbox.id).await;
             let env = self.machines.save_variables(sandbox).await.unwrap_or_default();
-            snapshot.handle = backend.driver.snapshot(&machine_of(sandbox), &id).await?;
+            let handle = backend.driver.snapshot(&machine_of(sandbox), &id).await?;
             drop(exclusive);
+            self.machines.record_stale_until(&sandbox.id).await?;
+            snapshot.handle = handle;
             if needed_for.is_none() {
                 backend.driver.flush_snapshot(&snapshot.handle).await?;
             }
@@ -190,10 +192,12 @@ impl Snapshots {
 
     async fn try_to_remove(&self, snapshot: &Snapshot) {
         let removed = async {
+            let was_cut_short = snapshot.node.is_none() && snapshot.handle == snapshot.id.as_str();
+            if was_cut_short {
+                self.machines.record_stale_until(&snapshot.sandbox).await?;
+            }
             self.backends.of_snapshot(snapshot)?.driver.delete_snapshot(&snapshot.handle).await?;
-            let may_still_appear = snapshot.node.is_none()
-                && snapshot.handle == snapshot.id.as_str()
-                && now() < snapshot.created_at + LATEST_FINISH;
+            let may_still_appear = was_cut_short && now() < snapshot.created_at + LATEST_FINISH;
             if !may_still_appear {
                 self.store.forget_snapshot(&snapshot.id).await?;
             }

@@ -143,6 +143,8 @@ impl<'a> StartAttempt<'a> {
         let Some(NewMachine { launch, .. }) = &self.new_machine else {
             let lifetime_left = sandbox.lifetime_left(now());
             backend.driver.resume(&machine_of(sandbox), lifetime_left, self.progress).await?;
+            sandbox.placement.stale_until =
+                backend.driver.stale_until(&machine_of(sandbox)).await?;
             return self.configure(backend, None).await;
         };
         if let Some(pooled) = &self.from_pool {

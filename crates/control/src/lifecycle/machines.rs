@@ -134,6 +134,14 @@ impl Machines {
         self.links.try_call(sandbox, SaveVariables {}, SAVE_VARIABLES_TIMEOUT).await
     }
 
+    /// Must succeed between taking a snapshot of the sandbox and deleting that snapshot.
+    pub(crate) async fn record_stale_until(&self, id: &SandboxId) -> Result<()> {
+        let sandbox = self.records.load(id).await?;
+        let time = self.backends.of(&sandbox)?.driver.stale_until(&machine_of(&sandbox)).await?;
+        let Some(time) = time else { return Ok(()) };
+        self.records.apply(id, Event::StaleUntil(time)).await.map(drop)
+    }
+
     async fn pause_at_deadline(&self, sandbox: &Sandbox) -> Result<Change> {
         match self.pause(sandbox).await {
             Err(Error::OverQuota(cause)) => {

@@ -35,6 +35,8 @@ pub enum Event {
     RunAfterResumeFor(Duration),
     /// `None` is as long as the operator allows.
     KeepPausedFor(Option<Duration>),
+    /// The backend has reported a later [`crate::Placement::stale_until`].
+    StaleUntil(Timestamp),
     /// Ignored unless the record is still at this version.
     Reported(Version, Report),
 }

@@ -60,6 +60,12 @@ pub fn apply(record: &Sandbox, event: Event, now: Timestamp, limits: Limits) -> 
         (Running, SetDeadline(left)) => next.set_deadline(record.time_to_grant(left, now)?, now, limits),
         (Paused, RunAfterResumeFor(time)) if record.terms.run_for.is_some() => next.set_deadline(time, now, limits),
 
+        // This is true in any phase, and leaves the lease and the next check as they are.
+        (_, StaleUntil(time)) => {
+            next.placement.raise_stale_until(Some(time));
+            return Some((next, None));
+        }
+
         // What replicas find out, unless the record has moved on since they read it.
         (phase, Reported(version, report)) if version == record.version() => match (phase, report) {
             (_, Report::Checked { lease, .. }) if lease != record.lease_until => return None,

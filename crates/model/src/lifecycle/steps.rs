@@ -58,6 +58,8 @@ impl Sandbox {
 
     pub(super) fn run(&mut self, attempt: &Self, now: Timestamp) -> Option<Effect> {
         self.learn_from(attempt);
+        // A resume that failed does not raise this, because no caller has used the machine since.
+        self.placement.raise_stale_until(attempt.placement.stale_until);
         self.spec.resources.clone_from(&attempt.spec.resources);
         (self.meter.rate, self.keep_stopped_for) = (attempt.meter.rate, attempt.keep_stopped_for);
         self.enter(Phase::Running, now);

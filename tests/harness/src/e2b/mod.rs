@@ -1,7 +1,9 @@
 //! A stand-in for hosted E2B: a second sandgate that serves the E2B dialect, behind a proxy that adds
 //! what E2B's documentation and source say the hosted service does.
 
+mod builds;
 mod proxy;
+mod saved_state;
 
 use std::sync::Arc;
 
@@ -32,7 +34,10 @@ impl E2bStandIn {
     /// The settings that point an E2B backend at this stand-in. The gateway also needs `E2B_API_KEY`, with any value.
     pub fn settings(&self) -> String {
         let rest = "creates_per_second = 100\nprivate_registries = ['127.0.0.1:*']";
-        format!("api_url = '{0}'\nsandbox_url = '{0}'\n{rest}", self.url)
+        // The stand-in's sandboxes run on this machine.
+        let architecture =
+            if cfg!(target_arch = "aarch64") { "architecture = 'aarch64'\n" } else { "" };
+        format!("api_url = '{0}'\nsandbox_url = '{0}'\n{architecture}{rest}", self.url)
     }
 
     /// How many sandboxes run or are paused.

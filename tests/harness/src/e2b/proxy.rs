@@ -4,7 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -17,8 +17,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use hyper_util::rt::TokioIo;
+use jiff::{SignedDuration, Timestamp};
 use tokio_util::sync::CancellationToken;
 
+use super::{builds::Build, saved_state::SavedState};
 use crate::{Client, Value, json};
 
 /// How long a new sandbox is missing from lists.
@@ -30,12 +32,22 @@ static CREATES: AtomicU64 = AtomicU64::new(0);
 
 /// Tests set the public fields to choose limits and faults.
 pub struct E2bProxy {
-    upstream: Client,
+    pub(super) upstream: Client,
     /// If set, some requests are throttled and some replies to a create are lost.
     pub flaky: AtomicBool,
     pub loses_next_create: AtomicBool,
     pub honours_idempotency_keys: AtomicBool,
     pub fails_builds: AtomicBool,
+    /// If set, a build that has been started makes no progress.
+    pub holds_builds: AtomicBool,
+    /// If set, the next pause ends the sandbox without saving its state.
+    pub fails_next_pause: AtomicBool,
+    /// If set, create and connect have no `/v2` routes, as on the open-source server.
+    pub is_self_hosted: AtomicBool,
+    /// How far ahead the clock is that dates runs, saved states and builds.
+    pub clock_skew_s: AtomicI64,
+    /// How often a sandbox that had ended was asked to resume. E2B would restore its old state.
+    pub stale_resumes: AtomicU64,
     /// If set, a snapshot is taken but its request gets no reply.
     pub holds_snapshot_replies: AtomicBool,
     pub max_sandboxes: AtomicU64,
@@ -43,6 +55,8 @@ pub struct E2bProxy {
     /// Every request so far, with the first 64 KiB of its body.
     pub requests: Mutex<Vec<RecordedRequest>>,
     sandboxes: Mutex<HashMap<String, Sandbox>>,
+    /// Each template's builds, oldest first.
+    pub(super) builds: tokio::sync::Mutex<HashMap<String, Vec<Build>>>,
 }
 
 #[derive(Clone, Debug)]
@@ -53,10 +67,12 @@ pub struct RecordedRequest {
     pub body: Bytes,
 }
 
-struct Sandbox {
+pub(super) struct Sandbox {
     template: String,
     created: Instant,
-    run_started: Instant,
+    pub run_started: Timestamp,
+    pub is_paused: bool,
+    pub saved: Option<SavedState>,
     links: CancellationToken,
     uploaded_files: HashSet<String>,
 }
@@ -69,6 +85,12 @@ impl E2bProxy {
             loses_next_create: false.into(),
             honours_idempotency_keys: true.into(),
             fails_builds: false.into(),
+            holds_builds: false.into(),
+            fails_next_pause: false.into(),
+            is_self_hosted: false.into(),
+            clock_skew_s: 0.into(),
+            stale_resumes: 0.into(),
+            builds: Default::default(),
             holds_snapshot_replies: false.into(),
             max_sandboxes: 1000.into(),
             max_run_s: 86_400.into(),
@@ -87,11 +109,19 @@ impl E2bProxy {
         }
     }
 
-    fn with_sandbox<T>(&self, id: &str, change: impl FnOnce(&mut Sandbox) -> T) -> Option<T> {
+    pub(super) fn now(&self) -> Timestamp {
+        Timestamp::now() + SignedDuration::from_secs(self.clock_skew_s.load(Relaxed))
+    }
+
+    pub(super) fn with_sandbox<T>(
+        &self,
+        id: &str,
+        change: impl FnOnce(&mut Sandbox) -> T,
+    ) -> Option<T> {
         self.sandboxes.lock().unwrap().get_mut(id).map(change)
     }
 
-    async fn forward(&self, request: &RecordedRequest) -> reqwest::Response {
+    pub(super) async fn forward(&self, request: &RecordedRequest) -> reqwest::Response {
         let mut headers = request.headers.clone();
         headers.remove(header::HOST);
         headers.remove(header::CONTENT_LENGTH);
@@ -106,7 +136,15 @@ impl E2bProxy {
         if self.sandboxes.lock().unwrap().len() as u64 >= self.max_sandboxes.load(Relaxed) {
             return error_reply(429, "You have reached the maximum number of concurrent sandboxes");
         }
-        if !self.honours_idempotency_keys.load(Relaxed) {
+        if self.lacks_ready_build(body["templateID"].as_str().unwrap()).await {
+            return error_reply(404, "template not found");
+        }
+        let is_versioned = request.uri.path().starts_with("/v2");
+        if !is_versioned && body["secure"] != true && body["network"]["allowPublicTraffic"] == false
+        {
+            return error_reply(400, "a sandbox without public access needs the 'secure' flag");
+        }
+        if !is_versioned || !self.honours_idempotency_keys.load(Relaxed) {
             request.headers.remove("idempotency-key");
         }
         // Sets these apart from the sandboxes in which the upstream gateway builds templates.
@@ -120,7 +158,9 @@ impl E2bProxy {
         let sandbox = Sandbox {
             template,
             created: now,
-            run_started: now,
+            run_started: self.now(),
+            is_paused: false,
+            saved: None,
             links: Default::default(),
             uploaded_files: HashSet::new(),
         };
@@ -161,27 +201,29 @@ impl E2bProxy {
         let body: Value = serde_json::from_slice(&request.body).unwrap_or_default();
         let path = request.uri.path().replace("%3A", ":");
         match (request.method.as_str(), &Vec::from_iter(path.split('/').skip(1))[..]) {
-            ("POST", ["v2", "sandboxes"]) => return self.create(request, &body).await,
+            ("POST", ["v2", "sandboxes", ..]) if self.is_self_hosted.load(Relaxed) => {
+                return error_reply(404, "no matching operation was found");
+            }
+            ("POST", ["v2", "sandboxes"] | ["sandboxes"]) => {
+                return self.create(request, &body).await;
+            }
             ("GET", ["v2", "sandboxes"]) => return self.list(&request).await,
             ("POST", ["sandboxes", id, "timeout"]) => {
                 let ran = self
-                    .with_sandbox(id, |sandbox| sandbox.run_started.elapsed().as_secs_f64())
+                    .with_sandbox(id, |sandbox| {
+                        self.now().duration_since(sandbox.run_started).as_secs_f64()
+                    })
                     .unwrap_or_default();
                 let left = (self.max_run_s.load(Relaxed) as f64 - ran).max(0.01);
                 request.body = json!({"timeout": body["timeout"].as_f64().unwrap().min(left)})
                     .to_string()
                     .into();
             }
-            ("POST", ["sandboxes", id, action @ ("pause" | "snapshots")]) => {
-                let reply = self.forward(&request).await;
-                self.drop_links(Some(id));
-                if *action == "snapshots" && self.holds_snapshot_replies.load(Relaxed) {
-                    std::future::pending::<()>().await;
-                }
-                return relay(reply);
-            }
-            ("POST", ["v2", "sandboxes", id, "connect"]) => {
-                self.with_sandbox(id, |sandbox| sandbox.run_started = Instant::now());
+            ("GET", ["sandboxes", id]) => return self.describe(id, &request).await,
+            ("POST", ["sandboxes", id, "pause"]) => return self.pause(id, &request).await,
+            ("POST", ["sandboxes", id, "snapshots"]) => return self.snapshot(id, &request).await,
+            ("POST", ["v2", "sandboxes", id, "connect"] | ["sandboxes", id, "connect"]) => {
+                return self.connect(id, &request).await;
             }
             ("DELETE", ["sandboxes", id]) => drop(self.sandboxes.lock().unwrap().remove(*id)),
             ("DELETE", ["templates", name])
@@ -189,13 +231,18 @@ impl E2bProxy {
             {
                 return error_reply(400, "cannot delete a template that sandboxes use");
             }
-            ("GET", ["templates", _, "builds", _, "status"]) if self.fails_builds.load(Relaxed) => {
-                let reason = json!({"message": "unsupported base image: no /etc/os-release"});
-                return Json(
-                    json!({"status": "error", "logs": [], "logEntries": [], "reason": reason}),
-                )
-                .into_response();
+            ("DELETE", ["templates", name]) => {
+                self.builds.lock().await.remove(name.split(':').next().unwrap());
             }
+            ("POST", ["v3", "templates"]) => return self.register_build(&request).await,
+            ("POST", ["v2", "templates", name, "builds", id]) => {
+                return self.start_build(name, id, request).await;
+            }
+            ("GET", ["templates", name, "builds", id, "status"]) => {
+                return self.build_status(name, id, &request).await;
+            }
+            ("GET", ["templates", "aliases", name]) => return self.alias(name, &request).await,
+            ("GET", ["templates", name]) => return self.list_builds(name).await,
             _ => {}
         }
         relay(self.forward(&request).await)
@@ -246,12 +293,12 @@ pub(super) async fn handle(State(proxy): State<Arc<E2bProxy>>, mut request: Requ
     accepted
 }
 
-fn relay(reply: reqwest::Response) -> Response {
+pub(super) fn relay(reply: reqwest::Response) -> Response {
     (reply.status(), reply.headers().clone(), Body::from_stream(reply.bytes_stream()))
         .into_response()
 }
 
-fn error_reply(code: u16, message: &str) -> Response {
+pub(super) fn error_reply(code: u16, message: &str) -> Response {
     (StatusCode::from_u16(code).unwrap(), Json(json!({"code": code, "message": message})))
         .into_response()
 }
