@@ -34,7 +34,8 @@ async fn copies_have_the_variables_after(workload: &str) {
         let Some(_) = pause_or_refusal(&original).await else { return };
         original.post("/pause", json!({})).await.ok();
         if sandgate_harness::backend() == "e2b" {
-            // E2B takes snapshots only of running sandboxes.
+            let refusal = original.post("/fork", json!({})).await;
+            assert!(refusal.json()["detail"].as_str().unwrap().contains("resume it first"));
             return;
         }
         let [of_paused] = original.fork().await;

@@ -53,7 +53,7 @@ impl Machines {
     pub(super) async fn apply(self: &Arc<Self>, id: &SandboxId, event: Event) -> Result<Sandbox> {
         let id = id.clone();
         let work = |this: Arc<Self>| async move {
-            this.cancel_start_and_carry_out(this.records.apply(&id, event).await?).await
+            this.take_effect(this.records.apply(&id, event).await?).await
         };
         self.tasks.detach(self, work).await
     }
@@ -67,19 +67,14 @@ impl Machines {
         let id = id.clone();
         let work = |this: Arc<Self>| async move {
             let change = this.records.apply(&id, event).await?;
-            this.tasks
-                .clone()
-                .spawn(async move { this.cancel_start_and_carry_out(change).await.is_ok() });
+            this.tasks.clone().spawn(async move { this.take_effect(change).await.is_ok() });
             Ok(())
         };
         self.tasks.detach(self, work).await
     }
 
     /// Cancels this replica's start of a sandbox that has ended, and then carries out the effect.
-    pub(super) async fn cancel_start_and_carry_out(
-        &self,
-        (sandbox, effect): Change,
-    ) -> Result<Sandbox> {
+    async fn take_effect(&self, (sandbox, effect): Change) -> Result<Sandbox> {
         let start = self.pending.get(&sandbox.id).filter(|it| it.generation < sandbox.generation);
         if let Some(start) = start.filter(|_| sandbox.state().has_ended()) {
             start.cancel.cancel();

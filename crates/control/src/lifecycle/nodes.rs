@@ -54,9 +54,8 @@ impl NodeMonitor {
 
     async fn write_off(&self, sandboxes: Vec<Sandbox>, since: Timestamp) -> Result<()> {
         for sandbox in sandboxes.iter().filter(|it| self.backends.of(it).is_err()) {
-            self.records
-                .apply(&sandbox.id, Event::about(sandbox, Report::Unreachable { since }))
-                .await?;
+            let unreachable = Event::about(sandbox, Report::Unreachable { since });
+            self.records.apply(&sandbox.id, unreachable).await?;
         }
         Ok(())
     }

@@ -84,10 +84,9 @@ impl Reconciler {
         self.store.repair_has_machine().await?;
         let cached = self.links.ids();
         let known = self.store.sandboxes_with_machines().await?;
-        cached
-            .iter()
-            .filter(|id| !known.contains(id.as_str()))
-            .for_each(|id| self.links.retire(id));
+        for id in cached.iter().filter(|id| !known.contains(id.as_str())) {
+            self.links.retire(id);
+        }
         Ok(())
     }
 

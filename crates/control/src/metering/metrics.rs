@@ -1,16 +1,14 @@
 //! Prometheus metrics. Every label comes from the configuration or from the code, so their number is bounded.
 
+use std::time::Duration;
+
 use prometheus_client::{
     encoding::text::encode,
-    metrics::{
-        counter::Counter,
-        family::Family,
-        gauge::Gauge,
-        histogram::{Histogram, exponential_buckets},
-    },
-    registry::{Registry, Unit},
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::*},
+    registry::{Registry, Unit::*},
 };
 use sandgate_store::{Operation, StateCount, Store};
+use tokio::time::timeout;
 
 use crate::{Result, auth::Caller};
 
@@ -47,9 +45,7 @@ impl Metrics {
         caller.require_admin()?;
         let (sandboxes, database_up) = (Family::<Labels, Gauge>::default(), <Gauge>::default());
         // A scrape must work while the database does not.
-        let counts =
-            tokio::time::timeout(std::time::Duration::from_secs(2), self.store.live_sandboxes())
-                .await;
+        let counts = timeout(Duration::from_secs(2), self.store.live_sandboxes()).await;
         if let Ok(Ok(counts)) = counts {
             database_up.set(1);
             for StateCount { backend, state, count } in counts {
@@ -58,16 +54,10 @@ impl Metrics {
         }
 
         let mut registry = Registry::with_prefix("sandgate");
-        let (calls, durations, bytes) =
-            (self.calls.clone(), self.durations.clone(), self.bytes.clone());
-        registry.register("calls", "Calls that this replica served", calls);
-        registry.register_with_unit(
-            "call_duration",
-            "How long they took",
-            Unit::Seconds,
-            durations,
-        );
-        registry.register_with_unit("transferred", "Their files and output", Unit::Bytes, bytes);
+        let (durations, bytes) = (self.durations.clone(), self.bytes.clone());
+        registry.register("calls", "Calls that this replica served", self.calls.clone());
+        registry.register_with_unit("call_duration", "How long they took", Seconds, durations);
+        registry.register_with_unit("transferred", "Their files and output", Bytes, bytes);
         registry.register("sandboxes", "Sandboxes that have not ended", sandboxes);
         registry.register("database_up", "Whether the database answered this scrape", database_up);
         let mut text = String::new();

@@ -61,16 +61,11 @@ impl Handle {
         self.call("create_session", OpenSession { name, options }, Resend::Freely).await
     }
 
-    pub async fn run_in_session(&self, command: SessionCommand) -> Result<Outcome> {
-        let call = RunInSession {
-            once: self.once(command.idempotency_key.as_deref()),
-            name: command.session,
-            open_with: command.open_with,
-            command: command.command,
-            merge_output: command.merge_output,
-            timeout: command.timeout,
-            output_cap: self.output_cap(),
-        };
+    pub async fn run_in_session(&self, asked: SessionCommand) -> Result<Outcome> {
+        let SessionCommand { session: name, open_with, command, merge_output, timeout, .. } = asked;
+        let (once, output_cap) = (self.once(asked.idempotency_key.as_deref()), self.output_cap());
+        let call =
+            RunInSession { once, name, open_with, command, merge_output, timeout, output_cap };
         self.run("run_in_session", call, |call| &mut call.once).await
     }
 
