@@ -39,7 +39,8 @@ async fn the_least_recently_used_image_goes_first() {
         use_once(&gateway, image).await;
     }
     settles_at(&gateway, 2).await;
-    assert_eq!((cached(&gateway, "layers"), cached(&gateway, "names")), (3, 2));
+    // Each image has two names: its tag and its digest.
+    assert_eq!((cached(&gateway, "layers"), cached(&gateway, "names")), (3, 4));
     assert!(!is_cached(&gateway, &b).await);
     assert!(is_cached(&gateway, &a).await && is_cached(&gateway, &c).await);
 }

@@ -3,6 +3,7 @@
 
 mod cache;
 mod commit;
+mod faults;
 mod import;
 mod layers;
 mod pull;

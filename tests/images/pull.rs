@@ -102,7 +102,8 @@ async fn a_pull_outlives_the_start_that_timed_out() {
         gateway.post("/v1/sandboxes", json!({"image": image, "startup_timeout_s": 2})).await;
     assert!(reply.text().contains("asking the registry"), "{reply:?}");
     registry.signal(Signal::CONT);
-    eventually("the pull ended", async || cached(&gateway, "names") == 1).await;
+    // A pull links the digest and then the tag.
+    eventually("the pull ended", async || cached(&gateway, "names") == 2).await;
     assert_eq!(name_in(&gateway, json!({"image": image, "pull": "never"})).await, "task");
 }
 

@@ -63,6 +63,10 @@ impl Registry {
         registry
     }
 
+    pub(crate) fn address(&self) -> &str {
+        &self.address
+    }
+
     pub(crate) fn name(&self, repository: &str) -> String {
         format!("{}/{repository}", self.address)
     }

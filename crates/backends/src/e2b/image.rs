@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::{
     BackendError,
     error::Result,
-    registry::{self, Access, ProcessConfig, Reference, Registries, Repository},
+    registry::{self, Access, ProcessConfig, Reference, Registries, RegistryError, Repository},
 };
 
 #[derive(Deserialize)]
@@ -30,7 +30,7 @@ pub(super) async fn save_settings_command(
     registries: &Registries,
 ) -> Result<String> {
     let script = async {
-        let (config, _) = Repository::open(image, Access::Pull, registries).await?.image().await?;
+        let config = Repository::open(image, Access::Pull, registries).await?.image().await?.config;
         let process = serde_json::from_slice::<ImageConfig>(&config)?.config.unwrap_or_default();
         let variables =
             process.env.iter().flatten().map(String::as_str).filter(|pair| pair.contains('='));
@@ -44,9 +44,41 @@ pub(super) async fn save_settings_command(
         Ok(format!("printf %s {} >/.sandgate-image", shlex::try_quote(&settings)?))
     };
     script.await.map_err(|cause: Box<dyn Error + Send + Sync>| {
-        BackendError::permanent(format_args!(
-            "cannot read the image `{}`: {cause}",
-            image.reference
-        ))
+        let message = format!("cannot read the image `{}`: {cause}", image.reference);
+        match cause.downcast_ref().is_some_and(RegistryError::is_transient) {
+            true => BackendError::retryable(message),
+            false => BackendError::permanent(message),
+        }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpListener,
+    };
+
+    use super::*;
+    use crate::ErrorKind;
+
+    #[tokio::test]
+    async fn a_rate_limit_is_retryable_and_a_missing_image_is_not() {
+        #[expect(deprecated, reason = "kube and sqlx are built on ring")]
+        rustls::crypto::ring::default_provider().install_default().ok();
+        for (status, kind) in [(429, ErrorKind::Retryable), (404, ErrorKind::Permanent)] {
+            let registry = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let reference = format!("{}/task:1", registry.local_addr().unwrap());
+            tokio::spawn(async move {
+                let (mut stream, _) = registry.accept().await.unwrap();
+                stream.read_buf(&mut Vec::with_capacity(4096)).await.unwrap();
+                let answer = format!("HTTP/1.1 {status} \r\nRetry-After: 21600\r\n\r\n");
+                stream.write_all(answer.as_bytes()).await.unwrap();
+            });
+            let image = Image { reference, vouched: true, ..Image::default() };
+            let registries = Registries { plain_http: Vec::new(), private: Vec::new() };
+            let error = save_settings_command(&image, &registries).await.unwrap_err();
+            assert_eq!(error.kind, kind, "{error}");
+        }
+    }
 }

@@ -1,5 +1,7 @@
 //! Errors from pulling an image from a registry or pushing one to it.
 
+use std::{io, time::Duration};
+
 use reqwest::StatusCode;
 use serde::Deserialize;
 use tokio::task::JoinError;
@@ -18,10 +20,10 @@ pub(crate) enum RegistryError {
     PrivateAddress(#[from] PrivateAddress),
     #[error("the registry cannot be reached: {0}")]
     Unreachable(String),
-    #[error("the download broke off: {0}")]
+    #[error("the connection to the registry broke off or timed out: {0}")]
     Interrupted(String),
-    #[error("the registry is busy or failing (HTTP {0})")]
-    Busy(u16),
+    #[error("the registry is busy or failing (HTTP {status})")]
+    Busy { status: u16, retry_after: Option<Duration> },
     #[error("the registry has no such image")]
     NotFound,
     #[error(
@@ -84,11 +86,15 @@ struct ErrorEntry {
 }
 
 impl RegistryError {
-    pub(super) fn from_response(status: StatusCode, body: &[u8]) -> Self {
+    pub(super) fn from_response(
+        status: StatusCode,
+        retry_after: Option<Duration>,
+        body: &[u8],
+    ) -> Self {
         let parsed = serde_json::from_slice::<ErrorBody>(body).ok();
         match (status.as_u16(), parsed.and_then(|it| it.errors.into_iter().next())) {
             (401 | 403, _) => Self::Denied,
-            (status @ (408 | 429 | 500..), _) => Self::Busy(status),
+            (status @ (408 | 429 | 500..), _) => Self::Busy { status, retry_after },
             (_, Some(entry)) => Self::Refused(entry.code),
             (404, None) => Self::NotFound,
             (status, None) => Self::Status(status),
@@ -96,7 +102,7 @@ impl RegistryError {
     }
 
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self, Self::Busy(_) | Self::Interrupted(_))
+        matches!(self, Self::Busy { .. } | Self::Interrupted(_))
     }
 }
 
@@ -105,6 +111,27 @@ impl From<reqwest::Error> for RegistryError {
         if http::causes(&error).any(|cause| cause.is::<PrivateAddress>()) {
             return PrivateAddress.into();
         }
-        Self::Unreachable(http::root_cause(&error.without_url()))
+        let variant = if is_interruption(&error) { Self::Interrupted } else { Self::Unreachable };
+        variant(http::root_cause(&error.without_url()))
     }
+}
+
+/// Whether a connection timed out or broke. An unknown name, a closed port or a bad certificate
+/// usually means a wrong address, which a retry does not fix.
+fn is_interruption(error: &reqwest::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    let is_break = |mut error: &io::Error| {
+        // `source` skips an I/O error that is wrapped directly in another, as in a TLS handshake.
+        while let Some(inner) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            error = inner;
+        }
+        matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+    };
+    let is_not_http = http::causes(error)
+        .any(|cause| cause.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_parse));
+    let was_connected =
+        !error.is_connect() && (error.is_request() || error.is_body() || error.is_decode());
+    error.is_timeout()
+        || (was_connected && !is_not_http)
+        || http::causes(error).filter_map(|cause| cause.downcast_ref()).any(is_break)
 }

@@ -4,22 +4,31 @@
 //! every response has a size limit, and no error quotes a response. The existing client libraries
 //! offer none of these protections.
 
+mod download;
 mod error;
 mod format;
 mod limits;
 mod platform;
+mod retry;
 mod routing;
 mod session;
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, StreamExt, stream};
 pub(crate) use oci_spec::distribution::Reference;
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, header};
 use sandgate_model::Image;
 use serde_json::json;
 
+use self::{
+    download::Download,
+    error::Result,
+    limits::DOCUMENT_TIMEOUT,
+    retry::with_retries,
+    session::{Session, read_body, require_success},
+};
 pub(crate) use self::{
     error::RegistryError,
     format::{Descriptor, Digest, DigestWriter, Manifest, ProcessConfig, media_type},
@@ -28,17 +37,20 @@ pub(crate) use self::{
     routing::Registries,
     session::Access,
 };
-use self::{
-    error::Result,
-    limits::DOCUMENT_TIMEOUT,
-    session::{Session, read_body, require_success},
-};
-use crate::{BackendError, http};
+use crate::BackendError;
 
 pub(crate) fn parse(image: &Image) -> std::result::Result<Reference, BackendError> {
     let name = &image.reference;
     name.parse()
         .map_err(|cause| BackendError::permanent(format_args!("`{name}` is not an image: {cause}")))
+}
+
+/// An image's build for this machine's platform.
+pub(crate) struct RemoteImage {
+    /// The digest of the manifest or index that the image's name refers to.
+    pub digest: Digest,
+    pub config: Vec<u8>,
+    pub layers: Vec<Descriptor>,
 }
 
 /// A client for one image in a registry, using one caller's credentials.
@@ -64,32 +76,52 @@ impl Repository {
         Ok(Self { name, session })
     }
 
-    /// Fetches the configuration and the list of layers of the image's build for this machine's
-    /// platform.
-    pub(crate) async fn image(&self) -> Result<(Vec<u8>, Vec<Descriptor>)> {
-        let mut manifest = match self.name.digest() {
-            Some(digest) => self.manifest_by_digest(digest).await?,
-            None => Manifest::parse(&self.fetch_document("manifests", self.tag()).await?)?,
+    /// Asks which manifest the name refers to, with a HEAD request, which Docker Hub does not count
+    /// as a pull. Returns `None` if the registry does not say, and [`Self::image`] must be used.
+    pub(crate) async fn current_digest(&self) -> Result<Option<Digest>> {
+        let name = self.name.digest().unwrap_or(self.tag());
+        let head = || self.send(self.document_request(Method::HEAD, "manifests", name));
+        match with_retries(head).await {
+            Ok(response) => {
+                let digest = response.headers().get("docker-content-digest");
+                Ok(digest.and_then(|digest| digest.to_str().ok()?.parse().ok()))
+            }
+            // 501 means that the registry does not implement HEAD.
+            Err(RegistryError::Busy { status: 501, .. }) => Ok(None),
+            Err(error) if error.is_transient() => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
+
+    pub(crate) async fn image(&self) -> Result<RemoteImage> {
+        let named = match self.name.digest() {
+            Some(digest) => self.fetch_verified("manifests", digest).await?,
+            None => self.fetch_document("manifests", self.tag()).await?,
         };
+        let mut manifest = Manifest::parse(&named)?;
         if manifest.is_index() {
             let build =
                 manifest.build_for_this_machine().ok_or(RegistryError::UnsupportedPlatform)?;
-            manifest = self.manifest_by_digest(&build.digest).await?;
+            manifest = Manifest::parse(&self.fetch_verified("manifests", &build.digest).await?)?;
         }
         let config = manifest.config.ok_or(RegistryError::UnsupportedFormat)?;
-        Ok((self.fetch_verified("blobs", &config.digest).await?, manifest.layers))
+        let config = self.fetch_verified("blobs", &config.digest).await?;
+        Ok(RemoteImage { digest: Digest::of(named), config, layers: manifest.layers })
     }
 
-    /// Streams a layer. The caller must stop reading at the layer's size, and check the content
-    /// against the digest in the image's configuration.
-    pub(crate) async fn layer(
-        &self,
+    /// Streams a layer, up to its declared size. The caller must check the content against the
+    /// digest in the image's configuration.
+    pub(crate) fn layer(
+        self: &Arc<Self>,
         blob: &Descriptor,
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + Unpin + use<>> {
-        let digest = blob.digest.parse::<Digest>()?.to_string();
-        let response = self.send(self.request(Method::GET, &["blobs", &digest])).await?;
-        let interrupted = |error| RegistryError::Interrupted(http::root_cause(&error));
-        Ok(Box::pin(response.bytes_stream().map_err(interrupted).map_err(io::Error::other)))
+        let download = Download::new(self.clone(), blob.digest.parse()?, blob.size);
+        let chunks = stream::try_unfold(download, |mut download| async move {
+            let chunk = download.next_chunk().await.map_err(io::Error::other)?;
+            Ok(chunk.map(|chunk| (chunk, download)))
+        });
+        // A decompressor may read again after the end.
+        Ok(Box::pin(chunks.fuse()))
     }
 
     pub(crate) async fn push_blob(&self, blob: &Descriptor, content: Body) -> Result<()> {
@@ -127,10 +159,6 @@ impl Repository {
         self.name.tag().unwrap_or("latest")
     }
 
-    async fn manifest_by_digest(&self, digest: &str) -> Result<Manifest> {
-        Manifest::parse(&self.fetch_verified("manifests", digest).await?)
-    }
-
     async fn fetch_verified(&self, kind: &str, digest: &str) -> Result<Vec<u8>> {
         let digest: Digest = digest.parse()?;
         let content = self.fetch_document(kind, &digest.to_string()).await?;
@@ -142,8 +170,15 @@ impl Repository {
     }
 
     async fn fetch_document(&self, kind: &str, name: &str) -> Result<Vec<u8>> {
-        let get = self.request(Method::GET, &[kind, name]).timeout(DOCUMENT_TIMEOUT);
-        read_body(self.send(get.header(header::ACCEPT, media_type::READABLE)).await?).await
+        with_retries(|| async {
+            read_body(self.send(self.document_request(Method::GET, kind, name)).await?).await
+        })
+        .await
+    }
+
+    fn document_request(&self, method: Method, kind: &str, name: &str) -> RequestBuilder {
+        let request = self.request(method, &[kind, name]).timeout(DOCUMENT_TIMEOUT);
+        request.header(header::ACCEPT, media_type::READABLE)
     }
 
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {

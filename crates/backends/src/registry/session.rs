@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::{
     error::{RegistryError, Result},
     limits::{DOCUMENT_TIMEOUT, MAX_DOCUMENT_BYTES},
+    retry::retry_after,
     routing::Route,
 };
 use crate::http;
@@ -141,8 +142,10 @@ pub(super) async fn require_success(response: Response) -> Result<Response> {
     if status.is_success() {
         return Ok(response);
     }
+    let retry_after = retry_after(response.headers());
     let body = tokio::time::timeout(DOCUMENT_TIMEOUT, read_body(response)).await;
-    Err(RegistryError::from_response(status, &body.ok().and_then(Result::ok).unwrap_or_default()))
+    let body = body.ok().and_then(Result::ok).unwrap_or_default();
+    Err(RegistryError::from_response(status, retry_after, &body))
 }
 
 pub(super) async fn read_body(response: Response) -> Result<Vec<u8>> {

@@ -3,7 +3,7 @@
 //! | Path | |
 //! |---|---|
 //! | `records/<digest>` | An image's configuration. Its modification time is the last use. A hard link or a lock prevents its eviction. |
-//! | `names/<name>/<audience>` | A symbolic link to the record that a pull found. |
+//! | `names/<name>/<audience>` | A symbolic link to the record that a pull found. Each pull links its tag and its `repository@digest`. |
 //! | `imported/<name>` | A hard link to a record, since an import cannot be fetched again. |
 //! | `layers/<digest>.<mapping>/` | The unpacked `files`, their `size`, and a marker file for each audience that has fetched them. |
 //! | `scratch/<random>/` | Work in progress, locked by its process. |
@@ -108,9 +108,29 @@ impl Cache {
 
     /// Finds the image that `name` refers to for `owner`, if all of its layers are in the cache.
     pub(super) fn find(&self, name: &Reference, owner: &Audience) -> Result<Option<LockedImage>> {
+        let pulled = |audience| self.pulled_path(name, audience);
+        self.first_complete([
+            pulled(owner),
+            self.name_path(IMPORTED, name),
+            pulled(&Audience::Everyone),
+        ])
+    }
+
+    /// Like [`Self::find`], but only finds an image that was pulled for exactly this audience.
+    pub(super) fn find_pulled(
+        &self,
+        name: &Reference,
+        audience: &Audience,
+    ) -> Result<Option<LockedImage>> {
+        self.first_complete([self.pulled_path(name, audience)])
+    }
+
+    fn first_complete(
+        &self,
+        records: impl IntoIterator<Item = PathBuf>,
+    ) -> Result<Option<LockedImage>> {
         let _no_eviction = self.lock(File::lock_shared)?;
-        let pulled = |audience: &Audience| self.name_path(NAMES, name).join(audience.file_name());
-        for path in [pulled(owner), self.name_path(IMPORTED, name), pulled(&Audience::Everyone)] {
+        for path in records {
             let Some(file) = if_present(File::open(path))? else { continue };
             let locked = lock_record(file)?;
             if locked.record.layers().iter().all(|layer| self.layer(layer).exists()) {
@@ -207,6 +227,10 @@ impl Cache {
 
     fn record(&self, id: &Digest) -> PathBuf {
         self.folder.join(RECORDS).join(id.hex())
+    }
+
+    fn pulled_path(&self, name: &Reference, audience: &Audience) -> PathBuf {
+        self.name_path(NAMES, name).join(audience.file_name())
     }
 
     fn name_path(&self, part: &str, name: &Reference) -> PathBuf {

@@ -33,7 +33,7 @@ impl ImageError {
         Self::Invalid(cause.into())
     }
 
-    pub(super) fn is_transient(&self) -> bool {
+    fn is_transient(&self) -> bool {
         matches!(self, Self::Registry(error) if error.is_transient())
     }
 

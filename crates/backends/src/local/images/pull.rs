@@ -8,22 +8,21 @@ use std::{
     },
 };
 
-use backon::{ExponentialBuilder, Retryable};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use sandgate_model::Image;
-use tokio::{io::AsyncReadExt, sync::Semaphore};
+use tokio::sync::Semaphore;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{
     cache::{Audience, Cache, LockedImage, ScratchFolder},
     config::ImagesConfig,
-    error::{ImageError, Result},
+    error::Result,
     layer::SizeBudget,
 };
 use crate::{
     KeyedMutex, Progress,
-    registry::{Access, Descriptor, Digest, Reference, Repository},
+    registry::{Access, Descriptor, Digest, Reference, RemoteImage, Repository},
 };
 
 const LAYERS_AT_ONCE_PER_IMAGE: usize = 3;
@@ -54,6 +53,11 @@ impl PullParams {
     fn audience(&self) -> &Audience {
         if self.image.credentials.is_some() { &self.owner } else { &Audience::Everyone }
     }
+
+    fn name_by_digest(&self, manifest: Digest) -> Reference {
+        let (registry, repository) = (self.name.registry(), self.name.repository());
+        Reference::with_digest(registry.into(), repository.into(), manifest.to_string())
+    }
 }
 
 impl Puller {
@@ -71,7 +75,10 @@ impl Puller {
         let _slot = slots.acquire().await;
         progress.send_replace(format!("asking the registry for {name}"));
         let repository = Repository::open(image, Access::Pull, &self.config.registries()).await?;
-        let (config, layers) = repository.image().await?;
+        if let Some(unchanged) = self.find_unchanged(request, &repository).await? {
+            return Ok(unchanged);
+        }
+        let RemoteImage { digest, config, layers } = repository.image().await?;
         let image = self.cache.blocking(move |cache| cache.add_record(&config)).await?;
         let layers = image.record.match_layers(layers)?;
 
@@ -81,7 +88,7 @@ impl Puller {
         let pull = Pull {
             puller: self,
             request,
-            repository,
+            repository: Arc::new(repository),
             scratch: self.cache.blocking(Cache::scratch).await?,
             unpacked: AtomicU64::new(0),
             reporter: Arc::new(ProgressReporter {
@@ -91,9 +98,36 @@ impl Puller {
                 progress,
             }),
         };
-        let fetched = pull.fetch(&image, layers).await;
+        let fetched = pull.fetch(&image, digest, layers).await;
         self.cache.discard(&pull.scratch).await;
         fetched.map(|()| image)
+    }
+
+    /// If this name was pulled before, asks the registry for its digest alone, and returns the
+    /// cached image with that digest.
+    async fn find_unchanged(
+        &self,
+        request: &PullParams,
+        repository: &Repository,
+    ) -> Result<Option<LockedImage>> {
+        let find = |name: Reference| {
+            let audience = request.audience().clone();
+            self.cache.blocking(move |cache| cache.find_pulled(&name, &audience))
+        };
+        if find(request.name.clone()).await?.is_none() {
+            return Ok(None);
+        }
+        let Some(digest) = repository.current_digest().await? else { return Ok(None) };
+        let pinned = request.name_by_digest(digest);
+        if request.name.digest().is_some_and(|asked| Some(asked) != pinned.digest()) {
+            return Ok(None);
+        }
+        let Some(image) = find(pinned).await? else { return Ok(None) };
+        let scratch = self.cache.blocking(Cache::scratch).await?;
+        let linked =
+            self.cache.link_pulled_name(&image, &request.name, request.audience(), &scratch);
+        self.cache.discard(&scratch).await;
+        linked.map(|()| Some(image))
     }
 
     fn slots_of(&self, owner: &Audience) -> Arc<Semaphore> {
@@ -105,14 +139,19 @@ impl Puller {
 struct Pull<'a> {
     puller: &'a Puller,
     request: &'a PullParams,
-    repository: Repository,
+    repository: Arc<Repository>,
     scratch: ScratchFolder,
     unpacked: AtomicU64,
     reporter: Arc<ProgressReporter>,
 }
 
 impl Pull<'_> {
-    async fn fetch(&self, image: &LockedImage, layers: Vec<(Digest, Descriptor)>) -> Result<()> {
+    async fn fetch(
+        &self,
+        image: &LockedImage,
+        manifest: Digest,
+        layers: Vec<(Digest, Descriptor)>,
+    ) -> Result<()> {
         self.reporter.advance(0);
         stream::iter(layers)
             .map(Ok)
@@ -120,8 +159,10 @@ impl Pull<'_> {
                 self.fetch_layer(digest, blob)
             })
             .await?;
-        let (name, audience) = (&self.request.name, self.request.audience());
-        self.puller.cache.link_pulled_name(image, name, audience, &self.scratch)
+        let (cache, audience) = (&self.puller.cache, self.request.audience());
+        [&self.request.name_by_digest(manifest), &self.request.name]
+            .into_iter()
+            .try_for_each(|name| cache.link_pulled_name(image, name, audience, &self.scratch))
     }
 
     async fn fetch_layer(&self, digest: Digest, blob: Descriptor) -> Result<()> {
@@ -133,11 +174,7 @@ impl Pull<'_> {
                 self.reporter.advance(blob.size);
                 size
             }
-            None => {
-                let download = || self.download(digest, &blob);
-                let backoff = ExponentialBuilder::new().with_jitter();
-                download.retry(backoff).when(ImageError::is_transient).await?
-            }
+            None => self.download(digest, &blob).await?,
         };
         self.unpacked.fetch_add(self.budget().take(size)?, Relaxed);
         Ok(())
@@ -145,9 +182,9 @@ impl Pull<'_> {
 
     async fn download(&self, digest: Digest, blob: &Descriptor) -> Result<u64> {
         let reporter = self.reporter.clone();
-        let pieces = self.repository.layer(blob).await?;
+        let pieces = self.repository.layer(blob)?;
         let pieces = pieces.inspect_ok(move |piece| reporter.advance(piece.len() as u64));
-        let content = SyncIoBridge::new(StreamReader::new(pieces).take(blob.size));
+        let content = SyncIoBridge::new(StreamReader::new(pieces));
         let audience = self.request.audience();
         self.puller.cache.add_layer(digest, content, audience, self.budget(), &self.scratch).await
     }
@@ -167,8 +204,7 @@ struct ProgressReporter {
 impl ProgressReporter {
     fn advance(&self, bytes: u64) {
         let before = self.done.fetch_add(bytes, Relaxed);
-        // A retry counts its bytes again, so cap the count at the total.
-        let done = (before + bytes).min(self.total) >> 20;
+        let done = (before + bytes) >> 20;
         if bytes == 0 || done != before >> 20 {
             let (name, total) = (&self.name, self.total.div_ceil(1 << 20));
             self.progress.send_replace(format!("pulling {name}: {done} of {total} MiB"));
