@@ -84,8 +84,10 @@ def test_a_pages_examples_run_in_order(page, run, request):
 def test_a_pages_configuration_is_valid(page, run, tmp_path):
     def verdict(text):
         (tmp_path / "example.toml").write_text(text)
-        return run("sandgate doctor --config example.toml --database-url none").communicate()[0]
+        return run("REGISTRY_PASSWORD=x sandgate doctor --config example.toml --database-url none").communicate()[0]
 
+    (tmp_path / ".docker").mkdir()
+    (tmp_path / ".docker/config.json").write_text("{}")
     blocks = [code for _, code in examples(page, "toml")]
     for block in blocks:
         # A later example may build on the page's first.

@@ -18,7 +18,8 @@ use sandgate_backends::{
 };
 use sandgate_harness::{Gateway, RecordedRequest, Value, json, serve_in_background};
 use sandgate_model::{
-    ByteSize, Credentials, DeploymentId, Image, Resources, SandboxId, SnapshotId, Spec,
+    ByteSize, Credentials, DeploymentId, Image, RegistryLogin, Resources, SandboxId, SnapshotId,
+    Spec,
 };
 
 static RECORDED: LazyLock<Vec<Value>> = LazyLock::new(|| {
@@ -141,7 +142,8 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
     };
     let backend = E2bBackend::new(config, &context).unwrap();
 
-    let credentials = Some(Credentials { username: "u".into(), password: "p".into() });
+    let credentials =
+        Some(RegistryLogin::Caller(Credentials { username: "u".into(), password: "p".into() }));
     let image = Image {
         reference: crate::templates::image(&scratch),
         pull: sandgate_model::PullPolicy::Always,

@@ -6,6 +6,7 @@ mod commit;
 mod faults;
 mod import;
 mod layers;
+mod operator_logins;
 mod pull;
 mod registry;
 mod slow_commit;

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    os::unix::fs::symlink,
     path::PathBuf,
     process::{Child, Command},
 };
@@ -90,6 +91,14 @@ impl Registry {
             .args(options)
             .args([format!("oci-archive:{}", archive.display()), format!("docker://{name}")]));
         name
+    }
+
+    /// Copies a repository within the registry's storage, which is much faster than a push.
+    /// Returns the whole name of `tag` in the copy.
+    pub(crate) fn copy(&self, from: &str, to: &str, tag: &str) -> String {
+        let repositories = self.folder.path().join("storage/docker/registry/v2/repositories");
+        symlink(from, repositories.join(to)).unwrap();
+        self.name(&format!("{to}:{tag}"))
     }
 
     pub(crate) fn manifest(&self, name: &str) -> Value {

@@ -82,7 +82,8 @@ pub trait Backend: Send + Sync {
         self.list().await.map(drop)
     }
 
-    /// Fetches an image before any start needs it. Every API key may then use the image.
+    /// Fetches an image before any start needs it. Every API key may then use the image, or, if it
+    /// has an operator's login, every key that may use that login.
     async fn prepare(&self, _image: &Image, _size: &Resources, _progress: &Progress) -> Result<()> {
         Err(BackendError::unsupported("prepare an image"))
     }

@@ -20,6 +20,7 @@ pub use backend::{
 };
 pub use error::{BackendError, ErrorKind};
 pub use keyed_mutex::KeyedMutex;
+pub use registry::IDENTITY_TOKEN_USER;
 
 /// The sandbox agent, as a static executable for this architecture.
 pub static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));

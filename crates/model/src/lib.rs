@@ -8,6 +8,7 @@ pub mod lifecycle;
 mod meter;
 mod money;
 mod placement;
+mod registry_login;
 mod sandbox;
 pub mod scheduling;
 mod seconds;
@@ -26,11 +27,15 @@ pub use lifecycle::{EndReason, Phase, Start, State};
 pub use meter::Meter;
 pub use money::{Money, Price, Rate};
 pub use placement::{Placement, Step, Verdict};
+pub use registry_login::{
+    CredentialHelper, CredentialSource, Credentials, DOCKER_HUB, OperatorLogin, RegistryLogin,
+    canonical_registry,
+};
 pub use sandbox::{MachineState, Sandbox, Transition, Version};
 pub use seconds::{InvalidSeconds, Seconds};
 pub use size::{ByteSize, InvalidSize};
 pub use snapshot::Snapshot;
-pub use spec::{Credentials, Image, Keeps, PullPolicy, Resources, Spec};
+pub use spec::{Image, Keeps, PullPolicy, Resources, Spec};
 pub use tags::{InvalidTag, Labels, Tags, check_text};
 pub use template::{Build, Contents, InvalidTemplateName, Template, TemplateName};
 pub use terms::{Login, Terms};

@@ -1,10 +1,10 @@
 //! What a caller asks of a sandbox's machine.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ByteSize;
+use crate::{ByteSize, OperatorLogin, RegistryLogin};
 
 /// The stored part of a start request. It must contain nothing secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,7 +47,7 @@ impl Resources {
 pub struct Image {
     pub reference: String,
     pub pull: PullPolicy,
-    pub credentials: Option<Credentials>,
+    pub credentials: Option<RegistryLogin>,
     /// True if the operator or an admin chose the registry, which may then be on a private network.
     pub vouched: bool,
 }
@@ -56,6 +56,13 @@ impl Image {
     /// Whether this is the local backend's built-in image, which exposes the host's own programs.
     pub fn is_host(&self) -> bool {
         matches!(self.reference.trim(), "host" | "host:latest")
+    }
+
+    pub fn operator_login(&self) -> Option<&OperatorLogin> {
+        match &self.credentials {
+            Some(RegistryLogin::Operator(login)) => Some(login),
+            _ => None,
+        }
     }
 }
 
@@ -66,20 +73,6 @@ pub enum PullPolicy {
     Missing,
     Always,
     Never,
-}
-
-/// A registry login. It cannot be serialised, and prints no password.
-#[derive(Clone, PartialEq, Eq, Deserialize, utoipa::ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Credentials {
-    pub username: String,
-    pub password: String,
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
-    }
 }
 
 /// What survives a pause or goes into a snapshot. Each level includes the levels before it.

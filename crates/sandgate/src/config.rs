@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use crate::{
     backends::{BackendConfig, Kind},
+    registries::{RegistryConfig, load_logins},
     storage::Storage,
 };
 
@@ -34,6 +35,9 @@ pub(crate) struct Config {
     pub(crate) keys: KeyLimits,
     pools: Vec<PoolConfig>,
     images: ImageAliases,
+    registries: BTreeMap<String, RegistryConfig>,
+    docker_config: Option<PathBuf>,
+    docker_config_keys: Option<Vec<String>>,
     sandboxes: Settings,
     pub(crate) limits: sandgate_api::Limits,
     pub(crate) rock: Arc<sandgate_api::RockConfig>,
@@ -67,6 +71,8 @@ impl Options {
         };
         or_default(&mut config.backends)?;
         config.check()?;
+        let (file, keys) = (config.docker_config.as_deref(), config.docker_config_keys.as_deref());
+        config.images.set_logins(load_logins(&config.registries, file, keys)?);
         config.backends.retain(|_, backend| self.backend.is_none_or(|kind| kind == backend.kind()));
         or_default(&mut config.backends)?;
         Ok(config)

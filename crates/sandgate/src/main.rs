@@ -12,6 +12,7 @@ mod doctor;
 mod images;
 mod keys;
 mod logging;
+mod registries;
 mod serve;
 mod storage;
 

@@ -3,7 +3,9 @@
 use axum::{extract::State, http::StatusCode};
 use jiff::Timestamp;
 use sandgate_control::{BuildStep, Origin, Recipe, StartRequest};
-use sandgate_model::{Build, Credentials, Image, PullPolicy, TemplateId, TemplateName};
+use sandgate_model::{
+    Build, Credentials, Image, PullPolicy, RegistryLogin, TemplateId, TemplateName,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -180,11 +182,11 @@ pub(super) async fn status(
 }
 
 impl Registry {
-    fn login(self) -> Result<Credentials> {
+    fn login(self) -> Result<RegistryLogin> {
         let login = self
             .username
             .zip(self.password)
-            .map(|(username, password)| Credentials { username, password });
+            .map(|(username, password)| RegistryLogin::Caller(Credentials { username, password }));
         login
             .ok_or_else(|| unsupported("AWS or GCP registry logins; give a user name and password"))
     }

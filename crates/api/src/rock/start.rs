@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use axum::{extract::State, http::HeaderMap, response::Response};
 use sandgate_control::{Caller, Error, Origin, StartRequest};
-use sandgate_model::{ByteSize, Credentials, Image, PullPolicy, SandboxId, Seconds, Tags};
+use sandgate_model::{
+    ByteSize, Credentials, Image, PullPolicy, RegistryLogin, SandboxId, Seconds, Tags,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -205,9 +207,10 @@ impl Start {
 pub(super) fn credentials(
     username: Option<String>,
     password: Option<String>,
-) -> Option<Credentials> {
+) -> Option<RegistryLogin> {
     let (username, password) = (username.unwrap_or_default(), password.unwrap_or_default());
-    (!username.is_empty() || !password.is_empty()).then_some(Credentials { username, password })
+    (!username.is_empty() || !password.is_empty())
+        .then_some(RegistryLogin::Caller(Credentials { username, password }))
 }
 
 /// The backend that a cluster's name pins, if any.

@@ -7,7 +7,9 @@ use axum::{
     http::{HeaderMap, StatusCode},
 };
 use sandgate_control::{Origin, StartRequest};
-use sandgate_model::{ByteSize, Credentials, Image, PullPolicy, Seconds, SnapshotId, Tags};
+use sandgate_model::{
+    ByteSize, Credentials, Image, PullPolicy, RegistryLogin, Seconds, SnapshotId, Tags,
+};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
@@ -114,7 +116,8 @@ pub(super) async fn start_group(
 
 impl Start {
     pub(super) fn into_request(self, headers: &HeaderMap) -> Result<StartRequest> {
-        let (pull, credentials) = (self.pull.unwrap_or_default(), self.registry_login);
+        let (pull, credentials) =
+            (self.pull.unwrap_or_default(), self.registry_login.map(RegistryLogin::Caller));
         let origin = match (self.image, self.snapshot) {
             (Some(reference), None) => {
                 Origin::Image(Image { reference, pull, credentials, vouched: false })

@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::Mutex;
 use reqwest::Method;
-use sandgate_model::{Image, PullPolicy, Resources, SnapshotId};
+use sandgate_model::{Image, PullPolicy, RegistryLogin, Resources, SnapshotId};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -27,7 +27,11 @@ use super::{
     http::{self, send},
     image,
 };
-use crate::{BackendError, ErrorKind, Progress, error::Result, registry::Registries};
+use crate::{
+    BackendError, ErrorKind, Progress,
+    error::Result,
+    registry::{self, Registries},
+};
 
 /// An image reference with this prefix names an existing template.
 const TEMPLATE_PREFIX: &str = "template:";
@@ -86,10 +90,10 @@ impl Template {
             Some(name) => Ok(Self::Existing(name.to_owned())),
             None => {
                 let (cpus, memory_mb) = (size.millicpus / 1000, size.memory.0 >> 20);
-                let login = image
-                    .credentials
-                    .as_ref()
-                    .map(|login| (owner, &login.username, &login.password));
+                let login = image.credentials.as_ref().map(|login| match login {
+                    RegistryLogin::Caller(it) => json!([owner, it.username, it.password]),
+                    RegistryLogin::Operator(it) => json!(it.id()),
+                });
                 let spec = json!([image::parse(image)?.whole(), cpus, memory_mb, login]);
                 let name = format!(
                     "{RESERVED_PREFIX}{}",
@@ -203,13 +207,14 @@ impl Templates {
         let _slot = self.slots.acquire().await;
         let BuildSpec { name, image, cpus, memory_mb } = spec;
         let step = image::save_settings_command(image, &self.registries).await?;
+        let login = registry::credentials_for(image).await?;
         let add = json!({"name": name, "cpuCount": cpus, "memoryMB": memory_mb});
         let mut build = json!({
             "fromImage": image.reference,
             "force": image.pull == PullPolicy::Always,
             "steps": [{"type": "RUN", "args": [step, "root"], "force": false}],
         });
-        if let Some(login) = &image.credentials {
+        if let Some(login) = login {
             build["fromImageRegistry"] =
                 json!({"type": "registry", "username": login.username, "password": login.password});
         }
@@ -326,7 +331,28 @@ impl Templates {
 
 #[cfg(test)]
 mod tests {
+    use sandgate_model::{CredentialSource, Credentials, OperatorLogin};
+
     use super::*;
+
+    #[test]
+    fn only_the_keys_with_an_operators_login_share_its_templates() {
+        let name = |password: Option<&str>, owner| {
+            let credentials = password.map(|password| {
+                let fixed = Credentials { username: "u".into(), password: password.into() };
+                RegistryLogin::Operator(Arc::new(OperatorLogin {
+                    registry: "a.test".into(),
+                    source: CredentialSource::Fixed(fixed),
+                    keys: Vec::new(),
+                    token_hosts: Vec::new(),
+                }))
+            });
+            let image = Image { reference: "a.test/b".into(), credentials, ..Image::default() };
+            Template::of(&image, owner, &Resources::default()).unwrap().name().to_owned()
+        };
+        assert_eq!(name(Some("old"), None), name(Some("new"), Some("listed")));
+        assert_ne!(name(Some("old"), None), name(None, Some("other")));
+    }
 
     #[test]
     fn a_caller_cannot_start_from_a_snapshot_by_its_name_on_e2b() {

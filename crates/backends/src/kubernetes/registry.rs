@@ -1,4 +1,4 @@
-//! Lets pods pull images with a caller's registry login.
+//! Lets pods pull images with a caller's or the operator's registry login.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use k8s_openapi::api::core::v1::{ConfigMap, LocalObjectReference, PodSpec, Secret};
@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{client, identity::digest, manifest::manifest};
 use crate::{
     error::Result,
-    registry::{Reference, parse},
+    registry::{Reference, credentials_for, parse},
 };
 
 #[derive(Clone)]
@@ -32,9 +32,9 @@ impl RegistryLogins {
     /// Stores the image's login, if any, in a Secret with `metadata`. Returns the image with the
     /// pull policy that the pod must use.
     ///
-    /// A node gives a cached image to any pod that names it. So once an API key has supplied a
-    /// login for a repository, a ConfigMap marks the repository as private, and every later pull
-    /// from it is checked with the registry.
+    /// A node gives a cached image to any pod that names it. So once a repository has been pulled
+    /// with an API key's or the operator's login, a ConfigMap marks the repository as private, and
+    /// every later pull from it by an API key is checked with the registry.
     pub(super) async fn register(
         &self,
         image: &Image,
@@ -42,10 +42,15 @@ impl RegistryLogins {
         metadata: ObjectMeta,
     ) -> Result<Image> {
         let reference = parse(image)?;
-        let private = owner.is_some() && self.is_private(&reference, image).await?;
-        if let Some(login) = &image.credentials {
-            let auth = STANDARD.encode(format!("{}:{}", login.username, login.password));
-            let file = json!({"auths": {reference.registry(): {"auth": auth}}});
+        // `images prepare` has no owner, but must mark the repository too.
+        let concerns_keys = owner.is_some() || image.operator_login().is_some();
+        let private = concerns_keys && self.is_private(&reference, image).await? && owner.is_some();
+        if image.credentials.is_some() {
+            let mut file = json!({"auths": {}});
+            if let Some(login) = credentials_for(image).await? {
+                let auth = STANDARD.encode(format!("{}:{}", login.username, login.password));
+                file["auths"][reference.registry()] = json!({"auth": auth});
+            }
             let secret = manifest(json!({
                 "metadata": metadata,
                 "type": "kubernetes.io/dockerconfigjson",
@@ -95,5 +100,47 @@ pub(super) fn policy_name(policy: PullPolicy) -> &'static str {
         PullPolicy::Missing => "IfNotPresent",
         PullPolicy::Always => "Always",
         PullPolicy::Never => "Never",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{convert::Infallible, sync::Arc};
+
+    use hyper::{Request, Response};
+    use kube::client::Body;
+    use parking_lot::Mutex;
+    use sandgate_model::{CredentialSource, Credentials, OperatorLogin, RegistryLogin};
+    use serde_json::Value;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn preparing_with_an_operators_login_marks_the_repository_and_stores_a_pull_secret() {
+        let created = Arc::new(Mutex::new(Vec::<Value>::new()));
+        let record = created.clone();
+        let api_server = tower::service_fn(move |request: Request<Body>| {
+            let record = record.clone();
+            async move {
+                let object = request.into_body().collect_bytes().await.unwrap();
+                record.lock().push(serde_json::from_slice(&object).unwrap());
+                Ok::<_, Infallible>(Response::new(Body::from(object)))
+            }
+        });
+        let logins = RegistryLogins::new(&Client::new(api_server, "test"));
+        let fixed = Credentials { username: "x".into(), password: "y".into() };
+        let credentials = Some(RegistryLogin::Operator(Arc::new(OperatorLogin {
+            registry: "a.test".into(),
+            source: CredentialSource::Fixed(fixed),
+            keys: Vec::new(),
+            token_hosts: Vec::new(),
+        })));
+        let image = Image { reference: "a.test/task:1".into(), credentials, ..Image::default() };
+        logins.register(&image, None, ObjectMeta::default()).await.unwrap();
+
+        let [mark, secret] = &created.lock().clone()[..] else { panic!("{created:?}") };
+        assert_eq!(mark["data"]["repository"], "a.test/task");
+        let file = json!({"auths": {"a.test": {"auth": "eDp5"}}});
+        assert_eq!(secret["stringData"][".dockerconfigjson"], file.to_string());
     }
 }

@@ -30,6 +30,13 @@ pub(crate) enum RegistryError {
         "the registry denied access: the credentials are missing or wrong, or there is no such image"
     )]
     Denied,
+    #[error("the operator's credential helper `{name}` {cause}")]
+    Helper { name: String, cause: String },
+    #[error(
+        "the registry wants the operator's login sent to `{0}`, which is not in that login's \
+         `token_hosts` or does not use TLS"
+    )]
+    TokenHost(String),
     #[error("the registry refused the request: {0:?}")]
     Refused(Code),
     #[error("the registry answered with HTTP {0}")]

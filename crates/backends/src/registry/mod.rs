@@ -4,6 +4,7 @@
 //! every response has a size limit, and no error quotes a response. The existing client libraries
 //! offer none of these protections.
 
+mod credentials;
 mod download;
 mod error;
 mod format;
@@ -19,9 +20,10 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 pub(crate) use oci_spec::distribution::Reference;
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, header};
-use sandgate_model::Image;
+use sandgate_model::{Credentials, Image};
 use serde_json::json;
 
+pub use self::credentials::IDENTITY_TOKEN_USER;
 use self::{
     download::Download,
     error::Result,
@@ -45,6 +47,12 @@ pub(crate) fn parse(image: &Image) -> std::result::Result<Reference, BackendErro
         .map_err(|cause| BackendError::permanent(format_args!("`{name}` is not an image: {cause}")))
 }
 
+/// Returns the current username and password of the image's login, for a service that pulls the
+/// image on the gateway's behalf.
+pub(crate) async fn credentials_for(image: &Image) -> Result<Option<Credentials>, BackendError> {
+    credentials::fetch(image.credentials.as_ref(), None).await.map_err(BackendError::permanent)
+}
+
 /// An image's build for this machine's platform.
 pub(crate) struct RemoteImage {
     /// The digest of the manifest or index that the image's name refers to.
@@ -53,7 +61,7 @@ pub(crate) struct RemoteImage {
     pub layers: Vec<Descriptor>,
 }
 
-/// A client for one image in a registry, using one caller's credentials.
+/// A client for one image in a registry, using the image's login.
 pub(crate) struct Repository {
     name: Reference,
     session: Session,

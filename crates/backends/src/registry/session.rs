@@ -1,12 +1,13 @@
-//! Sends requests to a registry with one caller's login, and authenticates whenever the registry
+//! Sends requests to a registry with one login, and authenticates whenever the registry
 //! asks for it.
 
 use parking_lot::Mutex;
 use reqwest::{Method, Request, RequestBuilder, Response, StatusCode, Url, header};
-use sandgate_model::{Credentials, HttpUrl};
+use sandgate_model::{Credentials, HttpUrl, RegistryLogin};
 use serde::Deserialize;
 
 use super::{
+    credentials,
     error::{RegistryError, Result},
     limits::{DOCUMENT_TIMEOUT, MAX_DOCUMENT_BYTES},
     retry::retry_after,
@@ -23,14 +24,14 @@ pub(crate) enum Access {
 pub(super) struct Session {
     route: Route,
     scope: String,
-    credentials: Option<Credentials>,
+    login: Option<RegistryLogin>,
     authorization: Mutex<Authorization>,
 }
 
 /// The kind of authorization that the registry last asked for.
 enum Authorization {
     Anonymous,
-    Login,
+    Login(Option<Credentials>),
     Token(String),
 }
 
@@ -46,13 +47,13 @@ impl Session {
         route: Route,
         repository: &str,
         access: Access,
-        credentials: Option<Credentials>,
+        login: Option<RegistryLogin>,
     ) -> Self {
         let scope = match access {
             Access::Pull => format!("repository:{repository}:pull"),
             Access::Push => format!("repository:{repository}:pull,push"),
         };
-        Self { route, scope, credentials, authorization: Mutex::new(Authorization::Anonymous) }
+        Self { route, scope, login, authorization: Mutex::new(Authorization::Anonymous) }
     }
 
     pub(super) fn base(&self) -> &HttpUrl {
@@ -69,17 +70,41 @@ impl Session {
     pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let again = request.try_clone();
         let response = self.route.send(self.authorize(request)?).await?;
-        match again {
-            Some(again)
-                if response.status() == StatusCode::UNAUTHORIZED
-                    && self.is_the_registry(response.url()) =>
-            {
-                let authorization = self.answer_challenge(&response).await?;
-                *self.authorization.lock() = authorization;
-                self.route.send(self.authorize(again)?).await
+        let Some(again) = again.filter(|_| self.is_challenge(&response)) else {
+            return Ok(response);
+        };
+
+        let first = credentials::fetch(self.login.as_ref(), None).await?;
+        let outcome = self.repeat(&again, &response, first.as_ref()).await;
+        let was_refused = match &outcome {
+            Ok(response) => matches!(response.status().as_u16(), 401 | 403),
+            Err(error) => matches!(error, RegistryError::Denied),
+        };
+        if was_refused {
+            // A credential helper's answer may have expired.
+            let second = credentials::fetch(self.login.as_ref(), first.as_ref()).await?;
+            if second != first {
+                return self.repeat(&again, &response, second.as_ref()).await;
             }
-            _ => Ok(response),
         }
+        outcome
+    }
+
+    fn is_challenge(&self, response: &Response) -> bool {
+        response.status() == StatusCode::UNAUTHORIZED && self.is_the_registry(response.url())
+    }
+
+    /// Answers the challenge in `refusal`, and sends `request` again.
+    async fn repeat(
+        &self,
+        request: &RequestBuilder,
+        refusal: &Response,
+        credentials: Option<&Credentials>,
+    ) -> Result<Response> {
+        let request = request.try_clone().ok_or(RegistryError::Denied)?;
+        let authorization = self.answer_challenge(refusal, credentials).await?;
+        *self.authorization.lock() = authorization;
+        self.route.send(self.authorize(request)?).await
     }
 
     /// Downloads and uploads may be redirected to a storage service, which must not receive the
@@ -97,36 +122,52 @@ impl Session {
         let request = RequestBuilder::from_parts(client, request);
         let request = match &*self.authorization.lock() {
             Authorization::Anonymous => request,
-            Authorization::Login => self.with_login(request),
+            Authorization::Login(credentials) => with_login(request, credentials.as_ref()),
             Authorization::Token(token) => request.bearer_auth(token),
         };
         Ok(request.build()?)
     }
 
-    fn with_login(&self, request: RequestBuilder) -> RequestBuilder {
-        match &self.credentials {
-            Some(login) => request.basic_auth(&login.username, Some(&login.password)),
-            None => request,
+    /// The registry names its token server, but only the operator decides which hosts get the
+    /// operator's login.
+    fn check_token_server(&self, realm: &Url) -> Result<()> {
+        let Some(RegistryLogin::Operator(login)) = &self.login else { return Ok(()) };
+        let mut host = realm.host_str().unwrap_or_default().to_owned();
+        host.extend(realm.port().map(|port| format!(":{port}")));
+        let is_listed = login.token_hosts.contains(&host)
+            && (realm.scheme() == "https" || self.base().scheme() == "http");
+        if is_listed || self.is_the_registry(realm) {
+            Ok(())
+        } else {
+            Err(RegistryError::TokenHost(host))
         }
     }
 
-    async fn answer_challenge(&self, refusal: &Response) -> Result<Authorization> {
+    async fn answer_challenge(
+        &self,
+        refusal: &Response,
+        credentials: Option<&Credentials>,
+    ) -> Result<Authorization> {
         let headers = refusal.headers().get_all(header::WWW_AUTHENTICATE).iter();
         let bearer = headers
             .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
             .flatten()
             .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
-        let Some(bearer) = bearer else { return Ok(Authorization::Login) };
+        let Some(bearer) = bearer else { return Ok(Authorization::Login(credentials.cloned())) };
         let parameter = |wanted: &str| {
             let found = bearer.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
             found.map(|(_, value)| value.to_unescaped())
         };
         let realm = parameter("realm").and_then(|realm| realm.parse().ok());
+        let realm = realm.ok_or(RegistryError::InvalidResponse)?;
+        if credentials.is_some() {
+            self.check_token_server(&realm)?;
+        }
         let ask = self
-            .request(Method::GET, realm.ok_or(RegistryError::InvalidResponse)?)
+            .request(Method::GET, realm)
             .query(&[("scope", Some(self.scope.clone())), ("service", parameter("service"))])
             .timeout(DOCUMENT_TIMEOUT);
-        let answer = self.route.send(self.with_login(ask).build()?).await?;
+        let answer = self.route.send(with_login(ask, credentials).build()?).await?;
         let grant = serde_json::from_slice::<TokenResponse>(
             &read_body(require_success(answer).await?).await?,
         )
@@ -134,6 +175,13 @@ impl Session {
         let tokens = grant.into_iter().flat_map(|grant| [grant.token, grant.access_token]);
         let token = tokens.flatten().find(|token| !token.is_empty());
         token.map(Authorization::Token).ok_or(RegistryError::InvalidResponse)
+    }
+}
+
+fn with_login(request: RequestBuilder, credentials: Option<&Credentials>) -> RequestBuilder {
+    match credentials {
+        Some(login) => request.basic_auth(&login.username, Some(&login.password)),
+        None => request,
     }
 }
 

@@ -76,7 +76,7 @@ pub(crate) async fn find_snapshot(
 }
 
 impl Planner {
-    /// Fetches an image for every key's use, ahead of starts of this `size`.
+    /// Fetches an image ahead of starts of this `size`, with the operator's login if there is one.
     pub async fn prepare_image(
         &self,
         backend: &ConfiguredBackend,
@@ -85,7 +85,7 @@ impl Planner {
         progress: &Progress,
     ) -> Result<()> {
         let size = size.spec(None, &self.settings)?.resources;
-        let image = self.aliases.resolve(Image { vouched: true, ..image });
+        let image = self.aliases.resolve(Image { vouched: true, ..image }, None);
         Ok(backend.driver.prepare(&image, &size, progress).await?)
     }
 
@@ -95,7 +95,8 @@ impl Planner {
         let (source, image, inherited) = match &request.origin {
             Origin::Image(image) => {
                 let named = image.reference.trim().to_owned();
-                (Source::Image(self.aliases.resolve(caller.vouch_for(image.clone()))), named, None)
+                let image = self.aliases.resolve(caller.vouch_for(image.clone()), caller.scope());
+                (Source::Image(image), named, None)
             }
             Origin::Snapshot(id) => {
                 let snapshot = find_snapshot(&self.store, caller, id).await?;

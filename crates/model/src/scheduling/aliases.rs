@@ -1,10 +1,11 @@
-//! Image aliases, which map the name that a caller gives to the image that is used.
+//! Image aliases, which map the name that a caller gives to the image that is used, and the
+//! choice of the operator's login for that image.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Deserialize;
 
-use crate::Image;
+use crate::{Image, OperatorLogin, RegistryLogin};
 
 /// The `[images]` table. A key is an exact name, or a prefix followed by `*`.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -12,6 +13,7 @@ use crate::Image;
 pub struct ImageAliases {
     exact: BTreeMap<String, String>,
     prefixes: BTreeMap<String, String>,
+    logins: Vec<Arc<OperatorLogin>>,
 }
 
 impl TryFrom<BTreeMap<String, String>> for ImageAliases {
@@ -31,7 +33,29 @@ impl TryFrom<BTreeMap<String, String>> for ImageAliases {
 }
 
 impl ImageAliases {
-    pub fn resolve(&self, image: Image) -> Image {
+    pub fn set_logins(&mut self, logins: Vec<OperatorLogin>) {
+        self.logins = logins.into_iter().map(Arc::new).collect();
+    }
+
+    /// Applies the aliases. If the image has no login, it then gets the operator's login for the
+    /// resulting registry, provided that `key` may use it. `key` is `None` for an admin or the
+    /// operator, who may use every login.
+    pub fn resolve(&self, image: Image, key: Option<&str>) -> Image {
+        let image = self.apply_aliases(image);
+        if image.credentials.is_some() || image.is_host() {
+            return image;
+        }
+        let login = self.logins.iter().find(|login| login.covers(&image.reference));
+        match login.filter(|login| key.is_none_or(|key| login.allows(key))) {
+            Some(login) => {
+                let credentials = Some(RegistryLogin::Operator(login.clone()));
+                Image { credentials, vouched: true, ..image }
+            }
+            None => image,
+        }
+    }
+
+    fn apply_aliases(&self, image: Image) -> Image {
         let name = image.reference.trim();
         let in_full = in_full(name);
         let exact = self.exact.get(name).or_else(|| self.exact.get(&in_full));
@@ -68,6 +92,31 @@ pub fn in_full(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{CredentialSource, Credentials, DOCKER_HUB};
+
+    #[test]
+    fn a_login_serves_only_its_registry_and_its_keys() {
+        let table = BTreeMap::from([("docker.io/mirrored/*".into(), "mirror.test/*".into())]);
+        let mut aliases = ImageAliases::try_from(table).unwrap();
+        let credentials = Credentials { username: "u".into(), password: "p".into() };
+        aliases.set_logins(vec![OperatorLogin {
+            registry: DOCKER_HUB.into(),
+            source: CredentialSource::Fixed(credentials),
+            keys: vec!["team-*".into()],
+            token_hosts: Vec::new(),
+        }]);
+        let gets_login = |name: &str, key| {
+            let image = Image { reference: name.into(), ..Image::default() };
+            aliases.resolve(image, key).operator_login().is_some()
+        };
+        for name in [" python:3.11", "a/b", "index.docker.io/a/b", "Registry-1.docker.io/a/b"] {
+            assert!(gets_login(name, None) && gets_login(name, Some("team-a")), "{name}");
+            assert!(!gets_login(name, Some("other")), "{name}");
+        }
+        for name in ["host:latest", "mirrored/a", "docker.io.test/a", "docker.io:81/a", "Host/a"] {
+            assert!(!gets_login(name, None), "{name}");
+        }
+    }
 
     #[test]
     fn an_exact_alias_beats_the_longest_prefix() {
@@ -88,7 +137,7 @@ mod tests {
             ("host", "host", false),
         ] {
             let image = Image { reference: asked.into(), ..Image::default() };
-            let image = aliases.resolve(image);
+            let image = aliases.resolve(image, None);
             assert_eq!((image.reference.as_str(), image.vouched), (given, vouched));
         }
     }

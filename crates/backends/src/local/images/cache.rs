@@ -41,6 +41,8 @@ pub(super) enum Audience {
     Everyone,
     /// One API key, or the callers of a gateway that has no keys.
     Owner(Option<String>),
+    /// The callers who may use the operator's login with this id.
+    OperatorLogin(String),
 }
 
 impl Audience {
@@ -49,6 +51,7 @@ impl Audience {
             Self::Everyone => "everyone".into(),
             Self::Owner(None) => "keyless".into(),
             Self::Owner(Some(key)) => Digest::of(key).hex(),
+            Self::OperatorLogin(id) => format!("login-{}", Digest::of(id).hex()),
         }
     }
 }
@@ -107,11 +110,18 @@ impl Cache {
     }
 
     /// Finds the image that `name` refers to for `owner`, if all of its layers are in the cache.
-    pub(super) fn find(&self, name: &Reference, owner: &Audience) -> Result<Option<LockedImage>> {
+    /// `audience` is the audience that a pull by this caller would have.
+    pub(super) fn find(
+        &self,
+        name: &Reference,
+        owner: &Audience,
+        audience: &Audience,
+    ) -> Result<Option<LockedImage>> {
         let pulled = |audience| self.pulled_path(name, audience);
         self.first_complete([
             pulled(owner),
             self.name_path(IMPORTED, name),
+            pulled(audience),
             pulled(&Audience::Everyone),
         ])
     }

@@ -129,17 +129,19 @@ impl Images {
     ) -> Outcome {
         let name: Reference = image.reference.trim().parse().map_err(ImageError::from)?;
         let owner = Audience::Owner(owner.map(str::to_owned));
+        let request = PullParams { name, owner, image: image.clone() };
         if image.pull != PullPolicy::Always {
-            let (name, owner) = (name.clone(), owner.clone());
-            match self.puller.cache.blocking(move |cache| cache.find(&name, &owner)).await? {
+            let wanted = request.clone();
+            let find =
+                move |cache: &Cache| cache.find(&wanted.name, &wanted.owner, &wanted.audience());
+            match self.puller.cache.blocking(find).await? {
                 Some(locked) => return Ok(Arc::new(locked)),
                 None if image.pull == PullPolicy::Never => Err(ImageError::NotCached)?,
                 None => {}
             }
         }
 
-        let PendingPull { mut status, mut outcome, .. } =
-            self.join_or_start_pull(PullParams { name, owner, image: image.clone() });
+        let PendingPull { mut status, mut outcome, .. } = self.join_or_start_pull(request);
         status.mark_changed();
         loop {
             tokio::select! {

@@ -10,7 +10,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use sandgate_model::Image;
+use sandgate_model::{Image, RegistryLogin};
 use tokio::sync::Semaphore;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
@@ -50,8 +50,12 @@ pub(super) struct PullParams {
 }
 
 impl PullParams {
-    fn audience(&self) -> &Audience {
-        if self.image.credentials.is_some() { &self.owner } else { &Audience::Everyone }
+    pub(super) fn audience(&self) -> Audience {
+        match &self.image.credentials {
+            None => Audience::Everyone,
+            Some(RegistryLogin::Caller(_)) => self.owner.clone(),
+            Some(RegistryLogin::Operator(login)) => Audience::OperatorLogin(login.id()),
+        }
     }
 
     fn name_by_digest(&self, manifest: Digest) -> Reference {
@@ -111,7 +115,7 @@ impl Puller {
         repository: &Repository,
     ) -> Result<Option<LockedImage>> {
         let find = |name: Reference| {
-            let audience = request.audience().clone();
+            let audience = request.audience();
             self.cache.blocking(move |cache| cache.find_pulled(&name, &audience))
         };
         if find(request.name.clone()).await?.is_none() {
@@ -125,7 +129,7 @@ impl Puller {
         let Some(image) = find(pinned).await? else { return Ok(None) };
         let scratch = self.cache.blocking(Cache::scratch).await?;
         let linked =
-            self.cache.link_pulled_name(&image, &request.name, request.audience(), &scratch);
+            self.cache.link_pulled_name(&image, &request.name, &request.audience(), &scratch);
         self.cache.discard(&scratch).await;
         linked.map(|()| Some(image))
     }
@@ -159,14 +163,14 @@ impl Pull<'_> {
                 self.fetch_layer(digest, blob)
             })
             .await?;
-        let (cache, audience) = (&self.puller.cache, self.request.audience());
+        let (cache, audience) = (&self.puller.cache, &self.request.audience());
         [&self.request.name_by_digest(manifest), &self.request.name]
             .into_iter()
             .try_for_each(|name| cache.link_pulled_name(image, name, audience, &self.scratch))
     }
 
     async fn fetch_layer(&self, digest: Digest, blob: Descriptor) -> Result<()> {
-        let (name, audience) = (&self.request.name, self.request.audience());
+        let (name, audience) = (&self.request.name, &self.request.audience());
         let key = (digest, name.registry().to_owned(), audience.clone());
         let _lock = self.puller.layer_locks.lock(key).await;
         let size = match self.puller.cache.reusable_layer(&digest, audience) {
@@ -185,7 +189,7 @@ impl Pull<'_> {
         let pieces = self.repository.layer(blob)?;
         let pieces = pieces.inspect_ok(move |piece| reporter.advance(piece.len() as u64));
         let content = SyncIoBridge::new(StreamReader::new(pieces));
-        let audience = self.request.audience();
+        let audience = &self.request.audience();
         self.puller.cache.add_layer(digest, content, audience, self.budget(), &self.scratch).await
     }
 

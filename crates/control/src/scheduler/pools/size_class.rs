@@ -62,14 +62,15 @@ impl PoolSizeClass {
         let mut spec = request.spec(None, settings)?;
         // A backend's own deadline for the machine must leave room for the life of whoever takes it.
         spec.max_lifetime += MAX_AGE;
-        let image = images.resolve(named.clone());
+        let image = images.resolve(named.clone(), None);
         let place = (
             &backends.deployment.id,
             &backend.name,
             backend.settings_digest,
             backends.node_for(backend),
         );
-        let identity = (pool, place, &image.reference, &spec, env!("CARGO_PKG_VERSION"));
+        let source = (&image.reference, image.operator_login().map(|login| login.id()));
+        let identity = (pool, place, source, &spec, env!("CARGO_PKG_VERSION"));
         let fingerprint = hex::encode(digest(&identity));
         let launch = Launch {
             sandbox: SandboxId::random(),
@@ -107,7 +108,7 @@ impl PoolSizeClass {
     ) -> bool {
         let (warm, Source::Image(wanted)) = (&self.launch, &launch.source) else { return false };
         self.has_image(backend, launch)
-            && wanted.credentials.is_none()
+            && matches!(&warm.source, Source::Image(has) if has.credentials == wanted.credentials)
             && wanted.pull != PullPolicy::Always
             // Some SDKs always send a limit on disk, so that limit keeps no start from a pool.
             && self.resources == Resources { disk: self.resources.disk, ..resources.clone() }
