@@ -3,7 +3,13 @@
 use std::{error::Error, time::Duration};
 
 use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
+    client::{
+        legacy::{
+            self,
+            connect::{HttpConnector, proxy::Tunnel},
+        },
+        proxy::matcher::Matcher,
+    },
     rt::{TokioExecutor, TokioTimer},
 };
 use kube::{
@@ -11,7 +17,7 @@ use kube::{
     client::{Body, ConfigExt, retry::RetryPolicy},
     config::{KubeConfigOptions, Kubeconfig},
 };
-use tower::{BoxError, ServiceBuilder};
+use tower::{BoxError, ServiceBuilder, ServiceExt, util::Either};
 
 use super::config::KubernetesConfig;
 use crate::{
@@ -43,9 +49,6 @@ async fn build(config: &KubernetesConfig) -> Result<Client, BoxError> {
         None if config.context.is_some() => Config::from_kubeconfig(&options).await?,
         None => Config::infer().await?,
     };
-    if cluster.proxy_url.is_some() {
-        return Err("proxies are not supported; add the API server to NO_PROXY".into());
-    }
 
     // kube's default client leaves Nagle's algorithm on, which delays small writes by 40 ms.
     let mut tcp = HttpConnector::new();
@@ -55,9 +58,13 @@ async fn build(config: &KubernetesConfig) -> Result<Client, BoxError> {
     tcp.set_keepalive(Some(KEEPALIVE));
     tcp.set_keepalive_interval(Some(KEEPALIVE));
     tcp.set_keepalive_retries(Some(3));
+    let connector = match proxy_tunnel(&cluster, &tcp)? {
+        Some(tunnel) => Either::Left(tunnel.map_err(BoxError::from)),
+        None => Either::Right(tcp.map_err(BoxError::from)),
+    };
     let http = legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
-        .build::<_, Body>(cluster.rustls_https_connector_with_connector(tcp)?);
+        .build::<_, Body>(cluster.rustls_https_connector_with_connector(connector)?);
     let on_overload = RetryPolicy::new(Duration::from_millis(50), Duration::from_secs(2), 6, true)?;
     let service = ServiceBuilder::new()
         .layer(cluster.base_uri_layer())
@@ -68,6 +75,25 @@ async fn build(config: &KubernetesConfig) -> Result<Client, BoxError> {
         .map_err(BoxError::from)
         .service(http);
     Ok(Client::new(service, config.namespace.clone().unwrap_or(cluster.default_namespace)))
+}
+
+/// A connector through the kubeconfig's `proxy-url` or `HTTPS_PROXY`. kube has already applied
+/// `NO_PROXY`.
+fn proxy_tunnel(
+    cluster: &Config,
+    tcp: &HttpConnector,
+) -> Result<Option<Tunnel<HttpConnector>>, BoxError> {
+    let Some(url) = &cluster.proxy_url else { return Ok(None) };
+    let proxy =
+        Matcher::builder().all(url.to_string()).build_lossy().intercept(&cluster.cluster_url);
+    let proxy = proxy
+        .filter(|proxy| proxy.uri().scheme_str() == Some("http"))
+        .ok_or("only http:// proxies are supported; add the API server to NO_PROXY")?;
+    let tunnel = Tunnel::new(proxy.uri().clone(), tcp.clone());
+    Ok(Some(match proxy.basic_auth() {
+        Some(login) => tunnel.with_auth(login.clone()),
+        None => tunnel,
+    }))
 }
 
 /// Whether a request failed because of a resource quota. Only the text shows this: the status is
