@@ -14,7 +14,7 @@ use super::{
     observation::{PodObservation, StartStage, fits_no_node},
     observer::Observer,
 };
-use crate::{BackendError, ErrorKind, Health, Progress, error::Result};
+use crate::{BackendError, ErrorKind, Health, Progress, error::Result, registry::architecture};
 
 /// The start fails after this many attempts to start the sandbox agent in a running pod.
 const DELIVERY_ATTEMPTS: u32 = 5;
@@ -112,8 +112,15 @@ impl Bootstrapper {
         if self.autoscaled || !fits_no_node(&description) {
             return BackendError::no_capacity(description);
         }
+        let selector_hint = description.contains("node affinity/selector").then(|| {
+            format!(
+                " Unless the template selects an architecture, pods need {} nodes.",
+                architecture()
+            )
+        });
         BackendError::permanent(format_args!(
-            "{description} If the cluster adds nodes on demand, set `autoscaled = true`."
+            "{description}{} If the cluster adds nodes on demand, set `autoscaled = true`.",
+            selector_hint.unwrap_or_default()
         ))
     }
 }

@@ -123,6 +123,11 @@ impl KubernetesConfig {
         }
     }
 
+    /// The pod template for sandboxes that match no profile.
+    pub(super) fn base_template(&self) -> PodTemplateSpec {
+        template::merge(&self.template, std::iter::empty())
+    }
+
     /// The pod template for `image` when the API key named `key` asks for it.
     pub(super) fn pod_template(&self, image: &str, key: Option<&str>) -> PodTemplateSpec {
         let profiles = self.profiles.values().filter(|profile| profile.matches(image, key));

@@ -5,6 +5,7 @@
 //! only state in memory is a watch cache, so any replica can serve any sandbox.
 
 mod agent;
+mod architecture;
 mod bootstrap;
 mod client;
 mod config;
@@ -91,7 +92,7 @@ impl KubernetesBackend {
         match objects.check_access().await {
             Err(error) if error.kind == ErrorKind::Permanent => return Err(error),
             Err(error) => tracing::warn!(backend = context.name, %error, "the cluster is away"),
-            Ok(()) => {}
+            Ok(()) => architecture::check(&client, &config).await?,
         }
         Ok(Self {
             network: NetworkGuard::new(&client, config.clone(), context),

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     agent::{self, Delivery},
+    architecture::{self, LABEL as ARCHITECTURE},
     config::{KubernetesConfig, Resource},
     identity::{Identity, digest},
     manifest::manifest,
@@ -22,7 +23,6 @@ use crate::{Launch, error::Result, registry::architecture};
 /// The annotation with a digest of the request. A repeated create uses it to recognise the object
 /// that it created earlier.
 pub(super) const FINGERPRINT: &str = "sandgate/fingerprint";
-const ARCHITECTURE: &str = "kubernetes.io/arch";
 const AGENT_VOLUME: &str = "sandgate";
 /// The id of `nogroup`. As the pod's `fsGroup`, it lets an image's unprivileged user write to a new
 /// volume.
@@ -54,8 +54,7 @@ impl<'a> PodBuilder<'a> {
 
     /// Whether the template sends the pod to nodes on which the embedded agent cannot run.
     pub(super) fn is_for_another_architecture(&self) -> bool {
-        let selector = self.template.spec.as_ref().and_then(|spec| spec.node_selector.as_ref());
-        selector.and_then(|it| it.get(ARCHITECTURE)).is_some_and(|it| it != architecture())
+        architecture::selected(&self.template).is_some_and(|it| it != architecture())
     }
 
     pub(super) fn pod(&self, identity: &Identity, delivery: Delivery) -> Pod {
