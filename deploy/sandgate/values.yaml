@@ -12,6 +12,9 @@ sandboxes:
   # Default: <release>-sandboxes. Never the gateway's own, since whoever may create pods can read secrets.
   namespace: ""
   createNamespace: true
+  # Secrets in that namespace, as in [{name: registry}]. If `image` is private, sandboxes without a shell
+  # need one to pull it. Every caller can run any image that these logins can read.
+  imagePullSecrets: []
 
 # The configuration file, in YAML. The chart fills in `kind`, `namespace`, `agent_image`,
 # `network_policy` and `egress` of the backend `cluster`.
