@@ -165,13 +165,12 @@ fn exit_reason(exit: &ContainerStateTerminated) -> EndReason {
 fn pod_stage(pod: &Arc<Pod>) -> StartStage {
     let mut waiting = None;
     for container in containers(pod) {
+        let runs_shell = [CONTAINER, WORKSPACE_INIT_CONTAINER].contains(&container.name.as_str());
         match &container.state {
             Some(ContainerState { terminated: Some(exit), .. }) if exit.exit_code != 0 => {
                 let description = describe_exit(exit);
-                let is_ours =
-                    [CONTAINER, WORKSPACE_INIT_CONTAINER].contains(&container.name.as_str());
-                let no_shell = is_ours
-                    && (exit.exit_code == COMMAND_NOT_FOUND || description.contains("\"/bin/sh\""));
+                let no_shell = runs_shell
+                    && (exit.exit_code == COMMAND_NOT_FOUND || is_missing_shell(&description));
                 return if no_shell {
                     StartStage::NoShell(description)
                 } else {
@@ -180,6 +179,9 @@ fn pod_stage(pod: &Arc<Pod>) -> StartStage {
             }
             Some(ContainerState { waiting: Some(wait), .. }) => {
                 let description = describe_status(wait.reason.as_ref(), wait.message.as_ref());
+                if runs_shell && is_missing_shell(&description) {
+                    return StartStage::NoShell(description);
+                }
                 if is_permanent_failure(&description) {
                     return StartStage::Failed(description);
                 }
@@ -211,20 +213,58 @@ pub(super) fn fits_no_node(description: &str) -> bool {
     })
 }
 
-/// Whether a container that waits for this reason will never start.
+/// Whether the runtime says that it cannot run `/bin/sh`. runc puts the path in double quotes,
+/// whatever the cause. crun and gVisor do not.
+fn is_missing_shell(description: &str) -> bool {
+    description.contains("\"/bin/sh\"")
+        || (description.contains("/bin/sh") && description.to_lowercase().contains("no such file"))
+}
+
+/// Whether a container that waits for this reason will never start. A failed pull counts only if its
+/// cause is known to be final, because the kubelet retries it and networks fail in many wordings.
 pub(super) fn is_permanent_failure(description: &str) -> bool {
-    const TRANSIENT: [&str; 7] = [
-        "QPS exceeded",
-        "Too Many Requests",
-        "Bad Gateway",
-        "Service Unavailable",
-        "Timeout",
-        "connection reset",
-        "unexpected EOF",
+    const FINAL_REASONS: [&str; 4] = [
+        "ErrImageNeverPull",
+        "InvalidImageName",
+        "CreateContainerConfigError",
+        "SignatureValidationFailed",
     ];
-    const PERMANENT: [&str; 4] =
-        ["ErrImagePull", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError"];
-    contains_any(description, &PERMANENT) && !contains_any(description, &TRANSIENT)
+    // Each has a space or a colon at a place where an image's name cannot.
+    const FINAL_PULL_CAUSES: [&str; 25] = [
+        // The image does not exist.
+        " not found",
+        "manifest unknown",
+        "name unknown",
+        "400 bad request",
+        // The login is missing or wrong.
+        "401 unauthorized",
+        "403 forbidden",
+        "unauthorized: ",
+        "denied: ",
+        "access denied",
+        "is denied",
+        "authorization failed",
+        "authentication required",
+        "no basic auth credentials",
+        "invalid username/password",
+        // The node cannot run the image.
+        "no match for platform",
+        "no matching manifest",
+        "no image found in",
+        "media type",
+        // The registry's name or certificate is wrong.
+        "no such host",
+        "x509: ",
+        "http response to https client",
+        // The name starts with `localhost/`, and the node has no registry.
+        "127.0.0.1:443: connect: connection refused",
+        "127.0.0.1:80: connect: connection refused",
+        "[::1]:443: connect: connection refused",
+        "[::1]:80: connect: connection refused",
+    ];
+    contains_any(description, &FINAL_REASONS)
+        || (description.contains("ErrImagePull")
+            && contains_any(&description.to_lowercase(), &FINAL_PULL_CAUSES))
 }
 
 /// Lists the containers' statuses. Init containers come first, because the others wait for them.

@@ -58,6 +58,46 @@ fn a_pull_fails_the_start_unless_its_cause_will_pass() {
     assert!(fails("ImagePullBackOff", "Back-off pulling image: ErrImagePull: not found"));
     assert!(!fails("ErrImagePull", "pull QPS exceeded"));
     assert!(!fails("ContainerCreating", ""));
+    for cause in [
+        "pull access denied, repository does not exist or may require authorization",
+        "failed to fetch anonymous token: unexpected status: 401 Unauthorized",
+        "reading manifest 1 in example.com/a: manifest unknown",
+        "no match for platform in manifest",
+        "dial tcp: lookup exmaple.com: no such host",
+        "tls: failed to verify certificate: x509: certificate signed by unknown authority",
+        "dial tcp 127.0.0.1:443: connect: connection refused",
+    ] {
+        assert!(fails("ErrImagePull", cause), "{cause}");
+    }
+    for cause in [
+        "net/http: TLS handshake timeout",
+        "example.com/unauthorized:1: dial tcp 192.0.2.1:443: i/o timeout",
+        "rpc error: code = DeadlineExceeded desc = context deadline exceeded",
+        "dial tcp 192.0.2.1:443: connect: connection refused",
+        "dial tcp: lookup example.com on 192.0.2.53:53: server misbehaving",
+        "unexpected status code: 500 Internal Server Error",
+        "429 Too Many Requests",
+    ] {
+        assert!(!fails("ErrImagePull", cause), "{cause}");
+    }
+}
+
+#[test]
+fn a_missing_shell_is_recognised_in_each_runtimes_words() {
+    let no_shell = |message| {
+        [
+            json!({"terminated": {"exitCode": 128, "reason": "StartError", "message": message}}),
+            json!({"waiting": {"reason": "CreateContainerError", "message": message}}),
+        ]
+        .map(|state| matches!(container(state).stage(), StartStage::NoShell(_)))
+    };
+    let runc = r#"exec: "/bin/sh": stat /bin/sh: no such file or directory"#;
+    let crun = "executable file `/bin/sh` not found in $PATH: No such file or directory";
+    let gvisor = "failed to load /bin/sh: no such file or directory";
+    for message in [runc, crun, gvisor] {
+        assert_eq!(no_shell(message), [true, true], "{message}");
+    }
+    assert_eq!(no_shell("error mounting /data: no such file or directory"), [false, false]);
 }
 
 #[test]
