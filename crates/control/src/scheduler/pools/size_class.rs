@@ -63,12 +63,8 @@ impl PoolSizeClass {
         // A backend's own deadline for the machine must leave room for the life of whoever takes it.
         spec.max_lifetime += MAX_AGE;
         let image = images.resolve(named.clone(), None);
-        let place = (
-            &backends.deployment.id,
-            &backend.name,
-            backend.settings_digest,
-            backends.node_for(backend),
-        );
+        let node = backends.node_for(backend);
+        let place = (&backends.deployment.id, &backend.name, backend.settings_digest, node);
         let source = (&image.reference, image.operator_login().map(|login| login.id()));
         let identity = (pool, place, source, &spec, env!("CARGO_PKG_VERSION"));
         let fingerprint = hex::encode(digest(&identity));
