@@ -61,7 +61,7 @@ async fn run(launcher: &Launcher, call: Execute) -> Result<Outcome, Refusal> {
 fn feed(input: Bytes) -> io::Result<(OwnedFd, impl Sized)> {
     let (mut writer, reader) = pipe::pipe()?;
     let reader = reader.into_blocking_fd()?;
-    rustix::fs::fchmod(&reader, rustix::fs::Mode::from_raw_mode(0o644))?;
+    crate::pipe_mode::set(&reader, 0o644)?;
     let task = tokio::spawn(async move { writer.write_all(&input).await });
     Ok((reader, tokio_util::task::AbortOnDropHandle::new(task)))
 }

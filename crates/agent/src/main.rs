@@ -29,6 +29,7 @@ mod oom;
 mod options;
 mod output;
 mod pids;
+mod pipe_mode;
 mod port;
 mod process;
 mod random;

@@ -11,10 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use rustix::{
-    fs::{Mode, OFlags},
-    pipe::PipeFlags,
-};
+use rustix::{fs::OFlags, pipe::PipeFlags};
 use sandgate_link::calls::{Ending, Outcome};
 use tokio::net::unix::pipe::Receiver;
 
@@ -53,7 +50,7 @@ impl OutputPipe {
     pub(crate) fn new(reader: OwnedFd, cap: usize) -> io::Result<Self> {
         // The kernel checks the pipe's mode when a command opens `/dev/stderr`, possibly as another
         // user.
-        rustix::fs::fchmod(&reader, Mode::from_raw_mode(0o622))?;
+        crate::pipe_mode::set(&reader, 0o622)?;
         let pipe = Receiver::from_owned_fd_unchecked(reader)?;
         Ok(Self { pipe, buffer: TruncatingBuffer::new(cap), ended: false })
     }

@@ -1,4 +1,5 @@
-//! The agent's signal handlers. As PID 1, it receives only the signals that it has a handler for.
+//! The agent's signal handlers. Linux gives PID 1 only the signals that it has a handler for.
+//! gVisor also delivers the others, with their default action.
 
 use std::{
     ffi::c_void,
@@ -39,7 +40,9 @@ pub(crate) fn listen() {
         let mut action: libc::sigaction = mem::zeroed();
         action.sa_sigaction = on_signal as *const () as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
-        for signal in [libc::SIGTERM, shortage_signal::DISK, shortage_signal::PIDS] {
+        let used = [libc::SIGTERM, shortage_signal::DISK, shortage_signal::PIDS];
+        let fatal_on_gvisor = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT];
+        for signal in used.into_iter().chain(fatal_on_gvisor) {
             libc::sigaction(signal, &action, ptr::null_mut());
         }
     }

@@ -65,7 +65,7 @@ impl Pipes {
 /// like.
 fn pipe(mode: u32) -> io::Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-    rustix::fs::fchmod(&reader, Mode::from_raw_mode(mode))?;
+    crate::pipe_mode::set(&reader, mode)?;
     Ok((reader, writer))
 }
 

@@ -137,7 +137,7 @@ impl Plan<'_> {
         if let Ok(score) = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty()) {
             let _ = rustix::io::write(score, b"1000");
         }
-        let _ = process::setrlimit(Resource::Locks, self.tag.as_limit());
+        let _ = process::setrlimit(self.tag.resource, self.tag.as_limit());
         let _ = process::setrlimit(Resource::Nofile, self.open_files);
 
         self.step = Step::ChangeDirectory;

@@ -1,39 +1,52 @@
 //! Tags all the processes of one command, without cgroups or capabilities.
 //!
 //! The tag is stored as the soft limit on file locks. Linux no longer enforces that limit, and it
-//! is inherited through `setsid`, double forks, `env -i` and `su`.
+//! is inherited through `setsid`, double forks, `env -i` and `su`. gVisor refuses to set it, so there
+//! the tag is the soft limit on resident memory, which is not enforced either. That is the second
+//! choice because scripts are more likely to change it.
 
 use std::{
     collections::HashSet,
     fs::{self, File},
     io::Read,
+    sync::LazyLock,
 };
 
-use rustix::process::{Pid, Rlimit, Signal};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use crate::random::random;
 
 /// A command with this many processes may be forking faster than they can be killed.
 const FORK_BOMB_THRESHOLD: usize = 32;
 
+static RESOURCE: LazyLock<Resource> = LazyLock::new(|| {
+    setrlimit(Resource::Locks, getrlimit(Resource::Locks))
+        .map_or(Resource::Rss, |()| Resource::Locks)
+});
+
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Tag(pub u64);
+pub(crate) struct Tag {
+    /// The limit that holds the tag.
+    pub resource: Resource,
+    pub value: u64,
+}
 
 impl Tag {
     pub(crate) fn new() -> Self {
-        // The value is far above any real limit, and small enough for shells to parse.
-        Self((random() >> 2) | (1 << 61))
+        // The value is far above any real limit, and small enough for shells to parse. It is a
+        // multiple of 1024, because shells set the memory limit in KiB.
+        Self { resource: *RESOURCE, value: ((random() >> 2) | (1 << 61)) & !1023 }
     }
 
     pub(crate) fn as_limit(self) -> Rlimit {
-        Rlimit { current: Some(self.0), maximum: None }
+        Rlimit { current: Some(self.value), maximum: None }
     }
 
     /// Kills every process with this tag. Scans again until it finds no new process, since
     /// processes may fork during a scan.
     pub(crate) async fn kill_all(self, except: Option<Pid>) {
         const PASSES: usize = 50;
-        let mark = format!(" {} ", self.0);
+        let mark = format!(" {} ", self.value);
         let mut handled: HashSet<Pid> = except.into_iter().collect();
         let mut stopped = None;
         for _ in 0..PASSES {

@@ -5,6 +5,8 @@
 //! them. `&& _=` after a command hides its failure from `set -e` and from an `ERR` trap, and leaves
 //! `$?` unchanged.
 
+use rustix::process::Resource;
+
 use crate::{process::Tag, scratch::ScratchPath};
 
 /// The status that a syntax check returns if the text parses and the shell still works.
@@ -143,10 +145,13 @@ impl Dialect {
     }
 }
 
-/// Makes the shell set its own tag, for when the agent may not set the shell's limits. Shells use
-/// different letters for the option.
+/// Makes the shell set its own tag, for when the agent may not set the shell's limits.
 pub(super) fn set_tag(tag: Tag) -> String {
-    format!(r"\command ulimit -S -x {0} || \command ulimit -S -w {0} && _=; ", tag.0)
+    if tag.resource == Resource::Rss {
+        return format!(r"\command ulimit -S -m {} && _=; ", tag.value / 1024);
+    }
+    // Shells use different letters for the limit on file locks.
+    format!(r"\command ulimit -S -x {0} || \command ulimit -S -w {0} && _=; ", tag.value)
 }
 
 /// Makes the shell report `$?` without running any command: it fails to open a file whose name

@@ -2,10 +2,7 @@
 
 use std::{io, os::fd::AsFd, sync::Arc, time::Duration};
 
-use rustix::{
-    fs::Mode,
-    process::{Resource, Signal},
-};
+use rustix::process::Signal;
 use sandgate_link::{
     Refusal, RefusalKind,
     calls::{Ending, SessionOptions},
@@ -80,7 +77,7 @@ impl Shell {
         };
         let pipes = || {
             let ((input, stdin), (stderr, shell_stderr)) = (pipe::pipe()?, pipe::pipe()?);
-            rustix::fs::fchmod(&stdin, Mode::from_raw_mode(0o644))?;
+            crate::pipe_mode::set(&stdin, 0o644)?;
             io::Result::Ok((
                 input,
                 stdin.into_blocking_fd()?,
@@ -117,8 +114,7 @@ impl Shell {
         tag: Tag,
     ) -> Result<i32, ShellExited> {
         let mut line = self.dialect.run(file);
-        if rustix::process::prlimit(Some(self.child.pid), Resource::Locks, tag.as_limit()).is_err()
-        {
+        if rustix::process::prlimit(Some(self.child.pid), tag.resource, tag.as_limit()).is_err() {
             line.insert_str(0, &protocol::set_tag(tag));
         }
         self.exchange(&line, &self.dialect.suspend_idle_hooks()).await
