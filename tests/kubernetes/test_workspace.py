@@ -2,7 +2,7 @@
 
 import time
 
-from cluster import eventually, get, tool
+from cluster import eventually, get, merge, tool
 
 
 def test_a_pause_keeps_the_workspace_and_is_free_and_a_stop_leaves_nothing(connect, namespace):
@@ -41,3 +41,19 @@ def test_the_workspace_starts_with_the_images_files_for_its_user(connect, tmp_pa
     sandbox.post("pause")
     sandbox.post("resume")
     assert sandbox.sh("cat task") == "edited"
+
+
+def test_a_sandbox_that_version_0_1_paused_resumes(connect, namespace):
+    sandbox = connect(resource="sandbox").start("busybox:1")
+    sandbox.post("pause")
+    [paused] = namespace.list("sandboxes")
+    [container] = paused["spec"]["podTemplate"]["spec"]["containers"]
+    # That version's shell waits for USR1 and TERM only.
+    assert "WINCH USR1 TERM" in container["command"][2]
+    container["command"][2] = container["command"][2].replace("WINCH ", "")
+    change = {"spec": {"podTemplate": {"spec": {"containers": [container]}}}}
+    merge(namespace.path(f"sandboxes/{paused['metadata']['name']}"), change)
+
+    sandbox.post("resume")
+    assert "WINCH" not in namespace.pod()["spec"]["containers"][0]["command"][2]
+    assert sandbox.sh("echo resumed") == "resumed"

@@ -31,7 +31,7 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 pub use config::KubernetesConfig;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, ResourceExt};
+use kube::Api;
 use sandgate_model::{Image, Keeps, Resources};
 
 use self::{
@@ -163,7 +163,7 @@ impl Backend for KubernetesBackend {
         };
         // The error is always retryable, because an API server that has just restarted briefly
         // refuses every request.
-        exec::open(&self.pods, &pod.name_any(), &agent::CONNECT)
+        agent::connect(&self.pods, pod)
             .await
             .map_err(|error| BackendError::retryable(client::describe(&error)))
     }
