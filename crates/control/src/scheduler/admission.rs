@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use derive_new::new;
+use jiff::Timestamp;
 use sandgate_model::{
     Phase, Resources, Sandbox, SandboxId, Start, Verdict,
     lifecycle::{self, Event, Limits},
@@ -170,7 +171,7 @@ impl Admission {
             return Err(Error::QueueFull(message));
         }
         let rate = options[0].backend.price.rate(&options[0].resources);
-        self.apply(sandbox, Event::Enqueue { start, rate, cause })?;
+        self.apply(sandbox, Event::Enqueue { start, rate, cause }, now())?;
         if start == Start::Create {
             // A queued start is shown on its first choice, but has nothing there.
             self.assign(sandbox, &options[0]);
@@ -187,10 +188,8 @@ impl Admission {
             sandbox.placement.machine = option.was_tried.then(SandboxId::random);
             sandbox.placement.note(&option.backend.name, Verdict::Chosen, &option.why);
         }
-        self.apply(
-            sandbox,
-            Event::Admit { start, rate: option.backend.price.rate(&option.resources) },
-        )
+        let rate = option.backend.price.rate(&option.resources);
+        self.apply(sandbox, Event::Admit { start, rate }, now())
     }
 
     /// Moves a pool's machine to `sandbox`. Returns the pool's sandbox, which has ended and keeps its own cost.
@@ -200,8 +199,9 @@ impl Admission {
         option: &Candidate,
         pooled: &Sandbox,
     ) -> Result<Sandbox> {
-        let (backend, mut ended) = (&option.backend, pooled.clone());
-        self.apply(&mut ended, Event::HandOver)?;
+        // One instant for both records, so that no time is left unbilled between them.
+        let (backend, mut ended, at) = (&option.backend, pooled.clone(), now());
+        self.apply(&mut ended, Event::HandOver, at)?;
         self.assign(sandbox, option);
         let size = &pooled.spec.resources;
         let asked_disk =
@@ -212,7 +212,8 @@ impl Admission {
         sandbox.placement.handle = ended.placement.handle.take();
         sandbox.placement.limitations.clone_from(&pooled.placement.limitations);
         sandbox.placement.note(&backend.name, Verdict::Pooled, "a pool had one running");
-        self.apply(sandbox, Event::Admit { start: Start::Create, rate: backend.price.rate(size) })?;
+        let rate = backend.price.rate(size);
+        self.apply(sandbox, Event::Admit { start: Start::Create, rate }, at)?;
         Ok(ended)
     }
 
@@ -225,8 +226,8 @@ impl Admission {
         placement.limitations.clear();
     }
 
-    fn apply(&self, sandbox: &mut Sandbox, event: Event) -> Result<()> {
-        let changed = lifecycle::apply(sandbox, event, now(), self.limits);
+    fn apply(&self, sandbox: &mut Sandbox, event: Event, at: Timestamp) -> Result<()> {
+        let changed = lifecycle::apply(sandbox, event, at, self.limits);
         *sandbox = changed.ok_or_else(|| Error::wrong_state(sandbox))?.0;
         Ok(())
     }
