@@ -164,10 +164,7 @@ impl Backend for Scripted {
 
     async fn list(&self) -> Result<Vec<Machine>> {
         let machines = &self.state.lock().unwrap().machines;
-        Ok(machines
-            .keys()
-            .map(|id| Machine { sandbox: id.clone(), handle: None, stale_until: None })
-            .collect())
+        Ok(machines.keys().map(|id| Machine::with_id(id.clone())).collect())
     }
 
     async fn destroy(&self, machine: &Machine) -> Result<()> {

@@ -222,6 +222,13 @@ pub struct Machine {
     pub stale_until: Option<Timestamp>,
 }
 
+impl Machine {
+    /// A machine of which only the id is known.
+    pub fn with_id(sandbox: SandboxId) -> Self {
+        Self { sandbox, handle: None, stale_until: None }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
     Starting,

@@ -174,10 +174,7 @@ impl Backend for KubernetesBackend {
 
     async fn list(&self) -> Result<Vec<Machine>> {
         let ids = self.observer.list().await?;
-        Ok(ids
-            .into_iter()
-            .map(|sandbox| Machine { sandbox, handle: None, stale_until: None })
-            .collect())
+        Ok(ids.into_iter().map(Machine::with_id).collect())
     }
 
     async fn destroy(&self, machine: &Machine) -> Result<()> {

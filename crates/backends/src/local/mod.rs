@@ -184,10 +184,7 @@ impl Backend for LocalBackend {
 
     async fn list(&self) -> Result<Vec<Machine>> {
         let ids = self.runtime.list().map_err(BackendError::undetermined)?;
-        Ok(ids
-            .into_iter()
-            .map(|sandbox| Machine { sandbox, handle: None, stale_until: None })
-            .collect())
+        Ok(ids.into_iter().map(Machine::with_id).collect())
     }
 
     async fn destroy(&self, machine: &Machine) -> Result<()> {

@@ -83,7 +83,7 @@ impl ConfiguredBackend {
         if !self.breaker.lock().probe_is_due() {
             return Ok(());
         }
-        let nothing = Machine { sandbox: SandboxId::random(), handle: None, stale_until: None };
+        let nothing = Machine::with_id(SandboxId::random());
         let fault = match tokio::time::timeout(PROBE_TIMEOUT, self.driver.inspect(&nothing)).await {
             Ok(answer) => answer.err().map(|error| error.message),
             Err(_) => Some("it does not answer".to_owned()),

@@ -145,9 +145,7 @@ impl EnforcementCheck {
 
     /// After a failure, `remove_abandoned_pods` removes the pod later.
     async fn remove(&self, sandbox: SandboxId) {
-        if let Err(error) =
-            self.backend.destroy(&Machine { sandbox, handle: None, stale_until: None }).await
-        {
+        if let Err(error) = self.backend.destroy(&Machine::with_id(sandbox)).await {
             tracing::warn!(%error, "cannot remove a pod of the network check");
         }
     }
