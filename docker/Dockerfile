@@ -1,11 +1,14 @@
 # Build from the repository's root:  docker build -f docker/Dockerfile -t sandgate .
+# It works with both the classic builder and BuildKit.
 
 FROM rust:1.95-bookworm AS build
+# The Cargo profile. `dev` builds in less than half the time, and makes a slower gateway.
+ARG PROFILE=release
 WORKDIR /source
 COPY . .
-RUN --mount=type=cache,target=/usr/local/cargo/registry \
-    --mount=type=cache,target=/source/target \
-    cargo build --release --locked --bin sandgate && docker/make-root target/release/sandgate /image
+RUN cargo build --profile "$PROFILE" --locked --bin sandgate \
+    && docker/make-root target/*/sandgate /image \
+    && rm -rf target
 
 FROM scratch
 COPY --from=build /image /

@@ -1,7 +1,7 @@
 //! Commands outside a session.
 
 use reqwest::Method;
-use sandgate_harness::{Gateway, Reply, Value, eventually, image, json};
+use sandgate_harness::{Gateway, Reply, Value, eventually, image, json, on_gvisor};
 
 use crate::dialogue::{sleepers, time_out};
 
@@ -61,8 +61,14 @@ async fn a_command_gets_its_own_input_and_nothing_of_ours() {
 
     // The fourth is the folder that `ls` is reading.
     assert_eq!(sandbox.sh("ls /proc/self/fd").await, "0\n1\n2\n3");
-    let masks = sandbox.sh("grep -E '^Sig(Ign|Blk)' /proc/self/status | cut -f2").await;
-    assert_eq!(masks, "0000000000000000\n0000000000000000");
+    for signal in [1, 2, 3, 13, 15] {
+        assert_eq!(sandbox.run(&format!("kill -{signal} $$")).await.exit_code, Some(128 + signal));
+    }
+    // gVisor does not show the masks.
+    if !on_gvisor() {
+        let masks = sandbox.sh("grep -E '^Sig(Ign|Blk)' /proc/self/status | cut -f2").await;
+        assert_eq!(masks, "0000000000000000\n0000000000000000");
+    }
     assert_eq!(sandbox.sh("umask").await, "0022");
     let output = sandbox.exec(json!({"command": "echo e >/dev/stderr", "user": "65534"})).await;
     assert_eq!(output.stderr, "e\n");
@@ -151,7 +157,9 @@ async fn the_agent_outlives_what_a_workload_does() {
     let sandbox = gateway.sandbox().await;
 
     sandbox.run_in("main", "A=1").await;
-    sandbox.run("kill -TERM 1; kill -9 1; kill -9 -1").await;
+    // gVisor does not shield PID 1 from a signal that cannot be handled.
+    let strongest = if on_gvisor() { "INT" } else { "KILL" };
+    sandbox.run(&format!("kill -TERM 1; kill -{strongest} 1; kill -9 -1")).await;
     let output = sandbox.run_in("main", "echo fresh$A").await;
     assert_eq!((output.success(), output.shell_replaced), ("fresh", true));
 

@@ -37,7 +37,7 @@ impl Rig {
 
     async fn cut(&self) {
         let kill_bridge = r#"for p in /proc/[0-9]*; do
-            [ "$(tr '\0' ' ' < $p/cmdline)" = "/proc/1/exe connect " ] && kill -9 ${p#/proc/} && echo cut
+            [ "$(tr '\0' '\n' < $p/cmdline | sed 1d)" = connect ] && kill -9 ${p#/proc/} && echo cut
         done; true"#;
         match (&self.scissors, self.gateway.e2b_stand_in()) {
             (Some(scissors), _) => scissors.notify_waiters(),

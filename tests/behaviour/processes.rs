@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use reqwest::Method;
-use sandgate_harness::{Events, Gateway, Reply, Sandbox, Value, eventually, json};
+use sandgate_harness::{Events, Gateway, Reply, Sandbox, Value, eventually, json, on_gvisor};
 
 /// Returns the process's path.
 async fn start(sandbox: &Sandbox, fields: Value) -> String {
@@ -136,7 +136,9 @@ async fn a_flood_loses_nothing_for_a_reader_and_only_its_start_without_one() {
 async fn a_terminal_has_a_size_and_turns_keys_into_signals() {
     let gateway = Gateway::start().await;
     let sandbox = gateway.sandbox().await;
-    let command = "stty size < /dev/tty; read v; echo $(stty size) >&2; exec sleep 600";
+    // The gVisor of the test cluster cannot open `/dev/tty`.
+    let terminal = if on_gvisor() { "&0" } else { "/dev/tty" };
+    let command = format!("stty size <{terminal}; read v; echo $(stty size) >&2; exec sleep 600");
     let fields = json!({"command": command, "terminal": {"columns": 80, "rows": 24}});
     let process = start(&sandbox, fields).await;
     let mut events = follow(&sandbox, &process).await;

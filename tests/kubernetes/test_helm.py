@@ -1,4 +1,4 @@
-"""The chart, installed for real."""
+"""The chart, installed for real with the image that docker/Dockerfile makes. `.ci/kubernetes chart` builds that."""
 
 import json
 import secrets
@@ -9,11 +9,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from client import Client, RefusedError, Sandbox
-from cluster import CHART, GATEWAY_IMAGE, NODE_IP, REPOSITORY, Namespace, answers, eventually, get, run
+from cluster import CHART, NODE_IP, REPOSITORY, Namespace, answers, eventually, get, run
 from enforcer import enforcing
 from gateway import database, psql
-
-pytestmark = pytest.mark.xdist_group("helm")
 
 KEY = secrets.token_hex(24)
 MODEL_SERVER = {"to": [{"ipBlock": {"cidr": "10.1.2.3/32"}}], "ports": [{"port": 8000, "protocol": "TCP"}]}
@@ -40,7 +38,7 @@ def release(database_url):
     data = {"database-url": database_url.replace("127.0.0.1", NODE_IP), "admin-key": KEY}
     namespace.create("secrets", {"metadata": {"name": "sandgate"}, "stringData": data})
     values = {
-        "image": GATEWAY_IMAGE,
+        "image": "localhost/sandgate:dockerfile",
         "sandboxes": {"namespace": f"{namespace.name}-sandboxes"},
         "networkPolicy": {"allow": [MODEL_SERVER]},
         "config": {"sandboxes": {"idle_timeout_s": 300}, "backends": {"cluster": {"requests": {"cpu": 0.01}}}},

@@ -30,6 +30,8 @@ pub(crate) struct Launcher {
 
 impl Launcher {
     pub(crate) fn spawn(&self, spawn: &Spawn) -> Result<Child, SpawnError> {
+        crate::pipe_mode::hand_over(spawn.stdio, spawn.user)
+            .map_err(|error| Refusal::cannot("give the command its pipes", error))?;
         self.children.spawn(spawn, self.limits)
     }
 

@@ -7,6 +7,7 @@ use std::{
 };
 
 use rustix::process::Pid;
+use sandgate_jail::number_after;
 use sandgate_link::{
     Refusal,
     calls::{GetStatistics, Statistics},
@@ -72,12 +73,12 @@ fn memory(pid: Pid) -> (u64, u64) {
     let shares = read(pid, "smaps_rollup");
     let (text, prefix) =
         if shares.contains("Pss_Anon") { (shares, "Pss_") } else { (read(pid, "status"), "Rss") };
-    let bytes = |name: &str| {
-        let line = text.lines().find_map(|line| line.strip_prefix(prefix)?.strip_prefix(name));
-        let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
-        kib.unwrap_or(0) << 10
-    };
-    (bytes("Anon:") + bytes("Shmem:"), bytes("File:"))
+    let bytes = |name: &str| number_after(&text, name).map(|kib| kib << 10);
+    match ["Anon:", "Shmem:", "File:"].map(|kind| bytes(&format!("{prefix}{kind}"))) {
+        [Some(anonymous), Some(shared), Some(files)] => (anonymous + shared, files),
+        // gVisor reports only the total.
+        _ => (bytes("VmRSS:").unwrap_or(0), 0),
+    }
 }
 
 fn traffic(devices: &str) -> (u64, u64) {

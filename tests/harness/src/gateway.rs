@@ -4,11 +4,13 @@ use std::{
     env,
     fs::{self, File},
     io::{BufRead, BufReader},
+    net::TcpListener,
     ops::Deref,
     path::PathBuf,
     process::{Child, Command, Stdio},
     sync::Arc,
     thread,
+    time::{Duration, Instant},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -310,7 +312,9 @@ impl Gateway {
     pub fn restart_with(&mut self, change: impl FnOnce(Builder) -> Builder) {
         self.kill();
         self.builder = change(self.builder.clone());
-        let listen = [("SANDGATE_LISTEN", self.url.trim_start_matches("http://"))];
+        let address = self.url.trim_start_matches("http://");
+        await_free_port(address);
+        let listen = [("SANDGATE_LISTEN", address)];
         self.process = self.builder.serve(&self.shared, &self.log_file, &listen).0;
     }
 
@@ -349,7 +353,7 @@ impl Gateway {
             if left().await.is_empty() {
                 break;
             }
-            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+            tokio::time::sleep(Duration::from_millis(50)).await;
         }
         left().await.len() as i64
     }
@@ -376,6 +380,14 @@ impl Drop for Gateway {
             "{left} sandboxes could not be removed:\n{}",
             self.log()
         );
+    }
+}
+
+/// While a gateway is down, the kernel may give its port to another test's outgoing connection.
+fn await_free_port(address: &str) {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    while TcpListener::bind(address).is_err() && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(100));
     }
 }
 

@@ -53,6 +53,11 @@ pub fn backend() -> String {
     env::var("SANDGATE_TEST_BACKEND").unwrap_or_else(|_| "local".into())
 }
 
+/// Whether the backend's settings put sandboxes on gVisor's kernel.
+pub fn on_gvisor() -> bool {
+    env::var("SANDGATE_TEST_BACKEND_SETTINGS").is_ok_and(|settings| settings.contains("gvisor"))
+}
+
 /// The image that a sandbox starts from unless the test names another.
 pub fn image() -> String {
     env::var("SANDGATE_TEST_IMAGE")

@@ -48,7 +48,6 @@ const BUILD_ATTEMPTS: u32 = 6;
 /// Parts of the messages in which E2B says that another build of the template displaced this build.
 /// E2B writes both "cancelled" and "canceled".
 const DISPLACED: [&str; 2] = ["build was cancel", "build is not in waiting state"];
-const NEVER_STARTED: &str = "the build was registered but never started";
 
 pub(super) struct Templates {
     api: Arc<Api>,
@@ -56,6 +55,12 @@ pub(super) struct Templates {
     slots: Semaphore,
     running: Mutex<HashMap<String, watch::Receiver<BuildState>>>,
     ready: Mutex<HashSet<String>>,
+}
+
+enum BuildEnd {
+    Ready,
+    /// Another gateway registered the build and did not start it.
+    NeverStarted,
 }
 
 #[derive(Clone)]
@@ -266,7 +271,16 @@ impl Templates {
                 };
                 self.poll_build(ids, state, is_ours).await
             };
-            let Err(error) = attempt.await else { return Ok(()) };
+            let (error, was_displaced) = match attempt.await {
+                Ok(BuildEnd::Ready) => return Ok(()),
+                Ok(BuildEnd::NeverStarted) => {
+                    (BackendError::retryable("the build was registered but never started"), true)
+                }
+                Err(error) => {
+                    let was_displaced = DISPLACED.iter().any(|text| error.message.contains(text));
+                    (error, was_displaced)
+                }
+            };
             attempts += 1;
             // Gateways that cancelled each other's builds must not try again at the same moment.
             tokio::time::sleep(
@@ -280,8 +294,6 @@ impl Templates {
                 found.status == "building"
                     || (found.status != "error" && !unusable.contains(&found.id))
             });
-            let was_displaced = error.message == NEVER_STARTED
-                || DISPLACED.iter().any(|text| error.message.contains(text));
             if attempts == BUILD_ATTEMPTS || (newest.is_none() && !was_displaced) {
                 return Err(error);
             }
@@ -293,7 +305,7 @@ impl Templates {
         ids: &BuildIds,
         state: &watch::Sender<BuildState>,
         is_ours: bool,
-    ) -> Result<()> {
+    ) -> Result<BuildEnd> {
         let path = ["templates", &ids.template, "builds", &ids.build, "status"];
         let (mut lines_read, began) = (0, Instant::now());
         loop {
@@ -314,9 +326,9 @@ impl Templates {
                 state.send_replace(BuildState::Building(line.message));
             }
             match status.status.as_str() {
-                "ready" => return Ok(()),
+                "ready" => return Ok(BuildEnd::Ready),
                 "waiting" if !is_ours && began.elapsed() > WAITING_TIMEOUT => {
-                    return Err(BackendError::retryable(NEVER_STARTED));
+                    return Ok(BuildEnd::NeverStarted);
                 }
                 "error" => {
                     return Err(BackendError::permanent(

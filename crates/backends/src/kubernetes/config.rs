@@ -107,6 +107,10 @@ impl Default for Workspace {
 }
 
 impl KubernetesConfig {
+    pub(super) fn network_policy_is_off(&self) -> bool {
+        self.network_policy == Some(false)
+    }
+
     /// Rejects settings that are certainly mistakes.
     pub(super) fn check(&self) -> Result<()> {
         let path = &self.workspace.path;
@@ -150,7 +154,7 @@ impl KubernetesConfig {
                 "this backend cannot {what}: its configuration has no `{setting}`"
             )))
         };
-        if !spec.network && self.network_policy == Some(false) {
+        if !spec.network && self.network_policy_is_off() {
             return unsupported("cut a sandbox off from the network", "network_policy = true");
         }
         if spec.own_kernel && self.kata_runtime_class.is_none() {

@@ -8,6 +8,8 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, api::ListParams};
 use sandgate_model::{ByteSize, Image, Resources, SandboxId, Spec};
 use tokio::{
     io::AsyncReadExt,
@@ -17,7 +19,10 @@ use tokio::{
 use crate::{
     Backend, BackendError, Context, ErrorKind, Launch, Machine, Progress, Source,
     error::Result,
-    kubernetes::{KubernetesBackend, KubernetesConfig, client, exec},
+    kubernetes::{
+        KubernetesBackend, KubernetesConfig, agent, client, exec,
+        identity::{Identity, SANDBOX_LABEL},
+    },
 };
 
 /// The check's pods carry this in place of the deployment's id. They are therefore absent from
@@ -43,10 +48,8 @@ impl EnforcementCheck {
     pub(super) async fn new(config: &KubernetesConfig, context: &Context) -> Result<Self> {
         let named = config.network_check_image.as_ref().or(config.agent_image.as_ref());
         let reference = named.map_or(DEFAULT_IMAGE, String::as_str).into();
-        let deployment = CHECK_DEPLOYMENT.parse().expect("it is a valid id");
-        let context = Context { deployment, ..context.clone() };
         Ok(Self {
-            backend: KubernetesBackend::new(config.clone(), context).await?,
+            backend: KubernetesBackend::new(config.clone(), check_context(context)).await?,
             image: Image { reference, ..Image::default() },
         })
     }
@@ -134,7 +137,8 @@ impl EnforcementCheck {
         let pod = self.backend.observer.observe(id).await?.pod;
         let name = pod.and_then(|pod| pod.metadata.name.clone());
         let name = name.ok_or_else(|| BackendError::retryable("its pod was deleted"))?;
-        let stream = exec::open(&self.backend.pods, &name, &["/proc/1/exe", "dial-kubernetes"]);
+        let command = [agent::EXECUTABLE, "dial-kubernetes"];
+        let stream = exec::open(&self.backend.pods, &name, &command);
         let mut output = String::new();
         let mut stream = stream.await.map_err(client::classify_error)?.take(64);
         stream.read_to_string(&mut output).await.map_err(BackendError::retryable)?;
@@ -149,6 +153,17 @@ impl EnforcementCheck {
             tracing::warn!(%error, "cannot remove a pod of the network check");
         }
     }
+}
+
+/// Whether any check of this backend has a pod in the cluster.
+pub(super) async fn has_pods(pods: &Api<Pod>, context: &Context) -> Result<bool> {
+    let selector = Identity::new(&check_context(context)).selector(SANDBOX_LABEL);
+    let found = pods.list_metadata(&ListParams::default().labels(&selector).limit(1)).await;
+    Ok(!found.map_err(client::classify_error)?.items.is_empty())
+}
+
+fn check_context(context: &Context) -> Context {
+    Context { deployment: CHECK_DEPLOYMENT.parse().expect("it is a valid id"), ..context.clone() }
 }
 
 /// The id holds its time of creation, so that any gateway can tell when the pod is abandoned.

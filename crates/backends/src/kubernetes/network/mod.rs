@@ -90,7 +90,7 @@ impl NetworkGuard {
     }
 
     fn is_off(&self) -> bool {
-        self.shared.config.network_policy == Some(false)
+        self.shared.config.network_policy_is_off()
     }
 
     /// Starts maintaining the policies and checking their enforcement. Safe to repeat.
@@ -256,9 +256,13 @@ impl Shared {
 
     /// Removes the pods of checks that were interrupted.
     async fn sweep(&self) {
+        let pods = Api::default_namespaced(self.api.clone().into_client());
         loop {
             self.await_policies().await;
             let swept = async {
+                if !enforcement::has_pods(&pods, &self.context).await? {
+                    return Ok(());
+                }
                 let check = EnforcementCheck::new(&self.config, &self.context).await?;
                 check.remove_abandoned_pods().await
             };
