@@ -34,7 +34,7 @@ pub(crate) struct Config {
     routing: Routing,
     pub(crate) keys: KeyLimits,
     pools: Vec<PoolConfig>,
-    images: ImageAliases,
+    pub(crate) images: ImageAliases,
     registries: BTreeMap<String, RegistryConfig>,
     docker_config: Option<PathBuf>,
     docker_config_keys: Option<Vec<String>>,

@@ -62,6 +62,9 @@ impl Doctor {
                 "warn  configuration: no stored key is named `{name}`; check [keys.{name}] against `sandgate keys list`"
             );
         }
+        for login in config.images.logins() {
+            println!("ok    login: {}, for admins and the keys {:?}", login.id(), login.keys);
+        }
 
         // Set up each backend separately, so that one failure does not hide the results of the others.
         for (name, config) in config.split_by_backend() {

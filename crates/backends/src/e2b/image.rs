@@ -79,6 +79,9 @@ mod tests {
             let registries = Registries { plain_http: Vec::new(), private: Vec::new() };
             let error = save_settings_command(&image, &registries).await.unwrap_err();
             assert_eq!(error.kind, kind, "{error}");
+            // The registry has closed its port, so only a remembered answer can be a rate limit.
+            let again = save_settings_command(&image, &registries).await.unwrap_err();
+            assert_eq!(again.message.contains("asks for a wait of 215"), status == 429, "{again}");
         }
     }
 }

@@ -264,6 +264,8 @@ pub(super) fn is_permanent_failure(description: &str) -> bool {
     ];
     contains_any(description, &FINAL_REASONS)
         || (description.contains("ErrImagePull")
+            // containerd says "not found" also when its garbage collector has raced the pull.
+            && !description.contains("parent snapshot ")
             && contains_any(&description.to_lowercase(), &FINAL_PULL_CAUSES))
 }
 

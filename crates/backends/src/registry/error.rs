@@ -22,7 +22,7 @@ pub(crate) enum RegistryError {
     Unreachable(String),
     #[error("the connection to the registry broke off or timed out: {0}")]
     Interrupted(String),
-    #[error("the registry is busy or failing (HTTP {status})")]
+    #[error("the registry is busy or failing (HTTP {status}){}", describe_wait(*retry_after))]
     Busy { status: u16, retry_after: Option<Duration> },
     #[error("the registry has no such image")]
     NotFound,
@@ -121,6 +121,13 @@ impl From<reqwest::Error> for RegistryError {
         let variant = if is_interruption(&error) { Self::Interrupted } else { Self::Unreachable };
         variant(http::root_cause(&error.without_url()))
     }
+}
+
+fn describe_wait(retry_after: Option<Duration>) -> String {
+    let describe = |wait: Duration| {
+        format!(" and asks for a wait of {} s; a login may raise its limit", wait.as_secs())
+    };
+    retry_after.map(describe).unwrap_or_default()
 }
 
 /// Whether a connection timed out or broke. An unknown name, a closed port or a bad certificate

@@ -1,9 +1,13 @@
 //! Decides whether a failed read from a registry is repeated, and after how long.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
-use reqwest::header::{self, HeaderMap};
+use parking_lot::Mutex;
+use reqwest::{
+    Response,
+    header::{self, HeaderMap},
+};
 use tokio::time::{Instant, sleep};
 
 use super::error::{RegistryError, Result};
@@ -12,6 +16,30 @@ const MAX_RETRIES: u32 = 5;
 const FIRST_DELAY: Duration = Duration::from_millis(250);
 /// No retry begins later than this after the first of a series of failures.
 const RETRY_WINDOW: Duration = Duration::from_secs(90);
+
+/// The clients that a registry has told to wait for longer than [`RETRY_WINDOW`], with the status of
+/// that answer. A start that tries again opens a new client, which must not ask before the time.
+static LONG_WAITS: Mutex<BTreeMap<String, (Instant, u16)>> = Mutex::new(BTreeMap::new());
+const LONGEST_WAIT: Duration = Duration::from_secs(6 * 3600);
+
+/// `client` identifies a repository and a login.
+pub(super) fn note_long_wait(client: &str, response: &Response) {
+    let asked =
+        retry_after(response.headers()).filter(|_| matches!(response.status().as_u16(), 429 | 503));
+    if let Some(wait) = asked.filter(|wait| *wait > RETRY_WINDOW) {
+        let (mut waits, now) = (LONG_WAITS.lock(), Instant::now());
+        waits.retain(|_, (until, _)| *until > now);
+        waits.insert(client.into(), (now + wait.min(LONGEST_WAIT), response.status().as_u16()));
+    }
+}
+
+pub(super) fn check_long_wait(client: &str) -> Result<()> {
+    let Some(&(until, status)) = LONG_WAITS.lock().get(client) else { return Ok(()) };
+    match until.checked_duration_since(Instant::now()) {
+        None => Ok(()),
+        retry_after => Err(RegistryError::Busy { status, retry_after }),
+    }
+}
 
 /// Counts consecutive failures.
 #[derive(Default)]

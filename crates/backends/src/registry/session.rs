@@ -10,7 +10,7 @@ use super::{
     credentials,
     error::{RegistryError, Result},
     limits::{DOCUMENT_TIMEOUT, MAX_DOCUMENT_BYTES},
-    retry::retry_after,
+    retry::{check_long_wait, note_long_wait, retry_after},
     routing::Route,
 };
 use crate::http;
@@ -68,6 +68,12 @@ impl Session {
     /// with a streamed body cannot be repeated, so another request must authenticate just before
     /// it.
     pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let client = format!("{} {} {:?}", self.base().as_str(), self.scope, self.login);
+        check_long_wait(&client)?;
+        self.send_authorized(request).await.inspect(|response| note_long_wait(&client, response))
+    }
+
+    async fn send_authorized(&self, request: RequestBuilder) -> Result<Response> {
         let again = request.try_clone();
         let response = self.route.send(self.authorize(request)?).await?;
         let Some(again) = again.filter(|_| self.is_challenge(&response)) else {

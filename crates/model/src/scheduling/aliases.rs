@@ -37,6 +37,10 @@ impl ImageAliases {
         self.logins = logins.into_iter().map(Arc::new).collect();
     }
 
+    pub fn logins(&self) -> &[Arc<OperatorLogin>] {
+        &self.logins
+    }
+
     /// Applies the aliases. If the image has no login, it then gets the operator's login for the
     /// resulting registry, provided that `key` may use it. `key` is `None` for an admin or the
     /// operator, who may use every login.

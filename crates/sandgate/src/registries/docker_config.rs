@@ -18,7 +18,7 @@ use super::parse_registry;
 /// The name under which Docker stores Docker Hub's login in a helper.
 const DOCKER_HUB_SERVER: &str = "https://index.docker.io/v1/";
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct File {
     auths: Option<BTreeMap<String, Auth>>,
@@ -26,14 +26,13 @@ struct File {
     cred_helpers: Option<BTreeMap<String, String>>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Deserialize)]
 struct Auth {
     /// `username:password` in base64.
-    auth: String,
-    username: String,
-    password: String,
-    identitytoken: String,
+    auth: Option<String>,
+    username: Option<String>,
+    password: Option<String>,
+    identitytoken: Option<String>,
 }
 
 /// What the file says about one registry.
@@ -50,10 +49,12 @@ pub(super) fn read(path: &Path) -> Result<BTreeMap<String, Entry>> {
         _ => path.to_owned(),
     };
     let text = fs::read_to_string(if path.is_dir() { path.join("config.json") } else { path })?;
-    let file: File =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+    let file = match text.trim_start_matches('\u{feff}').trim() {
+        "" => File::default(),
+        text => serde_json::from_str(text).map_err(|error| {
             anyhow!("not Docker's config.json, at line {} column {}", error.line(), error.column())
-        })?;
+        })?,
+    };
 
     let mut helpers = BTreeMap::new();
     for (server, name) in file.cred_helpers.unwrap_or_default() {
@@ -61,7 +62,10 @@ pub(super) fn read(path: &Path) -> Result<BTreeMap<String, Entry>> {
     }
     let store = file.creds_store.filter(|name| !name.is_empty());
     let mut entries = BTreeMap::new();
-    for (server, auth) in file.auths.unwrap_or_default() {
+    // Of several spellings of one registry, Docker uses its own. That one goes last, and so wins.
+    let mut auths = Vec::from_iter(file.auths.unwrap_or_default());
+    auths.sort_by_key(|(server, _)| (server == DOCKER_HUB_SERVER, !server.contains('/')));
+    for (server, auth) in auths {
         let Some(registry) = parse_registry(&server) else { continue };
         // An empty name in `credHelpers` exempts a registry from `credsStore`.
         let entry = match store.clone().filter(|_| !helpers.contains_key(&registry)) {
@@ -79,7 +83,9 @@ pub(super) fn read(path: &Path) -> Result<BTreeMap<String, Entry>> {
 
 impl Auth {
     fn credentials(self) -> Result<Option<Credentials>> {
-        let Self { auth, mut username, mut password, identitytoken } = self;
+        let [auth, mut username, mut password, identitytoken] =
+            [self.auth, self.username, self.password, self.identitytoken]
+                .map(Option::unwrap_or_default);
         if !auth.is_empty() {
             let bytes = BASE64_STANDARD_NO_PAD.decode(auth.trim().trim_end_matches('=')).ok();
             let text = bytes.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();

@@ -58,8 +58,11 @@ pub(crate) fn load_logins(
         logins.push(load().with_context(|| format!("[registries.{name:?}]"))?);
     }
     for (registry, entry) in from_docker {
-        let login = RegistryConfig::default().login(registry, Some(entry), docker_keys);
-        logins.push(login.context("cannot use `docker_config`")?);
+        // People's files often name helpers that they have since removed.
+        match RegistryConfig::default().login(registry, Some(entry), docker_keys) {
+            Ok(login) => logins.push(login),
+            Err(error) => eprintln!("warning: a login in `docker_config` is not used: {error:#}"),
+        }
     }
     Ok(logins)
 }
@@ -175,6 +178,16 @@ mod tests {
     }
 
     #[test]
+    fn leftovers_in_dockers_file_do_no_harm() {
+        assert!(load("", "\r\n").unwrap().is_empty());
+        let file = r#"{"credHelpers": {"gone.test": "absent"}, "auths": {
+            "a.test": {"username": "new", "password": "p", "identitytoken": null},
+            "https://a.test": {"username": "old", "password": "p"}}}"#;
+        let ids = Vec::from_iter(load("", file).unwrap().iter().map(OperatorLogin::id));
+        assert_eq!(ids, ["a.test user new"]);
+    }
+
+    #[test]
     fn an_error_names_the_setting_and_no_secret() {
         let hub = r#"{"auths": {"docker.io": {"auth": "eDp5"}}}"#;
         for (tables, file, expected) in [
@@ -190,7 +203,11 @@ mod tests {
             ("'docker.io'.token_hosts = ['https://a.test']", hub, "`token_hosts`"),
             ("", r#"{"auths": "hunter2"}"#, "`docker_config`"),
             ("", r#"{"auths": {"a.test": {"auth": "hunter2"}}}"#, "`a.test`"),
-            ("", r#"{"credHelpers": {"a.test": "absent"}}"#, "docker-credential-absent"),
+            (
+                "'a.test' = {}",
+                r#"{"credHelpers": {"a.test": "absent"}}"#,
+                "docker-credential-absent",
+            ),
         ] {
             let error = load(tables, file).unwrap_err();
             assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");

@@ -57,6 +57,7 @@ fn a_pull_fails_the_start_unless_its_cause_will_pass() {
     assert!(fails("ErrImagePull", "a:1: not found"));
     assert!(fails("ImagePullBackOff", "Back-off pulling image: ErrImagePull: not found"));
     assert!(!fails("ErrImagePull", "pull QPS exceeded"));
+    assert!(!fails("ErrImagePull", "parent snapshot sha256:0 does not exist: not found"));
     assert!(!fails("ContainerCreating", ""));
     for cause in [
         "pull access denied, repository does not exist or may require authorization",
