@@ -1,7 +1,7 @@
 # Build from the repository's root:  docker build -f docker/Dockerfile -t sandgate .
 # It works with both the classic builder and BuildKit.
 
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 # The Cargo profile. `dev` builds in less than half the time, and makes a slower gateway.
 ARG PROFILE=release
 WORKDIR /source

@@ -3,6 +3,7 @@
 //!
 //! Every public operation takes a [`Caller`], which only [`Keys::authenticate`] makes, or a [`Ticket`].
 #![expect(clippy::too_many_arguments, reason = "a part's constructor takes each part that it uses")]
+#![expect(clippy::redundant_field_names, reason = "the constructors that `derive(new)` writes")]
 
 mod auth;
 mod backends;
