@@ -1,10 +1,14 @@
-"""Forking a sandbox that holds 300 MB into 16, until each has answered, beside one `cp -a` of the same files."""
+"""Forking a sandbox that holds 300 MB into 16, until each has answered, beside one `cp -a` of the same files.
+
+Also how long a fork stops a sandbox that holds many files.
+"""
 
 import shutil
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +18,17 @@ from measure import Row, elapsed_ms, medians
 COPIES = 16
 # Bytes in each file, and how many files.
 SHAPES = {"one file": (300_000_000, 1), "10,000 files": (30_000, 10_000)}
+MANY_FILES = 100_000
+# Prints the longest time in ms for which it did not run, once the file /done exists.
+STOPWATCH = """
+import os, time
+longest, last = 0, time.monotonic()
+while not os.path.exists("/done"):
+    time.sleep(0.002)
+    longest, last = max(longest, time.monotonic() - last), time.monotonic()
+os.remove("/done")
+print(longest * 1000)
+"""
 
 
 def make_state(size: int, count: int) -> str:
@@ -47,6 +62,18 @@ def copy_ms(field: Field, folder: Path) -> float:
     return elapsed
 
 
+def frozen_ms(field: Field, original: Client) -> float:
+    settle(field)
+    api, path = field.gateway.api, f"/v1/sandboxes/{original.sandbox_id}"
+    with ThreadPoolExecutor() as pool:
+        stopwatch = pool.submit(api, "POST", f"{path}/exec", {"command": ["python3", "-c", STOPWATCH]})
+        time.sleep(0.5)
+        [copy] = api("POST", f"{path}/fork", {})["sandboxes"]
+        original.shell("touch /done")
+    api("DELETE", f"/v1/sandboxes/{copy['id']}")
+    return float(stopwatch.result()["stdout"])
+
+
 def run(field: Field) -> Iterator[Row]:
     for shape, (size, count) in SHAPES.items():
         beside_the_data = field.gateway.data_dir.parent
@@ -58,3 +85,8 @@ def run(field: Field) -> Iterator[Row]:
                 "one `cp -a`": partial(copy_ms, field, Path(folder)),
             }
             yield Row(f"Fork into {COPIES}, with 300 MB in {shape}", "ms", medians(samplers))
+
+    with field.sandgate.sandbox() as original:
+        original.shell(f"cd / && {make_state(1000, MANY_FILES)}")
+        frozen = {"sandgate": partial(frozen_ms, field, original)}
+        yield Row(f"The longest stop during a fork, with {MANY_FILES:,} files", "ms", medians(frozen))

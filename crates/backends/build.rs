@@ -32,7 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let built = target_dir.join(&target).join(profile).join(format!("sandgate-{guest}"));
         fs::copy(built, out_dir.join(guest))?;
     }
-    for folder in GUESTS.iter().chain(&["link"]) {
+    for folder in GUESTS.iter().chain(&["archive", "link"]) {
         println!("cargo::rerun-if-changed=../{folder}/src");
         println!("cargo::rerun-if-changed=../{folder}/Cargo.toml");
     }

@@ -3,7 +3,7 @@
 //! Where the backend lacks an operation, these functions assert that the gateway refuses it. A test that
 //! then returns early has still checked the behaviour that users of that backend see.
 
-use sandgate_harness::{Sandbox, json};
+use sandgate_harness::{Client, Sandbox, image, json};
 use sandgate_model::Keeps;
 
 /// What a pause keeps, or `None` after checking that a pause is refused.
@@ -15,6 +15,17 @@ pub(crate) async fn pause_or_refusal(sandbox: &Sandbox) -> Option<Keeps> {
 pub(crate) async fn snapshot_or_refusal(sandbox: &Sandbox) -> Option<Keeps> {
     offered_or_refused(sandbox, "snapshot", &["/snapshots", "/fork"], "cannot take a snapshot")
         .await
+}
+
+/// Whether the backend builds Dockerfiles. If not, checks that a build is refused.
+pub(crate) async fn builds_or_refusal(client: &Client) -> bool {
+    let backend = client.get("/v1/backends").await.ok()["backends"][0].take();
+    if backend["build"] == false {
+        let refused = client.build("refused", &format!("FROM {}", image())).await;
+        let cause = if backend["kind"] == "e2b" { "build a Dockerfile" } else { "`[storage]`" };
+        assert!(refused.failure("unsupported").contains(cause), "{refused:?}");
+    }
+    backend["build"].as_bool().unwrap()
 }
 
 async fn offered_or_refused(

@@ -146,7 +146,7 @@ async fn an_archive_that_is_refused_changes_nothing() {
         (archive(&[first, (Regular, "exit/f", "new")]), "outside"),
         (archive(&[first, (Regular, "dir", "new")]), "in the way"),
         (archive(&[first, (Fifo, "pipe", "")]), "pipes"),
-        (archive(&[first, (GNULongName, "name", &"n".repeat(2 << 20)), first]), "sound"),
+        (archive(&[first, (GNULongName, "name", &"n".repeat(2 << 20)), first]), "1 MiB"),
         (whole[..1024].to_vec(), "cut short"),
         (whole[..2000].to_vec(), "g: "),
         (b"\x1f\x8b compressed".repeat(99), "uncompressed tar"),

@@ -1,6 +1,7 @@
 //! What a sandbox does, whichever backend it is on.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod builds;
 mod capabilities;
 mod commands;
 mod dialogue;

@@ -198,7 +198,7 @@ async fn random_calls_through_two_replicas_leave_nothing_behind() {
                     4 => replica.pauses.restart(admin, &id).await.err(),
                     5 => replica.stops.stop(admin, &id).await.err(),
                     6 => replica.stops.discard(admin, &id).await.err(),
-                    _ => replica.snapshots.fork(admin, &id, fork).await.err(),
+                    _ => replica.forks.fork(admin, &id, fork).await.err(),
                 }
             });
             for error in join_all(calls).await.into_iter().flatten() {

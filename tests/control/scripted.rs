@@ -11,13 +11,14 @@ use async_trait::async_trait;
 use hyper::{Request, Response, body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use sandgate_backends::{
-    Backend, BackendError, Capabilities, Connection, Created, Health, Launch, Machine, Progress,
+    Backend, BackendError, Capabilities, Connection, Created, Health, Launch, Machine, NewSnapshot,
+    Progress, Saved, Source,
 };
 use sandgate_link::{
     calls::{Activity, Call, CollectBusyTime, Env, Hello, HelloReply, SaveVariables, Status},
     wire,
 };
-use sandgate_model::{Image, Keeps, Resources, SandboxId, SnapshotId};
+use sandgate_model::{Image, Keeps, Resources, SandboxId};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 type Result<T> = std::result::Result<T, BackendError>;
@@ -185,11 +186,11 @@ impl Backend for Scripted {
         self.change(Operation::Resume, machine, Health::Running).await
     }
 
-    async fn snapshot(&self, _: &Machine, id: &SnapshotId) -> Result<String> {
+    async fn snapshot(&self, _: &Machine, NewSnapshot { id, .. }: &NewSnapshot) -> Result<Saved> {
         // Made first, so that a scripted failure leaves a part behind.
         self.state.lock().unwrap().snapshots.insert(id.to_string());
         self.follow_script(Operation::Snapshot, id.as_str()).await?;
-        Ok(format!("{id}:taken"))
+        Ok(Saved { handle: format!("{id}:taken"), ..Saved::default() })
     }
 
     async fn delete_snapshot(&self, handle: &str) -> Result<()> {
@@ -197,7 +198,8 @@ impl Backend for Scripted {
         Ok(())
     }
 
-    async fn commit(&self, snapshot: &str, _: &Image) -> Result<()> {
+    async fn commit(&self, snapshot: &Source, _: &Image) -> Result<()> {
+        let Source::Snapshot(snapshot) = snapshot else { panic!("{snapshot:?}") };
         self.follow_script(Operation::Commit, snapshot).await?;
         let exists =
             self.state.lock().unwrap().snapshots.contains(snapshot.trim_end_matches(":taken"));

@@ -2,7 +2,7 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use sandgate_backends::{Backend, Context, Launch, Machine, Source, e2b::E2bBackend};
+use sandgate_backends::{Backend, Context, Launch, Machine, NewSnapshot, Source, e2b::E2bBackend};
 use sandgate_model::{ByteSize, DeploymentId, Image, Resources, SandboxId, SnapshotId, Spec};
 
 use sandgate_harness::{E2bStandIn, eventually, json};
@@ -16,7 +16,7 @@ async fn a_snapshot_can_be_deleted_by_its_id_alone() {
     // Any variable that is set will do for a key.
     let config = json!({"api_url": stand_in.url, "sandbox_url": stand_in.url, "api_key_env": "PATH", "architecture": std::env::consts::ARCH});
     let (deployment, data_dir) = (DeploymentId::random(), stand_in.upstream.folder());
-    let context = Context { name: "cloud".into(), deployment, data_dir };
+    let context = Context::new("cloud".into(), deployment, data_dir);
     let backend = E2bBackend::new(serde_json::from_value(config).unwrap(), &context).unwrap();
 
     let hour = Duration::from_secs(3600);
@@ -33,11 +33,13 @@ async fn a_snapshot_can_be_deleted_by_its_id_alone() {
             max_lifetime: hour,
         },
         startup_timeout: hour,
+        base_image: None,
+        for_build: false,
     };
     let handle = backend.create(&launch, &Default::default()).await.unwrap().handle;
     let machine = Machine { sandbox: launch.sandbox, handle, stale_until: None };
     let id = SnapshotId::random();
-    backend.snapshot(&machine, &id).await.unwrap();
+    backend.snapshot(&machine, &NewSnapshot { id: id.clone(), stored: None }).await.unwrap();
     backend.destroy(&machine).await.unwrap();
     let snapshots = async || stand_in.upstream.count("SELECT COUNT(*) FROM snapshots").await;
     assert_eq!(snapshots().await, 1);

@@ -135,11 +135,7 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
     let config: E2bConfig =
         serde_json::from_value(json!({"api_url": url, "sandbox_url": url, "api_key_env": "PATH", "architecture": std::env::consts::ARCH}))
             .unwrap();
-    let context = Context {
-        name: "cloud".into(),
-        deployment: DeploymentId::random(),
-        data_dir: scratch.folder(),
-    };
+    let context = Context::new("cloud".into(), DeploymentId::random(), scratch.folder());
     let backend = E2bBackend::new(config, &context).unwrap();
 
     let credentials =
@@ -161,13 +157,7 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
         idle_timeout: hour,
         max_lifetime: hour,
     };
-    let launch = Launch {
-        sandbox: SandboxId::random(),
-        owner: None,
-        source: Source::Image(image),
-        spec,
-        startup_timeout: hour,
-    };
+    let launch = Launch::new(SandboxId::random(), Source::Image(image), spec, hour);
     let progress = tokio::sync::watch::Sender::default();
     let machine = Machine {
         sandbox: launch.sandbox.clone(),

@@ -10,6 +10,7 @@ mod outages;
 mod signed_urls;
 mod silent_reads;
 mod soak;
+mod unfinished_builds;
 mod unfinished_snapshots;
 mod workloads;
 

@@ -13,6 +13,7 @@ fn earlier(route: &str) -> &'static [&'static str] {
         "watch_folder" | "remove" => &["make_folder"],
         "close_session" | "rock_close_session" => &["rock_create_session"],
         "get_snapshot" | "delete_snapshot" => &["take_snapshot"],
+        "remove_image" => &["build_image"],
         "get_budget" | "delete_budget" => &["set_budget"],
         "rock_restart" | "rock_restart_by_path" | "rock_delete" => &["rock_stop"],
         "rock_commit_status" => &["rock_commit"],

@@ -3,9 +3,11 @@
 
 mod access;
 mod bench;
+mod builds;
 mod command_line;
 mod e2b_forks;
 mod examples;
+mod images;
 mod input;
 mod limits;
 mod newer_records;

@@ -6,7 +6,7 @@ use reqwest::{
     Method, RequestBuilder,
     multipart::{Form, Part},
 };
-use sandgate_harness::{Client, Reply, Value, json};
+use sandgate_harness::{Client, Reply, Value, json, oci::Layer};
 
 pub(crate) struct Route {
     pub id: String,
@@ -133,8 +133,9 @@ impl Route {
                 });
                 request.multipart(form.part("file", Part::text("hello").file_name("hello")))
             }
-            // An empty archive.
-            ("application/x-tar", _) => request.body(vec![0; 1024]),
+            ("application/x-tar", _) => {
+                request.body(Layer::new().file("Dockerfile", "FROM host").into_tar())
+            }
             (_, Value::String(text)) => request.header("Content-Type", kind).body(text),
             (_, example) => request.json(&example),
         }

@@ -84,3 +84,33 @@ async fn what_a_killed_pull_left_behind_is_removed() {
     gateway.restart();
     settles_at(&gateway, 0).await;
 }
+
+#[tokio::test]
+async fn pulled_images_are_listed_for_who_may_start_them_and_go_unless_in_use() {
+    let (public, private) = (Registry::public().await, Registry::private().await);
+    let (shared, own) = (public.push("shared:1", named("a")), private.push("own:1", named("b")));
+    let gateway = Gateway::builder()
+        .config("[backends.test.images]\nprivate_registries = ['127.0.0.1:*']")
+        .start()
+        .await;
+    let admin = gateway.with_key(&gateway.key(&["admin", "--admin"]).await);
+    let owner = gateway.with_key(&gateway.key(&["owner"]).await);
+    let stranger = gateway.with_key(&gateway.key(&["stranger"]).await);
+    let sandbox =
+        owner.sandbox_with(json!({"image": own, "registry_login": crate::registry::login()})).await;
+    owner.sandbox_with(json!({"image": shared})).await.stop().await;
+    assert_eq!(stranger.images().await, [format!("pulled {shared}")]);
+    assert_eq!(admin.get("/v1/images").await.ok()["images"][1]["owner"], "owner");
+
+    let path = |name: &str| format!("/v1/images/{}", name.replace('/', "%2F"));
+    stranger.delete(&path(&own)).await.problem(404, "not_found");
+    owner.delete(&path(&shared)).await.problem(403, "admin_only");
+    owner.delete(&path(&own)).await.problem(409, "conflict");
+    admin.post("/v1/images/prune", json!({"unused_for_s": 0})).await.ok();
+    assert_eq!(admin.images().await, [format!("pulled {own}")]);
+    assert_eq!(sandbox.sh("cat /name").await, "b");
+
+    sandbox.stop().await;
+    owner.delete(&path(&own)).await.ok();
+    assert_eq!(["records", "layers", "names", "labels"].map(|part| cached(&gateway, part)), [0; 4]);
+}

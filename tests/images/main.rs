@@ -10,6 +10,7 @@ mod operator_logins;
 mod pull;
 mod registry;
 mod slow_commit;
+mod storage;
 mod strangers;
 mod tokens;
 

@@ -44,7 +44,7 @@ impl Registry {
         let mut config = json!({
             "version": "0.1",
             "http": {"addr": "127.0.0.1:0"},
-            "storage": {"filesystem": {"rootdirectory": path("storage")}},
+            "storage": {"filesystem": {"rootdirectory": path("storage")}, "delete": {"enabled": true}},
         });
         if private {
             run(Command::new("htpasswd").arg("-Bbc").arg(path("users")).args([USER, PASSWORD]));
@@ -118,6 +118,28 @@ impl Registry {
         let hex = manifest["layers"][index]["digest"].as_str().unwrap().replace("sha256:", "");
         let blobs = self.folder.path().join("storage/docker/registry/v2/blobs/sha256");
         blobs.join(&hex[..2]).join(&hex).join("data")
+    }
+
+    /// The names of the images that gateways have stored here.
+    pub(crate) fn stored_images(&self) -> Vec<String> {
+        let children =
+            |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().map(Result::unwrap);
+        let repositories =
+            children(self.folder.path().join("storage/docker/registry/v2/repositories/store"));
+        let images = repositories.flat_map(|repository| {
+            let name = self.name(&format!("store/{}", repository.file_name().display()));
+            children(repository.path().join("_manifests/tags"))
+                .map(move |tag| format!("{name}:{}", tag.file_name().display()))
+        });
+        images.collect()
+    }
+
+    /// Every blob and manifest, uncompressed.
+    pub(crate) fn all_content(&self) -> String {
+        let mut find = Command::new("find");
+        find.arg(self.folder.path().join("storage"))
+            .args(["-name", "data", "-exec", "zcat", "-f", "{}", "+"]);
+        String::from_utf8_lossy(&find.output().unwrap().stdout).into()
     }
 
     /// How many manifests or blobs the gateway has asked for.

@@ -21,7 +21,7 @@ def push(tmp_path):
     def start(private, source="busybox:1"):
         config = {
             "version": "0.1",
-            "storage": {"filesystem": {"rootdirectory": str(tmp_path / "registry")}},
+            "storage": {"filesystem": {"rootdirectory": str(tmp_path / "registry")}, "delete": {"enabled": True}},
             "http": {"addr": host},
         }
         if private:

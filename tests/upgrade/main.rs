@@ -97,6 +97,11 @@ async fn everything_survives_an_upgrade(released: Builder) {
     let from_template = client.post("/v2/sandboxes", json!({"templateID": "task"})).await.ok();
     assert_eq!(client.attach(&from_template["sandboxID"]).sh("cat /tmp/file").await, "built");
 
+    assert_eq!(
+        client.images().await,
+        [format!("snapshot {}", snapshot.as_str().unwrap()), "template task:default".into()]
+    );
+
     let too_costly = json!({"image": "host", "experiment": "resting"});
     client.put("/v1/budgets/team", json!({"limit_usd": 1e-6, "experiment": "resting"})).await.ok();
     client.post("/v1/sandboxes", too_costly).await.problem(402, "budget_exceeded");

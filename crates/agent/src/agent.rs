@@ -2,6 +2,8 @@
 
 use std::error::Error;
 
+use sandgate_archive::PassStart;
+
 use crate::{
     account::Account, background, clock::Clock, dedup::Deduplicator, environment::Environment,
     files::Files, folders::Watchers, launcher::Launcher, limits::Limits, options::Options,
@@ -10,6 +12,8 @@ use crate::{
 
 pub(crate) struct Agent {
     pub boot_id: String,
+    /// Files that are older than this came with the image.
+    pub boot: PassStart,
     pub clock: &'static Clock,
     pub environment: &'static Environment,
     pub limits: &'static Limits,
@@ -36,6 +40,7 @@ impl Agent {
         let scratch = Scratch::new(&options.state_dir);
         let agent = leak(Self {
             boot_id: format!("{:016x}{:016x}", random(), random()),
+            boot: PassStart::now([]),
             clock,
             environment,
             limits,

@@ -1,7 +1,8 @@
 //! Runs work that would block the agent's single thread for too long.
 
-use std::io;
+use std::io::{self, Write};
 
+use sandgate_link::{Payload, blocking::written_by};
 use tokio::sync::oneshot;
 
 /// Starts `work` immediately on a new thread. Tokio's blocking pool is not used, because it panics
@@ -17,4 +18,11 @@ where
         thread?;
         result.await.map_err(io::Error::other)?
     }
+}
+
+/// Streams what `write` writes on a new thread. If it fails, the payload ends in its error.
+pub(crate) fn payload(
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
+) -> Payload {
+    written_by(move |output| run(move || output.fill(write)))
 }

@@ -23,6 +23,7 @@ mod execute;
 mod files;
 mod folders;
 mod launcher;
+mod layers;
 mod limits;
 mod listener;
 mod oom;

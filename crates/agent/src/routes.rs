@@ -13,8 +13,8 @@ use sandgate_link::{
 };
 
 use crate::{
-    agent::Agent, background, buffers, clock::Clock, execute, files, folders, port, sandbox,
-    session, statistics, step, users,
+    agent::Agent, background, buffers, clock::Clock, execute, files, folders, layers, port,
+    sandbox, session, statistics, step, users,
 };
 
 const MESSAGE_LIMIT: usize = 256 << 20;
@@ -67,6 +67,10 @@ fn route(agent: &'static Agent, path: &str, body: Incoming) -> ReplyFuture {
         UnpackFolder::PATH => {
             request.streamed(|call, upload| folders::unpack(workspace, disk, call, upload))
         }
+        PackChanges::PATH => request
+            .streamed(|call, upload| layers::pack_changes(workspace, &agent.boot, call, upload)),
+        PackSources::PATH => request.streamed(layers::pack_sources),
+        CopyIn::PATH => request.streamed(|call, upload| layers::copy_in(disk, call, upload)),
         Watch::PATH => request.plain(|call| folders::watch(watchers, workspace, call)),
         ReadChanges::PATH => request.plain(|call| folders::read_changes(watchers, call)),
         Unwatch::PATH => request.plain(|call| folders::unwatch(watchers, call)),

@@ -69,7 +69,9 @@ impl From<Error> for ApiError {
 
 fn status_of(error: &Error) -> StatusCode {
     match error {
-        Error::Invalid(_) | Error::Unsupported { .. } => StatusCode::UNPROCESSABLE_ENTITY,
+        Error::Invalid(_) | Error::Unsupported { .. } | Error::BuildFailed(_) => {
+            StatusCode::UNPROCESSABLE_ENTITY
+        }
         Error::Upload(_) => StatusCode::BAD_REQUEST,
         Error::KeyMissing | Error::KeyUnknown => StatusCode::UNAUTHORIZED,
         Error::OverBudget(_) => StatusCode::PAYMENT_REQUIRED,

@@ -1,18 +1,19 @@
 //! The interface between the gateway and a service that runs sandboxes.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 use sandgate_model::{
-    DeploymentId, EndReason, Image, Keeps, Resources, SandboxId, SnapshotId, Spec,
+    DeploymentId, EndReason, Image, ImageConfig, Keeps, OperatorLogin, Resources, SandboxId, Spec,
+    StorageRegistry,
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::watch,
 };
 
-use crate::{BackendError, error::Result};
+use crate::{Audience, BackendError, CachedImage, Described, NewSnapshot, Saved, error::Result};
 
 /// Manages machines: the pods, VMs or sets of namespaces that sandboxes run in. Every method is
 /// safe to repeat. Every method is also safe to cancel, as long as `destroy` is called afterwards.
@@ -118,14 +119,36 @@ pub trait Backend: Send + Sync {
         Ok(None)
     }
 
-    /// Saves what [`Capabilities::snapshot`] says and leaves the machine as it was. Returns the snapshot's
-    /// handle.
+    /// Saves what [`Capabilities::snapshot`] says and leaves the machine as it was.
     ///
     /// If this call fails or is cancelled, or the gateway dies during it, all or part of the snapshot may
-    /// remain. The caller should therefore record `id` first, and pass it to [`Self::delete_snapshot`] if no
+    /// remain. The caller should therefore record its id first, and pass it to [`Self::delete_snapshot`] if no
     /// handle came back. An incomplete snapshot can never be started or committed.
-    async fn snapshot(&self, _machine: &Machine, _id: &SnapshotId) -> Result<String> {
+    async fn snapshot(&self, _machine: &Machine, _new: &NewSnapshot) -> Result<Saved> {
         Err(BackendError::unsupported("take a snapshot"))
+    }
+
+    /// Reads the configuration of an image or a snapshot, pulling the image if that is how the
+    /// backend gets it. `owner` is as in [`Launch`].
+    async fn describe(
+        &self,
+        _source: &Source,
+        _owner: Option<&str>,
+        _progress: &Progress,
+    ) -> Result<Described> {
+        Err(BackendError::unsupported("read an image's configuration"))
+    }
+
+    /// Like [`Self::snapshot`], but without a machine: the snapshot has the files of `source`, or
+    /// none at all, and the configuration `config`.
+    async fn derive(
+        &self,
+        _source: Option<&Source>,
+        _owner: Option<&str>,
+        _config: &ImageConfig,
+        _new: &NewSnapshot,
+    ) -> Result<Saved> {
+        Err(BackendError::unsupported("build a Dockerfile"))
     }
 
     /// Returns once the snapshot would survive a power cut. The gateway does not call this for a
@@ -135,7 +158,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// Deletes a snapshot, complete or not. `handle` is either the handle that [`Self::snapshot`] returned,
-    /// or the text of the [`SnapshotId`] that it was given. Succeeds if there is no such snapshot, and works
+    /// or the text of the id that it was given. Succeeds if there is no such snapshot, and works
     /// whether or not the original machine still exists.
     ///
     /// A remote service may finish a snapshot after the gateway that asked for it has died. Before deleting
@@ -147,12 +170,23 @@ pub trait Backend: Send + Sync {
         Err(BackendError::unsupported("take a snapshot"))
     }
 
-    /// Pushes a snapshot's files to a registry as the image `target`. `snapshot` is a handle from
-    /// [`Self::snapshot`]. The caller must keep the snapshot until this returns, and deletes it afterwards.
+    /// Pushes a snapshot's files to a registry as the image `target`. The caller must keep the snapshot
+    /// until this returns.
     ///
     /// The original machine is not used, so it may be stopped or destroyed during the push.
-    async fn commit(&self, _snapshot: &str, _target: &Image) -> Result<()> {
+    async fn commit(&self, _snapshot: &Source, _target: &Image) -> Result<()> {
         Err(BackendError::unsupported("commit a sandbox to an image"))
+    }
+
+    /// Lists the images that the backend has pulled or imported, if it manages their disk space itself.
+    /// It can name an image's audience only if that is among `known`.
+    async fn cached_images(&self, _known: &[Audience]) -> Result<Vec<CachedImage>> {
+        Ok(Vec::new())
+    }
+
+    /// Removes the image's names, and its files unless something else needs them.
+    async fn remove_cached_image(&self, _image: &CachedImage) -> Result<()> {
+        Ok(())
     }
 }
 
@@ -163,6 +197,15 @@ pub struct Context {
     pub name: String,
     pub deployment: DeploymentId,
     pub data_dir: PathBuf,
+    pub storage: Option<Arc<StorageRegistry>>,
+    pub logins: Vec<Arc<OperatorLogin>>,
+}
+
+impl Context {
+    /// Without a storage registry or logins.
+    pub fn new(name: String, deployment: DeploymentId, data_dir: PathBuf) -> Self {
+        Self { name, deployment, data_dir, storage: None, logins: Vec::new() }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -174,6 +217,11 @@ pub struct Capabilities {
     pub halt: Option<Keeps>,
     pub snapshot: Option<Keeps>,
     pub commit: bool,
+    /// It has [`Backend::derive`], so it can build a Dockerfile.
+    pub build: bool,
+    /// It keeps no snapshots itself, and pushes them to the `[storage]` registry. Without one, it can
+    /// neither snapshot, commit nor build.
+    pub saves_to_storage: bool,
     /// The disk limit is set when the sandbox agent is configured, so a pooled machine can serve
     /// any disk size.
     pub limits_disk_through_agent: bool,
@@ -193,6 +241,26 @@ pub struct Launch {
     /// The gateway abandons the start after this long. A machine may then shut itself down if its
     /// sandbox agent has not been configured.
     pub startup_timeout: Duration,
+    /// The image that a snapshot was made on. The backend's settings for that image apply.
+    pub base_image: Option<String>,
+    /// The machine runs a step of a Dockerfile. Its sandbox agent must be root, and the backend should
+    /// add no files that an image would keep.
+    pub for_build: bool,
+}
+
+impl Launch {
+    /// A launch with no owner.
+    pub fn new(sandbox: SandboxId, source: Source, spec: Spec, startup_timeout: Duration) -> Self {
+        Self {
+            sandbox,
+            owner: None,
+            source,
+            spec,
+            startup_timeout,
+            base_image: None,
+            for_build: false,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -8,6 +8,7 @@ mod backend;
 pub mod e2b;
 mod error;
 mod http;
+mod images;
 mod keyed_mutex;
 pub mod kubernetes;
 pub mod local;
@@ -19,8 +20,9 @@ pub use backend::{
     Stream,
 };
 pub use error::{BackendError, ErrorKind};
+pub use images::{Audience, CachedImage, Described, NewSnapshot, Saved};
 pub use keyed_mutex::KeyedMutex;
-pub use registry::IDENTITY_TOKEN_USER;
+pub use registry::{IDENTITY_TOKEN_USER, delete_stored_image, download_file};
 
 /// The sandbox agent, as a static executable for this architecture.
 pub static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));

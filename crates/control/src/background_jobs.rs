@@ -11,7 +11,7 @@ use crate::{
     auth::Keys,
     backends::{Backends, ConfiguredBackend},
     billing::{Budgets, Usage},
-    images::Snapshots,
+    images::{BuildCache, Snapshots, Templates},
     lifecycle::{DatabaseMonitor, NodeMonitor, PendingStarts, PoolKeeper, Reconciler},
     metering::Recorder,
     scheduler::Queue,
@@ -39,6 +39,8 @@ pub struct BackgroundJobs {
     nodes: Arc<NodeMonitor>,
     pool_keeper: Arc<PoolKeeper>,
     snapshots: Arc<Snapshots>,
+    templates: Arc<Templates>,
+    build_cache: Arc<BuildCache>,
     budgets: Arc<Budgets>,
     usage: Arc<Usage>,
 }
@@ -66,6 +68,8 @@ impl BackgroundJobs {
         self.every(seconds(5), "send a heartbeat", &self.nodes, NodeMonitor::send_heartbeat);
         self.every(seconds(2), "look for lost nodes", &self.nodes, NodeMonitor::write_off_unreachable);
         self.every(seconds(15), "remove snapshots", &self.snapshots, Snapshots::remove_deleted);
+        self.every(seconds(15), "trim the build cache", &self.build_cache, BuildCache::trim);
+        self.every(seconds(60), "tidy templates", &self.templates, Templates::tidy);
         self.every(seconds(30), "trim pools", &self.pool_keeper, PoolKeeper::trim);
         self.every(seconds(60), "look for neglected sandboxes", &self.nodes, NodeMonitor::end_neglected);
         self.every(seconds(60), "forget ended sandboxes", &self.reconciler, Reconciler::forget_ended);

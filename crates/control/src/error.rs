@@ -42,6 +42,9 @@ pub enum Error {
     /// Names the setting.
     #[error("{0}")]
     OverQuota(String),
+    /// A step of a build failed by its own fault. Begins with the step's line or number.
+    #[error("{0}")]
+    BuildFailed(String),
     #[error(transparent)]
     Backend(#[from] BackendError),
     #[error(transparent)]
@@ -98,6 +101,7 @@ impl Error {
             Self::QueueFull(_) => "queue_full",
             Self::OverQuota(_) => "quota_exceeded",
             Self::Unsupported { .. } => "unsupported",
+            Self::BuildFailed(_) => "build_failed",
             Self::Backend(error) => match error.kind {
                 ErrorKind::Permanent => "backend_refused",
                 ErrorKind::NoCapacity => "no_capacity",

@@ -1,4 +1,4 @@
-//! The operator's defaults and limits: the `[sandboxes]` table of the configuration.
+//! The operator's defaults and limits: the `[sandboxes]` and `[builds]` tables of the configuration.
 
 use sandgate_link::calls::{self, Configure, Env};
 use sandgate_model::{ByteSize, Sandbox, Seconds, lifecycle::Limits};
@@ -127,6 +127,41 @@ impl Default for Settings {
             outage_timeout_s: Seconds::new(240),
             grace_s: Seconds::new(60),
             operation_retention_s: Seconds::new(7 * DAY),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BuildSettings {
+    /// Uncompressed, with what `ADD` downloads. It also limits what one `COPY --from` copies.
+    pub max_context: ByteSize,
+    /// For each key.
+    pub cache_size: ByteSize,
+    /// How long a cached step is kept after its last use.
+    pub cache_retention_s: Seconds,
+    /// The hosts that `ADD` may download from although they are not on the internet.
+    pub private_hosts: Vec<String>,
+}
+
+impl BuildSettings {
+    pub fn check(&self) -> Result<()> {
+        for (key, size) in [("max_context", self.max_context), ("cache_size", self.cache_size)] {
+            if size < ByteSize::mib(1) {
+                return Err(Error::invalid(key, "expected at least 1Mi, with a unit"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Default for BuildSettings {
+    fn default() -> Self {
+        Self {
+            max_context: ByteSize::gib(8),
+            cache_size: ByteSize::gib(20),
+            cache_retention_s: Seconds::new(7 * DAY),
+            private_hosts: Vec::new(),
         }
     }
 }

@@ -13,6 +13,11 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// Keeps only the error's own message, for an error whose message already includes its causes.
+    pub fn of(error: io::Error) -> Self {
+        Self { message: error.to_string(), errno: errno_of(&error) }
+    }
+
     /// The line that the helper writes to standard error.
     pub fn to_line(&self) -> String {
         format!("{}\n", serde_json::json!(self))

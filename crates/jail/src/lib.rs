@@ -44,7 +44,9 @@ pub enum Task {
     Suspend { init: i32, stop: bool },
     /// Prints how many bytes and how many files a sandbox takes on the disk.
     MeasureDisk { folder: PathBuf, init: i32 },
-    /// Copies a sandbox's changes into an empty folder that belongs to the sandboxes' root.
+    /// Copies a sandbox's changes into an empty folder that belongs to the sandboxes' root, in passes.
+    /// Each line of standard input is a `PassStart` as JSON, and is answered with an empty line once
+    /// that pass has ended. At the end of the input it completes the copy, and prints its size.
     Copy { from: PathBuf, to: PathBuf },
     /// Runs [`remove_tree`] with privileges over all of the sandboxes' ids.
     Remove { tree: PathBuf },

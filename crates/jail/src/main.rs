@@ -16,8 +16,6 @@ use anyhow::{Context, Result};
 use rustix::process::Signal;
 use sandgate_jail::{Failure, Processes, Request, Task, entry, errno_of, remove_tree};
 
-use crate::namespaces::path_of;
-
 fn main() -> ExitCode {
     match run() {
         Ok(()) => ExitCode::SUCCESS,
@@ -48,15 +46,15 @@ fn run() -> Result<()> {
         Task::Copy { from, to } => {
             let (from, to) = (File::open(from)?, File::open(to)?);
             namespaces::become_root(ids)?;
-            copy::tree(&path_of(&from), &path_of(&to))
+            copy::serve(from.into(), to.into())
         }
         Task::UnpackLayer { folder, limit } => {
             namespaces::become_root(ids)?;
-            Ok(layer::unpack(&folder, limit)?)
+            Ok(layer::unpack(&folder, limit).map_err(Failure::of)?)
         }
         Task::PackLayer { left_out } => {
             namespaces::become_root(ids)?;
-            Ok(layer::pack(&left_out)?)
+            Ok(layer::pack(&left_out).map_err(Failure::of)?)
         }
         Task::ProbeNetwork { plan } => Ok(net::probe(&plan)?),
         Task::AttachNetwork { plan, init } => Ok(net::attach(&plan, init)?),

@@ -23,6 +23,8 @@ pub struct Plan {
     /// The sandbox's own folder. [`entry`] lists what it holds.
     pub folder: PathBuf,
     pub root: Root,
+    /// The sandbox runs a step of a build, so the folders that it would get would end up in the image.
+    pub for_build: bool,
     pub resolv_conf: String,
     /// Without a cgroup, the limits on memory and processes are set on each process.
     pub cgroup: Option<Cgroup>,

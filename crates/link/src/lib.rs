@@ -1,5 +1,6 @@
 //! The messages between the gateway and the agent in a sandbox, and the gateway's client for them.
 
+pub mod blocking;
 pub mod calls;
 mod client;
 mod connection;

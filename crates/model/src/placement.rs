@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::SandboxId;
+use crate::{SandboxId, SnapshotId};
 
 /// Caps the route, because a start can alternate between full backends until it times out.
 const MAX_STEPS: usize = 32;
@@ -24,6 +24,13 @@ pub struct Placement {
     /// not be resumed from such a state. The time is by the backend's clock, and only ever rises.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stale_until: Option<Timestamp>,
+    /// The snapshot that the machine is made from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<SnapshotId>,
+    /// The image at the bottom of its files, after aliases, if the sandbox's `image` is another name.
+    /// A backend's settings for an image also apply to what is made from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_image: Option<String>,
     /// Features that this machine lacks, for the sandbox's status.
     pub limitations: Vec<String>,
     /// The pool's fingerprint, if this sandbox is only a placeholder for a warm machine in a pool.

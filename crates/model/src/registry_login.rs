@@ -4,7 +4,7 @@ use std::{fmt, path::PathBuf, sync::Arc};
 
 use serde::Deserialize;
 
-use crate::{glob, scheduling::in_full};
+use crate::{StorageRegistry, glob, scheduling::in_full};
 
 /// The name under which [`canonical_registry`] returns Docker Hub.
 pub const DOCKER_HUB: &str = "docker.io";
@@ -30,6 +30,20 @@ pub enum RegistryLogin {
     Caller(Credentials),
     /// From the configuration. Cached copies are for all API keys that may use this login.
     Operator(Arc<OperatorLogin>),
+    /// For a snapshot in the `[storage]` registry, which may need no login at all. Cached copies are for
+    /// the caller's API key alone.
+    Storage(Arc<StorageRegistry>),
+}
+
+impl RegistryLogin {
+    /// The login from the configuration that is sent to the registry, if there is one.
+    pub fn configured(&self) -> Option<&OperatorLogin> {
+        match self {
+            Self::Caller(_) => None,
+            Self::Operator(login) => Some(login),
+            Self::Storage(storage) => storage.login.as_deref(),
+        }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -69,7 +83,7 @@ impl OperatorLogin {
     }
 
     /// Whether the image `reference` is in this login's registry.
-    pub(crate) fn covers(&self, reference: &str) -> bool {
+    pub fn covers(&self, reference: &str) -> bool {
         // Container runtimes take a first part with capitals for a host, even if it has no dot.
         let full = match reference.split_once('/') {
             Some((first, _)) if first.contains(char::is_uppercase) => reference.to_owned(),
@@ -78,7 +92,7 @@ impl OperatorLogin {
         full.split_once('/').is_some_and(|(host, _)| canonical_registry(host) == self.registry)
     }
 
-    pub(crate) fn allows(&self, key: &str) -> bool {
+    pub fn allows(&self, key: &str) -> bool {
         self.keys.iter().any(|pattern| glob(pattern, key))
     }
 }

@@ -1,10 +1,10 @@
 //! What a caller asks of a sandbox's machine.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ByteSize, OperatorLogin, RegistryLogin};
+use crate::{ByteSize, OperatorLogin, RegistryLogin, StorageRegistry};
 
 /// The stored part of a start request. It must contain nothing secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +56,19 @@ impl Image {
     /// Whether this is the local backend's built-in image, which exposes the host's own programs.
     pub fn is_host(&self) -> bool {
         matches!(self.reference.trim(), "host" | "host:latest")
+    }
+
+    /// An image in the `[storage]` registry.
+    pub fn stored(reference: String, storage: Arc<StorageRegistry>) -> Self {
+        let credentials = Some(RegistryLogin::Storage(storage));
+        Self { reference, pull: PullPolicy::Missing, credentials, vouched: true }
+    }
+
+    pub fn storage(&self) -> Option<&Arc<StorageRegistry>> {
+        match &self.credentials {
+            Some(RegistryLogin::Storage(storage)) => Some(storage),
+            _ => None,
+        }
     }
 
     pub fn operator_login(&self) -> Option<&OperatorLogin> {

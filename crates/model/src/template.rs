@@ -23,8 +23,14 @@ pub struct Template {
     /// The source sandbox, if the template was saved from a sandbox instead of built.
     pub saved_from: Option<SandboxId>,
     pub build: Build,
+    /// Only version 0.1 kept a build's log here.
     pub log: Vec<(Timestamp, String)>,
     pub created_at: Timestamp,
+    /// When a build that its caller polls for ended.
+    pub finished_at: Option<Timestamp>,
+    /// It was built from a Dockerfile, so its name also works wherever an image is named.
+    #[serde(default)]
+    pub is_image: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,7 +76,22 @@ impl Template {
             build: Build::Waiting,
             log: Vec::new(),
             created_at: now,
+            finished_at: None,
+            is_image: false,
         }
+    }
+
+    /// The name with its first tag.
+    pub fn full_name(&self) -> String {
+        self.tags.first().map_or_else(|| self.name.clone(), |tag| format!("{}:{tag}", self.name))
+    }
+
+    /// Whether no tag leads to this build any more, once `other` is ready.
+    pub fn is_superseded_by(&self, other: &Self) -> bool {
+        (&self.owner, &self.name) == (&other.owner, &other.name)
+            && (self.created_at, &self.id) < (other.created_at, &other.id)
+            && matches!(other.build, Build::Ready(_))
+            && self.tags.iter().all(|tag| other.tags.contains(tag))
     }
 
     pub fn snapshot(&self) -> Option<&SnapshotId> {
@@ -97,6 +118,20 @@ pub struct InvalidTemplateName;
 
 impl TemplateName {
     pub const DEFAULT_TAG: &str = "default";
+
+    pub const LATEST_TAG: &str = "latest";
+
+    /// Reads an image's name as Docker does, so it may have a port and its default tag is `latest`.
+    pub fn of_image(reference: &str) -> Result<Self, InvalidTemplateName> {
+        let reference = reference.trim();
+        let short =
+            reference.strip_prefix("docker.io/").map(|it| it.trim_start_matches("library/"));
+        let reference = short.unwrap_or(reference);
+        let tagged = reference.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+        let (name, tag) = tagged.unwrap_or((reference, Self::LATEST_TAG));
+        let checked: Self = format!("{}:{tag}", name.replacen(':', "/", 1)).parse()?;
+        Ok(Self { name: name.into(), ..checked })
+    }
 
     pub fn tag_or_default(&self) -> &str {
         self.tag.as_deref().unwrap_or(Self::DEFAULT_TAG)

@@ -19,6 +19,9 @@ pub struct Terms {
     /// Makes the sandbox's ports reachable without a token.
     pub public_ports: bool,
     pub login: Login,
+    /// The image's own command, if it is to run whenever the sandbox boots.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<Vec<String>>,
 }
 
 /// The default user and working folder, for calls that name none.

@@ -3,8 +3,11 @@
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, bail};
-use sandgate_control::{Control, PoolConfig, Settings, Setup};
-use sandgate_model::scheduling::{ImageAliases, KeyLimits, Routing};
+use sandgate_control::{BuildSettings, Control, PoolConfig, Settings, Setup};
+use sandgate_model::{
+    StorageRegistry,
+    scheduling::{ImageAliases, KeyLimits, Routing},
+};
 use sandgate_store::Store;
 use serde::Deserialize;
 
@@ -38,6 +41,8 @@ pub(crate) struct Config {
     registries: BTreeMap<String, RegistryConfig>,
     docker_config: Option<PathBuf>,
     docker_config_keys: Option<Vec<String>>,
+    storage: Option<StorageRegistry>,
+    builds: BuildSettings,
     sandboxes: Settings,
     pub(crate) limits: sandgate_api::Limits,
     pub(crate) rock: Arc<sandgate_api::RockConfig>,
@@ -73,6 +78,10 @@ impl Options {
         config.check()?;
         let (file, keys) = (config.docker_config.as_deref(), config.docker_config_keys.as_deref());
         config.images.set_logins(load_logins(&config.registries, file, keys)?);
+        if let Some(storage) = &mut config.storage {
+            storage.login =
+                config.images.logins().iter().find(|it| it.registry == storage.host()).cloned();
+        }
         config.backends.retain(|_, backend| self.backend.is_none_or(|kind| kind == backend.kind()));
         or_default(&mut config.backends)?;
         Ok(config)
@@ -87,17 +96,28 @@ impl Config {
             bail!("{table} names `{unknown}`, but there is no [backends.{unknown}]");
         }
         self.sandboxes.check().context("[sandboxes]")?;
+        self.builds.check().context("[builds]")?;
         self.limits.check().context("[limits]")
     }
 
     /// For each backend, a configuration with that backend and its pools alone.
     pub(crate) fn split_by_backend(self) -> impl Iterator<Item = (String, Self)> {
-        let Self { backends, pools, images, sandboxes, .. } = self;
+        let Self { backends, pools, images, sandboxes, storage, .. } = self;
         backends.into_iter().map(move |(name, backend)| {
             let (backends, images, sandboxes) =
                 ([(name.clone(), backend)].into(), images.clone(), sandboxes.clone());
             let pools = pools.iter().filter(|pool| pool.backend == name).cloned().collect();
-            (name, Self { backends, pools, images, sandboxes, ..Self::default() })
+            (
+                name,
+                Self {
+                    backends,
+                    pools,
+                    images,
+                    sandboxes,
+                    storage: storage.clone(),
+                    ..Self::default()
+                },
+            )
         })
     }
 
@@ -115,12 +135,14 @@ impl Config {
         let mut backends = Vec::from_iter(&self.backends);
         let place = |name: &String| self.routing.order.iter().position(|listed| listed == name);
         backends.sort_by_key(|(name, _)| place(name).unwrap_or(usize::MAX));
-        let mut configured = Vec::new();
+        let (mut configured, registry) = (Vec::new(), self.storage.clone().map(Arc::new));
         for (name, backend) in backends {
             let context = sandgate_backends::Context {
                 name: name.clone(),
                 deployment: deployment.id.clone(),
                 data_dir: storage.data_dir()?,
+                storage: registry.clone(),
+                logins: self.images.logins().into(),
             };
             configured.push(
                 backend
@@ -141,7 +163,9 @@ impl Config {
             pools: self.pools.clone(),
             sdk_default_sizes: sandgate_api::SDK_DEFAULT_SIZES.into(),
             settings,
+            builds: self.builds.clone(),
             images,
+            storage: registry,
             node,
             admin_key,
             always_need_key,

@@ -14,21 +14,34 @@ use sandgate_model::{ByteSize, Image};
 use tokio::sync::watch;
 
 use crate::{
+    client::{Gateway, build::Build, images},
     config::{Access, Options},
     storage::Storage,
 };
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Images {
+    /// Build a Dockerfile through the gateway
+    Build(Build),
+    /// List images, templates and snapshots
+    #[command(visible_alias = "ls")]
+    List(Gateway),
+    /// Remove images, templates or snapshots, or take back imports
+    #[command(visible_alias = "rm")]
+    Remove {
+        /// A name or an id from the list
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        #[command(flatten)]
+        storage: Storage,
+        #[command(flatten)]
+        gateway: Gateway,
+    },
+    /// Remove cached build steps and pulled images that have not been used for a time
+    Prune(images::Prune),
     /// Add the images of an OCI or `docker save` archive to the local backend
     Import {
         file: PathBuf,
-        #[command(flatten)]
-        storage: Storage,
-    },
-    /// Take back an import
-    Remove {
-        name: String,
         #[command(flatten)]
         storage: Storage,
     },
@@ -58,8 +71,17 @@ impl Images {
                 names.iter().for_each(|name| println!("{name}"));
                 Ok(())
             }
-            Self::Remove { name, storage } => {
-                Ok(remove_imported_image(&storage.make_data_dir()?, &name).await?)
+            Self::Build(build) => build.run().await,
+            Self::List(gateway) => images::list(&gateway).await,
+            Self::Prune(prune) => prune.run().await,
+            Self::Remove { names, storage, gateway } => {
+                for name in names {
+                    // An import needs no gateway, so neither does taking it back.
+                    if !remove_imported_image(&storage.data_dir()?, &name).await? {
+                        images::remove(&gateway, &name).await?;
+                    }
+                }
+                Ok(())
             }
             Self::Prepare { file, jobs, cpus, memory, options } => {
                 let size = StartRequest { cpus, memory, ..StartRequest::default() };

@@ -27,6 +27,7 @@ Examples:
   sandgate exec $(sandgate start host) uname -a  # start one, and run a command in it
   sandgate cost --by experiment,day              # see what they cost
   sandgate keys create evals                     # turn keys on, and print the first
+  sandgate images build ./task -t task           # build a Dockerfile
   sandgate images prepare images.txt             # pull images ahead of a run";
 
 #[derive(Parser)]
@@ -50,7 +51,7 @@ enum Command {
     /// Tell sandgate about a restored database
     #[command(subcommand)]
     Database(database::Database),
-    /// Import or pull images
+    /// Build, list, remove, import or pull images
     #[command(subcommand)]
     Images(images::Images),
     /// Check the configuration, the database and each backend, and say how to fix what fails

@@ -1,6 +1,8 @@
 //! The database, on Postgres or SQLite. Each query is written once, in SQL that both accept.
 
 mod budgets;
+mod build_cache;
+mod build_logs;
 mod commits;
 mod connect;
 mod cost;
@@ -28,6 +30,7 @@ mod totals;
 mod transaction;
 mod transaction_limiter;
 
+pub use build_cache::{CacheEntry, CachedStep};
 pub use commits::Commit;
 pub use connect::sqlite_url;
 pub use cost::CostRow;
@@ -45,7 +48,9 @@ pub use report::{Dimension, Group, InvalidDimension, Report};
 pub use sandboxes::Reach;
 use serde::de::DeserializeOwned;
 pub use series::Series;
+pub use snapshots::SnapshotUse;
 use sqlx::AnyPool;
+pub use templates::Replaced;
 use tokio::time::error::Elapsed;
 pub use transaction::Transaction;
 

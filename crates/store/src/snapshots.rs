@@ -1,9 +1,20 @@
 //! Snapshots' records.
 
+use std::collections::HashMap;
+
 use jiff::Timestamp;
 use sandgate_model::{Snapshot, SnapshotId};
+use sqlx::AssertSqlSafe;
 
-use crate::{QueryTimeout, Result, Store, parse_all};
+use crate::{QueryTimeout, Result, Store, parse_all, time};
+
+/// What the sandboxes' records say of a snapshot.
+#[derive(Clone, Copy, Default)]
+pub struct SnapshotUse {
+    pub last_start: Option<Timestamp>,
+    /// A sandbox that was started from it has not ended, or keeps its files.
+    pub is_in_use: bool,
+}
 
 impl Store {
     /// The snapshot is in no list until [`Store::update_snapshot`] removes its expiry.
@@ -52,6 +63,29 @@ impl Store {
         Ok(updated.rows_affected() == 1)
     }
 
+    /// Changes the record alone, also of a deleted snapshot. Returns whether the snapshot is still wanted.
+    pub async fn rewrite_snapshot(&self, snapshot: &Snapshot) -> Result<bool> {
+        let update =
+            sqlx::query_scalar("UPDATE snapshots SET record = $2 WHERE id = $1 RETURNING deleted");
+        let update = update.bind(snapshot.id.as_str()).bind(serde_json::to_string(snapshot)?);
+        let deleted: Vec<i64> = update.fetch_all(&self.writes).with_timeout().await?;
+        Ok(deleted == [0])
+    }
+
+    pub async fn snapshot_uses(&self, ids: &[&SnapshotId]) -> Result<HashMap<String, SnapshotUse>> {
+        let select = format!(
+            "SELECT value, (SELECT MAX(created_at) FROM sandboxes WHERE snapshot = value),
+                    (SELECT id FROM sandboxes WHERE snapshot = value AND check_at IS NOT NULL LIMIT 1)
+             FROM {}",
+            self.json_strings("$1")
+        );
+        let rows = sqlx::query_as(AssertSqlSafe(select)).bind(serde_json::to_string(ids)?);
+        let parse = |(id, last, live): (String, Option<i64>, Option<String>)| {
+            (id, SnapshotUse { last_start: last.map(time), is_in_use: live.is_some() })
+        };
+        Ok(rows.fetch_all(&self.reads).with_timeout().await?.into_iter().map(parse).collect())
+    }
+
     pub async fn snapshot(&self, id: &SnapshotId) -> Result<Option<Snapshot>> {
         let records =
             sqlx::query_scalar("SELECT record FROM snapshots WHERE id = $1 AND deleted = 0")
@@ -82,18 +116,37 @@ impl Store {
     }
 
     /// Afterwards only [`Store::deleted_snapshots`] returns the snapshot.
-    pub async fn mark_snapshot_deleted(&self, id: &SnapshotId) -> Result<()> {
-        sqlx::query("UPDATE snapshots SET deleted = 1 WHERE id = $1")
-            .bind(id.as_str())
-            .execute(&self.writes)
-            .with_timeout()
-            .await?;
-        Ok(())
+    pub async fn mark_snapshot_deleted(&self, id: &SnapshotId) -> Result<Option<Snapshot>> {
+        let mark =
+            sqlx::query_scalar("UPDATE snapshots SET deleted = 1 WHERE id = $1 RETURNING record");
+        Ok(parse_all(&mark.bind(id.as_str()).fetch_all(&self.writes).with_timeout().await?)?.pop())
     }
 
-    /// Marks expired snapshots as deleted, and returns all snapshots that are marked as deleted.
+    /// As [`Store::mark_snapshot_deleted`], unless the snapshot is a template's. Returns that template's name.
+    pub async fn delete_unnamed_snapshot(&self, id: &SnapshotId) -> Result<Option<String>> {
+        let mut transaction = self.begin().await?;
+        let mark = sqlx::query("UPDATE snapshots SET deleted = 1 WHERE id = $1").bind(id.as_str());
+        mark.execute(&mut *transaction.inner).with_timeout().await?;
+        let select =
+            sqlx::query_scalar("SELECT name FROM templates WHERE snapshot_id = $1 LIMIT 1");
+        match select
+            .bind(id.as_str())
+            .fetch_optional(&mut *transaction.inner)
+            .with_timeout()
+            .await?
+        {
+            None => transaction.commit().await.map(|()| None),
+            name => Ok(name),
+        }
+    }
+
+    /// Marks the expired snapshots that are not in the build cache as deleted, and returns all
+    /// snapshots that are marked as deleted.
     pub async fn deleted_snapshots(&self, now: Timestamp) -> Result<Vec<Snapshot>> {
-        let expire = sqlx::query("UPDATE snapshots SET deleted = 1 WHERE expires_at < $1");
+        let expire = sqlx::query(
+            "UPDATE snapshots SET deleted = 1 WHERE expires_at < $1 AND deleted = 0
+               AND NOT EXISTS (SELECT 1 FROM build_cache WHERE snapshot_id = snapshots.id)",
+        );
         expire.bind(now.as_millisecond()).execute(&self.writes).with_timeout().await?;
         let records = sqlx::query_scalar("SELECT record FROM snapshots WHERE deleted = 1");
         parse_all(&records.fetch_all(&self.reads).with_timeout().await?)

@@ -31,7 +31,7 @@ macro_rules! update_row {
 /// A transaction that rolls back when dropped.
 pub struct Transaction<'a> {
     store: &'a Store,
-    inner: sqlx::Transaction<'static, Any>,
+    pub(crate) inner: sqlx::Transaction<'static, Any>,
     holds_gate: bool,
     /// The stored text of each locked record.
     locked: HashMap<SandboxId, String>,
@@ -98,8 +98,10 @@ impl Transaction<'_> {
     async fn insert_rows(&mut self, sandbox: &Sandbox) -> Result<bool> {
         let insert = "INSERT INTO sandboxes
                  (id, backend, node, state, end_reason, check_at, record, machine, waits_for, reserved_until, active,
-                  lease_until, has_machine, generation, owner, user_name, experiment, namespace, image, created_at, pool)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21)
+                  lease_until, has_machine, generation, owner, user_name, experiment, namespace, image, created_at, pool,
+                  snapshot)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21,
+                     $22)
              ON CONFLICT DO NOTHING";
         let inserted = with_changing_columns(insert, sandbox, serde_json::to_string(sandbox)?)
             .bind(&sandbox.owner)
@@ -109,6 +111,7 @@ impl Transaction<'_> {
             .bind(&sandbox.image)
             .bind(sandbox.created_at.as_millisecond())
             .bind(&sandbox.placement.pool)
+            .bind(sandbox.placement.snapshot.as_ref().map(ToString::to_string))
             .execute(&mut *self.inner)
             .await?;
         if inserted.rows_affected() == 0 {

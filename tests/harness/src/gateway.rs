@@ -121,7 +121,10 @@ impl Builder {
 
     fn command(&self, shared: &Shared) -> Command {
         let config = shared.folder.path().join(format!("{:08x}.toml", rand::random::<u32>()));
-        fs::write(&config, format!("{}\n{}\n{}", self.backends, self.config, self.pools)).unwrap();
+        let storage =
+            env::var("SANDGATE_TEST_STORAGE").map(|it| format!("[storage]\nregistry = {it:?}"));
+        let parts = [&self.backends, &self.config, &self.pools, &storage.unwrap_or_default()];
+        fs::write(&config, parts.map(String::as_str).join("\n")).unwrap();
         let mut command = Command::new(&self.executable);
         if !self.setup.is_empty() {
             let setup = &self.setup;

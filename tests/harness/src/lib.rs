@@ -7,8 +7,10 @@
 //! | `SANDGATE_TEST_BIN` | the executable, such as a release build | the one built with the tests |
 //! | `SANDGATE_TEST_IMAGE` | the image of `Gateway::sandbox` | `host` |
 //! | `SANDGATE_TEST_POSTGRES` | a server on which each test makes a database | SQLite |
+//! | `SANDGATE_TEST_STORAGE` | the `registry` in `[storage]` | none |
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod build;
 mod client;
 mod database;
 mod e2b;
@@ -25,6 +27,7 @@ use std::{
     time::Duration,
 };
 
+pub use build::Build;
 pub use client::{Client, Reply};
 pub use e2b::{E2bProxy, E2bStandIn, RecordedRequest};
 pub use events::{Event, Events};

@@ -28,6 +28,33 @@ pub(crate) async fn a_fork_has_the_files_exactly(gateway: Gateway) {
     }
 }
 
+/// The workload moves a counter through renamed folders, linked files and new files. At any instant, all
+/// of them are within one of each other.
+pub(crate) async fn a_busy_sandbox_is_copied_as_it_was_at_one_instant(gateway: Gateway) {
+    let original = gateway.sandbox().await;
+    // So many files take more than one pass.
+    let prepare = "set -e; mkdir -p /w/many /w/0/in /deep; cd /w/many; seq 8000 | xargs touch
+        cd /w; echo 0 >a; ln a many/twin; echo kept >0/in/file; ln 0/in/file z
+        cd /deep; for i in 1 2 3; do p=$(yes d/ | head -n 1000 | tr -d '\\n'); mkdir -p $p; cd -P $p; done; echo end >f";
+    original.sh(prepare).await;
+    let work = "cd /w; n=0; while :; do m=$((n + 1)); echo $m >>a; mv $n $m; : >many/n$m; rm -f many/n$n; n=$m; done";
+    original.post("/processes", json!({"command": work})).await.ok();
+    let observe =
+        "set -e; cd /w; test a -ef many/twin; test z -ef [0-9]*/in/file; test $(cat z) = kept
+        test $(find /deep -name f -execdir cat {} +) = end
+        tail -n 1 a; ls -d [0-9]*; ls many | sed -n 's/^n//p'";
+    for _ in 0..3 {
+        let [copy] = original.fork().await;
+        let seen = copy.sh(observe).await;
+        let counts = Vec::from_iter(seen.lines().map(|count| count.parse::<u32>().unwrap()));
+        assert!(
+            counts.len() >= 3 && counts.iter().all(|count| count.abs_diff(counts[0]) <= 1),
+            "{counts:?}"
+        );
+        copy.stop().await;
+    }
+}
+
 pub(crate) async fn a_snapshot_is_stored_once_and_goes_with_its_last_user(gateway: Gateway) {
     let layers = || stored(&gateway, "layers").len();
     let original = gateway.sandbox().await;

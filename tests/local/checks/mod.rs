@@ -27,6 +27,7 @@ macro_rules! every_check {
             lifecycle::a_stop_leaves_no_process_and_no_file,
             lifecycle::a_sandbox_killed_from_outside_is_reported_lost,
             copies::a_fork_has_the_files_exactly,
+            copies::a_busy_sandbox_is_copied_as_it_was_at_one_instant,
             copies::a_snapshot_is_stored_once_and_goes_with_its_last_user,
         );
     };

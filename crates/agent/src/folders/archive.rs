@@ -4,35 +4,25 @@
 //! proved valid.
 
 use std::{
-    cell::Cell,
     error::Error,
     fs::{self, File, Permissions},
-    io::{self, BufWriter, ErrorKind, Read, Write},
+    io::{self, ErrorKind, Read, Write},
     mem::ManuallyDrop,
     os::unix::fs::{OpenOptionsExt, PermissionsExt, lchown},
     path::{Path, PathBuf},
 };
 
-use bytes::Bytes;
-use futures::{StreamExt, stream};
+use sandgate_archive::{Walk, read_entries, with_path};
 use sandgate_link::{
     Payload, Refusal,
     calls::{PackFolder, UnpackFolder, Unpacked},
-    wire,
 };
-use tar::{Archive, Builder, EntryType, Header};
-use tokio::sync::mpsc;
+use tar::{Builder, EntryType, Header};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::{
-    StagingDir, invalid, locate,
-    relocate::relocate,
-    walk::{Walk, with_path},
-};
+use super::{StagingDir, invalid, locate, relocate::relocate};
 use crate::{account::Account, blocking, disk::Disk, files::create_folders, workspace::Workspace};
 
-/// The size limit for one entry's names and attributes, which the parser holds in memory.
-const HEADER_LIMIT: u64 = 1 << 20;
 const OWNER_CAN_ENTER_AND_WRITE: u32 = 0o700;
 
 pub(crate) async fn pack(
@@ -43,18 +33,13 @@ pub(crate) async fn pack(
     let folder = locate(workspace, &call.path);
     let walk = Walk::whole(&folder)
         .map_err(|error| Refusal::cannot(format!("pack {}", call.path), error))?;
-    let (sender, mut chunks) = mpsc::channel(2);
-    let packing = blocking::run(move || {
-        let mut output = BufWriter::with_capacity(wire::FRAME_SIZE as usize, ChannelWriter(sender));
+    let archive = blocking::payload(move |output| {
         // Dropping the builder would write the end marker, and make a broken archive look complete.
-        let mut archive = ManuallyDrop::new(Builder::new(&mut output));
+        let mut archive = ManuallyDrop::new(Builder::new(output));
         write_entries(&mut archive, &folder, walk)?;
-        archive.finish()?;
-        output.flush()
+        archive.finish()
     });
-    let failure = stream::once(packing).filter_map(async |packed| packed.err().map(Err));
-    let chunks = stream::poll_fn(move |cx| chunks.poll_recv(cx)).map(Ok);
-    Ok(((), Some(chunks.chain(failure).boxed())))
+    Ok(((), Some(archive)))
 }
 
 fn write_entries(archive: &mut Builder<impl Write>, folder: &Path, walk: Walk) -> io::Result<()> {
@@ -87,19 +72,6 @@ fn write_entries(archive: &mut Builder<impl Write>, folder: &Path, walk: Walk) -
         }
     }
     Ok(())
-}
-
-struct ChannelWriter(mpsc::Sender<Bytes>);
-
-impl Write for ChannelWriter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.blocking_send(Bytes::copy_from_slice(bytes)).map_err(|_| ErrorKind::BrokenPipe)?;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 pub(crate) async fn unpack(
@@ -144,24 +116,16 @@ fn unpack_into(archive: impl Read, target: &Path, owner: &Account) -> io::Result
 /// Unpacks into `staging`. Also returns the folders whose modes can be set only after they have
 /// been filled and moved.
 fn stage(input: impl Read, staging: &Path) -> io::Result<(Unpacked, Vec<(PathBuf, u32)>)> {
-    let remaining = Cell::new(HEADER_LIMIT);
-    let mut archive = Archive::new(LimitedReader { input, remaining: &remaining });
     let (mut unpacked, mut read_only) = (Unpacked::default(), Vec::new());
-    for entry in archive.entries()? {
-        let mut entry = entry.map_err(|_| {
-            let count = unpacked.entries;
-            invalid(format!("after {count} entries, this is not a sound, uncompressed tar archive"))
-        })?;
+    let is_whole = read_entries(input, |entry| {
         let name = entry.path()?.into_owned();
         let kind = entry.header().entry_type();
         if matches!(kind, EntryType::Fifo | EntryType::Char | EntryType::Block) {
             return Err(with_path(&name, invalid("pipes and devices can't be unpacked")));
         }
-        remaining.set(entry.size().saturating_add(HEADER_LIMIT));
         if !entry.unpack_in(staging).map_err(|error| with_path(&name, root_cause(&error)))? {
             return Err(with_path(&name, escape_error()));
         }
-        remaining.set(HEADER_LIMIT);
         unpacked.entries += 1;
         unpacked.bytes += entry.size();
 
@@ -172,11 +136,14 @@ fn stage(input: impl Read, staging: &Path) -> io::Result<(Unpacked, Vec<(PathBuf
             fs::set_permissions(&folder, Permissions::from_mode(OWNER_CAN_ENTER_AND_WRITE))?;
             read_only.extend(inside.file_name().map(|_| (inside.to_owned(), mode)));
         }
+        Ok(())
+    });
+    if unpacked.entries == 0
+        && is_whole.as_ref().is_err_and(|it| it.kind() == ErrorKind::InvalidData)
+    {
+        return Err(invalid("this is not a sound, uncompressed tar archive"));
     }
-    // The parser reports no error if an archive is cut between two entries, so check for the
-    // padding at its end.
-    let padding = io::copy(&mut archive.into_inner().input, &mut io::sink())?;
-    if padding == 0 {
+    if !is_whole? {
         return Err(invalid("the archive is cut short"));
     }
     Ok((unpacked, read_only))
@@ -235,19 +202,4 @@ fn plan_moves(
         }
     }
     Ok(())
-}
-
-/// A reader that fails after more than `remaining` bytes.
-struct LimitedReader<'a, R> {
-    input: R,
-    remaining: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for LimitedReader<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.input.read(buffer)?;
-        let left = self.remaining.get().checked_sub(read as u64);
-        self.remaining.set(left.ok_or_else(|| invalid("a header is too long"))?);
-        Ok(read)
-    }
 }

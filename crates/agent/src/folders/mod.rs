@@ -3,7 +3,6 @@
 
 mod archive;
 mod relocate;
-mod walk;
 mod watch;
 
 use std::{
@@ -15,13 +14,13 @@ use std::{
 };
 
 pub(crate) use archive::{pack, unpack};
+use sandgate_archive::Walk;
 use sandgate_link::{
     Refusal,
     calls::{Entry, EntryKind, ListFolder, MadeFolder, MakeFolder, Move, Remove, Stat},
 };
 pub(crate) use watch::{Watchers, read_changes, unwatch, watch};
 
-use self::walk::Walk;
 use crate::{
     account::AccountNames,
     blocking,

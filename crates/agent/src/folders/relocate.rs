@@ -8,10 +8,9 @@ use std::{
     path::Path,
 };
 
-use super::{
-    StagingDir, invalid,
-    walk::{Walk, with_path},
-};
+use sandgate_archive::{Walk, with_path};
+
+use super::{StagingDir, invalid};
 
 pub(super) fn relocate(from: &Path, to: &Path) -> io::Result<()> {
     match fs::rename(from, to) {

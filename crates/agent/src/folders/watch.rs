@@ -15,6 +15,7 @@ use rustix::{
     fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
     io::Errno,
 };
+use sandgate_archive::Walk;
 use sandgate_link::{
     Refusal, RefusalKind,
     calls::{Change, ChangeKind, ReadChanges, Unwatch, Watch},
@@ -25,7 +26,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{describe, invalid, locate, walk::Walk};
+use super::{describe, invalid, locate};
 use crate::{account::AccountNames, readiness, scratch::is_draft, workspace::Workspace};
 
 const WATCHER_LIMIT: usize = 32;

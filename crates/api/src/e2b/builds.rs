@@ -40,7 +40,7 @@ pub(super) struct NewBuild {
     from_template: Option<String>,
     #[schema(inline)]
     from_image_registry: Option<Registry>,
-    /// Pulls the image again.
+    /// Pulls the image again, and runs the steps even if they are cached.
     force: Option<bool>,
     #[schema(inline)]
     steps: Option<Vec<Step>>,
@@ -63,6 +63,8 @@ struct Step {
     r#type: String,
     #[serde(default)]
     args: Vec<String>,
+    /// Runs this step and the later ones even if they are cached.
+    force: Option<bool>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -107,7 +109,7 @@ struct Reason {
 
 /// Build a template
 ///
-/// Starts a sandbox from the image and runs the steps in it. If the steps may have changed a file,
+/// Runs the steps that are not cached, each in a sandbox. If the steps may have changed a file,
 /// the result is saved as a snapshot. `COPY` and start commands are not supported.
 #[utoipa::path(
     post, path = "/v2/templates/{template}/builds/{build}", tag = "E2B", operation_id = "e2b_build_template",
@@ -124,6 +126,9 @@ pub(super) async fn build(
             "a template's start or ready command; run it in the background after create",
         ));
     }
+    let is_forced = |step: &Step| step.force == Some(true);
+    let fresh_from =
+        (new.force == Some(true)).then_some(0).or(new.steps.iter().flatten().position(is_forced));
     let steps = new.steps.into_iter().flatten().map(Step::parse).collect::<Result<_>>()?;
     let base = match (new.from_image, new.from_template) {
         (Some(reference), None) => {
@@ -143,14 +148,14 @@ pub(super) async fn build(
             ));
         }
     };
-    let recipe = Recipe { base, user: DEFAULT_USER.into(), steps };
-    app.control.builds.begin(&caller, &template, &build, recipe).await?;
+    let recipe = Recipe { base, user: DEFAULT_USER.into(), steps, fresh_from };
+    app.control.template_builds.begin(&caller, &template, &build, recipe).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
 /// Get a build's status
 ///
-/// Includes the build's log, which names each step but does not contain the steps' output.
+/// Includes the build's log, which names each step and has its output. It is erased after an hour.
 #[utoipa::path(
     get, path = "/templates/{template}/builds/{build}/status", tag = "E2B", operation_id = "e2b_build_status",
     params(BuildPath, LogPage), responses((status = OK, description = "The status", body = Status), Failure),
@@ -161,7 +166,7 @@ pub(super) async fn status(
     Path(BuildPath { template, build }): Path<BuildPath>,
     Query(page): Query<LogPage>,
 ) -> Result<Json<Status>> {
-    let found = app.control.builds.get(&caller, &template, &build).await?;
+    let found = app.control.template_builds.get(&caller, &template, &build).await?;
     let (status, reason) = match found.build {
         Build::Waiting => ("waiting", None),
         Build::Running { .. } => ("building", None),

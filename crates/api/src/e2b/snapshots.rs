@@ -141,7 +141,7 @@ pub(super) async fn fork(
         run_for: Some(timeout),
         idempotency_key: idempotency_key(&headers),
     };
-    let copies = app.control.snapshots.fork(&caller, &id, fork).await?;
+    let copies = app.control.forks.fork(&caller, &id, fork).await?;
     let view = |copy| Forked { sandbox: Connection::new(&app, copy, &headers) };
     Ok((StatusCode::CREATED, Json(copies.iter().map(view).collect())))
 }

@@ -33,6 +33,8 @@ struct Backend {
     restart: Option<Keeps>,
     /// Whether the backend can push a sandbox to a registry.
     commit: bool,
+    /// Whether the backend can build a Dockerfile.
+    build: bool,
     /// The features that this backend's sandboxes lack, and how to enable each.
     limitations: Vec<String>,
 }
@@ -69,6 +71,7 @@ impl From<&ConfiguredBackend> for Backend {
             snapshot: backend.capabilities.snapshot,
             restart: backend.capabilities.halt,
             commit: backend.capabilities.commit,
+            build: backend.capabilities.build,
             limitations: backend.limitations(),
         }
     }

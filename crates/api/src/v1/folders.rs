@@ -220,7 +220,7 @@ pub(super) async fn unpack(
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
 #[expect(dead_code, reason = "only for the OpenAPI document")]
-struct Tar(Vec<u8>);
+pub(super) struct Tar(Vec<u8>);
 
 /// Watch a folder
 ///

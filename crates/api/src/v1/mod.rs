@@ -2,10 +2,12 @@
 
 mod backends;
 mod budgets;
+mod builds;
 mod events;
 mod exec;
 mod files;
 mod folders;
+mod images;
 mod lifecycle;
 mod listing;
 mod output;
@@ -55,6 +57,10 @@ pub(crate) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(snapshots::fork))
         .routes(routes!(snapshots::list))
         .routes(routes!(snapshots::get, snapshots::delete))
+        .routes(routes!(builds::build))
+        .routes(routes!(images::list))
+        .routes(routes!(images::remove))
+        .routes(routes!(images::prune))
         .routes(routes!(backends::list))
         .routes(routes!(placement::dry_run))
         .routes(routes!(budgets::list))

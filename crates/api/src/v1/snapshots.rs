@@ -23,7 +23,9 @@ use crate::{
 #[schema(as = Snapshot)]
 pub(super) struct SnapshotView {
     id: SnapshotId,
-    sandbox: SandboxId,
+    /// Null for an image that was built from a Dockerfile.
+    sandbox: Option<SandboxId>,
+    /// Where it was made.
     backend: String,
     image: String,
     keeps: Keeps,
@@ -92,7 +94,7 @@ pub(super) async fn fork(
         run_for: None,
         idempotency_key: idempotency_key(&headers),
     };
-    let copies = app.control.snapshots.fork(&caller, &id, fork).await?;
+    let copies = app.control.forks.fork(&caller, &id, fork).await?;
     Ok((StatusCode::CREATED, Json(copies.into())))
 }
 
@@ -128,7 +130,8 @@ pub(super) async fn get(
 
 /// Delete a snapshot
 ///
-/// Sandboxes that were started from the snapshot are not affected.
+/// Sandboxes that were started from the snapshot are not affected. A snapshot that a template or a
+/// built image is made of is refused, with that template's name.
 #[utoipa::path(
     delete, path = "/v1/snapshots/{snapshot}", tag = "Snapshots", operation_id = "delete_snapshot", params(SnapshotPath),
     responses((status = NO_CONTENT, description = "Removed"), Problem),

@@ -25,7 +25,7 @@ use crate::{
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({"image": "host", "cpus": 1, "memory": "1G", "experiment": "demo"}))]
 pub(super) struct Start {
-    /// An OCI image, or `host` on the local backend. Give this or `snapshot`.
+    /// An OCI image, one that this key has built, or `host` on the local backend. Give this or `snapshot`.
     image: Option<String>,
     /// A snapshot to start from. Its size, network and limits are then the defaults.
     snapshot: Option<SnapshotId>,
@@ -41,6 +41,8 @@ pub(super) struct Start {
     gpu_model: Option<String>,
     /// Variables for every command, over the image's.
     env: Option<BTreeMap<String, String>>,
+    /// Also runs the image's `ENTRYPOINT` and `CMD`, as the background process with the tag `main`.
+    entrypoint: Option<bool>,
     /// If false, the sandbox has no network access.
     network: Option<bool>,
     /// The sandbox stops after this many seconds without a call or a running command.
@@ -135,6 +137,7 @@ impl Start {
             disk: self.disk,
             gpus: self.gpus.unwrap_or_default(),
             gpu_model: self.gpu_model,
+            entrypoint: self.entrypoint.unwrap_or_default(),
             network: self.network,
             idle_timeout: self.idle_timeout_s.map(Into::into),
             max_lifetime: self.max_lifetime_s.map(Into::into),

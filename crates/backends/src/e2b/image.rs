@@ -1,20 +1,12 @@
 //! Preserves an image's `ENV`, `WORKDIR` and `USER`, which E2B does not pass on to commands.
 
-use std::error::Error;
-
 use sandgate_model::Image;
-use serde::Deserialize;
 
 use crate::{
     BackendError,
     error::Result,
-    registry::{self, Access, ProcessConfig, Reference, Registries, RegistryError, Repository},
+    registry::{self, Reference, Registries},
 };
-
-#[derive(Deserialize)]
-struct ImageConfig {
-    config: Option<ProcessConfig>,
-}
 
 pub(super) fn parse(image: &Image) -> Result<Reference> {
     if image.is_host() {
@@ -29,26 +21,23 @@ pub(super) async fn save_settings_command(
     image: &Image,
     registries: &Registries,
 ) -> Result<String> {
-    let script = async {
-        let config = Repository::open(image, Access::Pull, registries).await?.image().await?.config;
-        let process = serde_json::from_slice::<ImageConfig>(&config)?.config.unwrap_or_default();
+    let config = registry::describe(image, registries).await?.config;
+    let script = || {
         let variables =
-            process.env.iter().flatten().map(String::as_str).filter(|pair| pair.contains('='));
-        let workdir = process.working_dir.as_deref().filter(|dir| !dir.is_empty()).unwrap_or("/");
+            config.env.iter().flatten().map(String::as_str).filter(|pair| pair.contains('='));
         let settings = format!(
             "set -- -i -- {}; workdir={}; user={}",
             shlex::try_join(variables)?,
-            shlex::try_quote(workdir)?,
-            shlex::try_quote(process.user.as_deref().unwrap_or_default())?,
+            shlex::try_quote(config.working_dir().unwrap_or("/"))?,
+            shlex::try_quote(config.user().unwrap_or_default())?,
         );
         Ok(format!("printf %s {} >/.sandgate-image", shlex::try_quote(&settings)?))
     };
-    script.await.map_err(|cause: Box<dyn Error + Send + Sync>| {
-        let message = format!("cannot read the image `{}`: {cause}", image.reference);
-        match cause.downcast_ref().is_some_and(RegistryError::is_transient) {
-            true => BackendError::retryable(message),
-            false => BackendError::permanent(message),
-        }
+    script().map_err(|cause: shlex::QuoteError| {
+        BackendError::permanent(format_args!(
+            "cannot read the image `{}`: {cause}",
+            image.reference
+        ))
     })
 }
 

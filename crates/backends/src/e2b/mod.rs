@@ -21,7 +21,7 @@ use async_trait::async_trait;
 pub use config::E2bConfig;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use sandgate_model::{EndReason, Image, Keeps, Resources, SandboxId, SnapshotId};
+use sandgate_model::{EndReason, Image, Keeps, Resources, SandboxId};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::{
@@ -30,12 +30,12 @@ use self::{
     create::Creator,
     http::Endpoint,
     labels::Labels,
-    templates::{Template, Templates, snapshot_name},
+    templates::{TEMPLATE_PREFIX, Template, Templates, snapshot_name},
     tokens::SandboxTokens,
 };
 use crate::{
-    Backend, BackendError, Capabilities, Connection, Context, Created, Health, Launch, Machine,
-    Progress, Source, error::Result,
+    Backend, BackendError, Capabilities, Connection, Context, Created, Described, Health, Launch,
+    Machine, NewSnapshot, Progress, Saved, Source, error::Result, registry,
 };
 
 /// How long after its last known timeout a sandbox's tokens stay in memory.
@@ -297,15 +297,31 @@ impl Backend for E2bBackend {
         }
     }
 
-    async fn snapshot(&self, machine: &Machine, id: &SnapshotId) -> Result<String> {
+    async fn snapshot(
+        &self,
+        machine: &Machine,
+        NewSnapshot { id, .. }: &NewSnapshot,
+    ) -> Result<Saved> {
         let taken = self.api.snapshot(e2b_id(machine)?, &snapshot_name(id), id.as_str()).await?;
         match taken {
-            Some(handle) => Ok(handle),
+            Some(handle) => Ok(Saved { handle, ..Saved::default() }),
             // E2B answers that a paused sandbox does not exist.
             None if self.find_live(machine).await?.is_some() => Err(BackendError::permanent(
                 "E2B cannot snapshot or fork a paused sandbox: resume it first",
             )),
             None => Err(gone()),
+        }
+    }
+
+    async fn describe(&self, source: &Source, _: Option<&str>, _: &Progress) -> Result<Described> {
+        match source {
+            Source::Image(image) if !image.reference.starts_with(TEMPLATE_PREFIX) => {
+                image::parse(image)?;
+                registry::describe(image, &self.config.registries()).await
+            }
+            _ => Err(BackendError::permanent(
+                "E2B's own templates and snapshots have no configuration",
+            )),
         }
     }
 

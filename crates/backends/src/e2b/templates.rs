@@ -34,7 +34,7 @@ use crate::{
 };
 
 /// An image reference with this prefix names an existing template.
-const TEMPLATE_PREFIX: &str = "template:";
+pub(super) const TEMPLATE_PREFIX: &str = "template:";
 /// The prefix of the templates and snapshots that gateways create. Callers may not use these by name.
 const RESERVED_PREFIX: &str = "sg-";
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -98,6 +98,7 @@ impl Template {
                 let login = image.credentials.as_ref().map(|login| match login {
                     RegistryLogin::Caller(it) => json!([owner, it.username, it.password]),
                     RegistryLogin::Operator(it) => json!(it.id()),
+                    RegistryLogin::Storage(_) => json!("storage"),
                 });
                 let spec = json!([image::parse(image)?.whole(), cpus, memory_mb, login]);
                 let name = format!(

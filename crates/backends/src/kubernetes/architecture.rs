@@ -2,9 +2,10 @@
 
 use k8s_openapi::api::core::v1::{Node, PodTemplateSpec};
 use kube::{Api, Client, ResourceExt, api::ListParams};
+use sandgate_model::architecture;
 
 use super::config::KubernetesConfig;
-use crate::{BackendError, error::Result, registry::architecture};
+use crate::{BackendError, error::Result};
 
 pub(super) const LABEL: &str = "kubernetes.io/arch";
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
-use sandgate_model::SandboxId;
+use sandgate_model::{SandboxId, architecture};
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
     observation::{PodObservation, StartStage, fits_no_node},
     observer::Observer,
 };
-use crate::{BackendError, ErrorKind, Health, Progress, error::Result, registry::architecture};
+use crate::{BackendError, ErrorKind, Health, Progress, error::Result};
 
 /// The start fails after this many attempts to start the sandbox agent in a running pod.
 const DELIVERY_ATTEMPTS: u32 = 5;

@@ -10,7 +10,7 @@ use super::{
     network::Egress,
     template::{self, Profile, Template},
 };
-use crate::{BackendError, error::Result};
+use crate::{BackendError, error::Result, registry::Registries};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -33,6 +33,9 @@ pub struct KubernetesConfig {
     pub(super) network_check_image: Option<String>,
     pub(super) kata_runtime_class: Option<String>,
     pub(super) gpus: Option<Gpus>,
+    /// These two are as for the local backend. The gateway reads images to build and to snapshot.
+    plain_http: Vec<String>,
+    private_registries: Vec<String>,
     pub(super) workspace: Workspace,
     pub(super) template: Template,
     pub(super) profiles: BTreeMap<String, Profile>,
@@ -109,6 +112,10 @@ impl Default for Workspace {
 impl KubernetesConfig {
     pub(super) fn network_policy_is_off(&self) -> bool {
         self.network_policy == Some(false)
+    }
+
+    pub(super) fn registries(&self) -> Registries {
+        Registries { plain_http: self.plain_http.clone(), private: self.private_registries.clone() }
     }
 
     /// Rejects settings that are certainly mistakes.

@@ -23,6 +23,7 @@ mod pod;
 mod prepare;
 mod registry;
 mod sandbox;
+mod snapshots;
 mod start;
 mod template;
 
@@ -32,16 +33,17 @@ use async_trait::async_trait;
 pub use config::KubernetesConfig;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
-use sandgate_model::{Image, Keeps, Resources};
+use sandgate_link::Link;
+use sandgate_model::{Image, ImageConfig, Keeps, Resources};
 
 use self::{
     bootstrap::Bootstrapper, config::Resource, identity::Identity, network::NetworkGuard,
     objects::Objects, observer::Observer, prepare::Prepuller, registry::RegistryLogins,
-    start::Starter,
+    snapshots::Snapshots, start::Starter,
 };
 use crate::{
-    Backend, BackendError, Capabilities, Connection, Context, Created, ErrorKind, Health, Launch,
-    Machine, Progress, Source, error::Result,
+    Backend, BackendError, Capabilities, Connection, Context, Created, Described, ErrorKind,
+    Health, Launch, Machine, NewSnapshot, Progress, Saved, Source, error::Result,
 };
 
 pub struct KubernetesBackend {
@@ -55,6 +57,7 @@ pub struct KubernetesBackend {
     starter: Starter,
     prepuller: Prepuller,
     network: NetworkGuard,
+    snapshots: Snapshots,
 }
 
 impl KubernetesBackend {
@@ -95,6 +98,7 @@ impl KubernetesBackend {
             Ok(()) => architecture::check(&client, &config).await?,
         }
         Ok(Self {
+            snapshots: Snapshots::new(&config, &context),
             network: NetworkGuard::new(&client, config.clone(), context),
             config,
             identity,
@@ -122,11 +126,20 @@ impl KubernetesBackend {
 impl Backend for KubernetesBackend {
     fn capabilities(&self) -> Capabilities {
         let keeps = (self.config.resource == Resource::Sandbox).then_some(Keeps::Workspace);
-        Capabilities { pause: keeps, halt: keeps, ..Default::default() }
+        let can_save = self.snapshots.has_storage;
+        Capabilities {
+            pause: keeps,
+            halt: keeps,
+            snapshot: can_save.then_some(Keeps::Files),
+            commit: can_save,
+            build: can_save,
+            saves_to_storage: true,
+            ..Default::default()
+        }
     }
 
     fn allocate(&self, launch: &Launch) -> Result<Resources> {
-        image_of(launch)?;
+        image_of(&launch.source)?;
         self.config.allocate(&launch.spec)
     }
 
@@ -143,7 +156,9 @@ impl Backend for KubernetesBackend {
     }
 
     fn interchangeable(&self, first: &Launch, second: &Launch) -> bool {
-        let (Ok(one), Ok(other)) = (image_of(first), image_of(second)) else { return false };
+        let (Ok(one), Ok(other)) = (image_of(&first.source), image_of(&second.source)) else {
+            return false;
+        };
         let pair = [(one, first), (other, second)];
         let pair = pair.map(|(image, launch)| (image.reference.as_str(), launch.owner.as_deref()));
         self.config.same_profiles(pair)
@@ -151,7 +166,7 @@ impl Backend for KubernetesBackend {
 
     async fn create(&self, launch: &Launch, progress: &Progress) -> Result<Created> {
         self.network.admit(launch.spec.network, progress).await?;
-        self.starter.start(launch, image_of(launch)?, progress).await
+        self.starter.start(launch, image_of(&launch.source)?, progress).await
     }
 
     async fn connect(&self, machine: &Machine) -> Result<Connection> {
@@ -212,11 +227,47 @@ impl Backend for KubernetesBackend {
         self.network.require_policies().await?;
         self.bootstrapper.resume(&machine.sandbox, lifetime_left, progress).await
     }
+
+    async fn snapshot(&self, machine: &Machine, new: &NewSnapshot) -> Result<Saved> {
+        let observation = self.observer.observe(&machine.sandbox).await?;
+        let Some(pod) =
+            observation.pod.as_ref().filter(|_| observation.health() == Health::Running)
+        else {
+            return Err(BackendError::permanent(
+                "only a running pod can be saved: resume it first",
+            ));
+        };
+        let link =
+            Link::open(self.connect(machine).await?).await.map_err(BackendError::retryable)?;
+        self.snapshots.take(&link, pod, new).await
+    }
+
+    async fn describe(&self, source: &Source, _: Option<&str>, _: &Progress) -> Result<Described> {
+        crate::registry::describe(image_of(source)?, &self.snapshots.registries).await
+    }
+
+    async fn derive(
+        &self,
+        source: Option<&Source>,
+        _: Option<&str>,
+        config: &ImageConfig,
+        new: &NewSnapshot,
+    ) -> Result<Saved> {
+        self.snapshots.derive(source.map(image_of).transpose()?, config, new).await
+    }
+
+    async fn commit(&self, snapshot: &Source, target: &Image) -> Result<()> {
+        self.snapshots.commit(image_of(snapshot)?, target).await
+    }
 }
 
-fn image_of(launch: &Launch) -> Result<&Image> {
-    match &launch.source {
+fn image_of(source: &Source) -> Result<&Image> {
+    match source {
         Source::Image(image) if image.is_host() => Err(BackendError::host_is_local()),
+        // A node would take this for the beginning of an image's id, and start any image that it has.
+        Source::Image(image) if image.reference.trim().starts_with("sha256:") => {
+            Err(BackendError::permanent("an image must be given by its name, not by its id"))
+        }
         Source::Image(image) => Ok(image),
         Source::Snapshot(_) => Err(BackendError::unsupported("start from a snapshot")),
     }

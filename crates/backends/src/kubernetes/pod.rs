@@ -6,7 +6,7 @@ use k8s_openapi::{
     DeepMerge,
     api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec},
 };
-use sandgate_model::{Image, Resources};
+use sandgate_model::{Image, Resources, architecture};
 use serde_json::{Value, json};
 
 use super::{
@@ -18,7 +18,7 @@ use super::{
     names::{CONTAINER, WORKSPACE_INIT_CONTAINER, WORKSPACE_VOLUME},
     registry,
 };
-use crate::{Launch, error::Result, registry::architecture};
+use crate::{Launch, error::Result};
 
 /// The annotation with a digest of the request. A repeated create uses it to recognise the object
 /// that it created earlier.
@@ -48,7 +48,8 @@ impl<'a> PodBuilder<'a> {
         launch: &'a Launch,
         image: &'a Image,
     ) -> Result<Self> {
-        let template = config.pod_template(&image.reference, launch.owner.as_deref());
+        let base = launch.base_image.as_ref().unwrap_or(&image.reference);
+        let template = config.pod_template(base, launch.owner.as_deref());
         Ok(Self { config, launch, image, resources: config.allocate(&launch.spec)?, template })
     }
 
@@ -85,6 +86,9 @@ impl<'a> PodBuilder<'a> {
                 "volumeMounts": [{"name": AGENT_VOLUME, "mountPath": agent::HOME}],
             }],
         })));
+        if launch.for_build {
+            run_as_root(&mut spec);
+        }
         if image.credentials.is_some() {
             registry::use_secret(&mut spec, identity.name(&launch.sandbox));
         }
@@ -180,6 +184,16 @@ impl<'a> PodBuilder<'a> {
             ..manifest(container)
         };
         spec.init_containers.get_or_insert_default().insert(0, container);
+    }
+}
+
+/// Overrides the image's `USER`, but not what the operator's template says.
+fn run_as_root(spec: &mut PodSpec) {
+    let containers = spec.containers.iter().filter_map(|it| it.security_context.as_ref());
+    let is_forbidden = containers.into_iter().any(|it| it.run_as_non_root == Some(true));
+    let security = spec.security_context.get_or_insert_default();
+    if !is_forbidden && security.run_as_non_root != Some(true) {
+        security.run_as_user.get_or_insert(0);
     }
 }
 

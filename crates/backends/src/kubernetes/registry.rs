@@ -6,7 +6,7 @@ use kube::{
     Api, Client,
     api::{DeleteParams, ObjectMeta, PostParams},
 };
-use sandgate_model::{Image, PullPolicy};
+use sandgate_model::{Image, PullPolicy, RegistryLogin, StorageRegistry};
 use serde_json::json;
 
 use super::{client, identity::digest, manifest::manifest};
@@ -45,9 +45,14 @@ impl RegistryLogins {
         // `images prepare` has no owner, but must mark the repository too.
         let concerns_keys = owner.is_some() || image.operator_login().is_some();
         let private = concerns_keys && self.is_private(&reference, image).await? && owner.is_some();
+        let mut image = image.clone();
+        // A storage registry that needs no login needs no right to make Secrets either.
+        image
+            .credentials
+            .take_if(|it| matches!(it, RegistryLogin::Storage(it) if it.login.is_none()));
         if image.credentials.is_some() {
             let mut file = json!({"auths": {}});
-            if let Some(login) = credentials_for(image).await? {
+            if let Some(login) = credentials_for(&image).await? {
                 let auth = STANDARD.encode(format!("{}:{}", login.username, login.password));
                 file["auths"][reference.registry()] = json!({"auth": auth});
             }
@@ -59,7 +64,7 @@ impl RegistryLogins {
             let stored = self.secrets.create(&PostParams::default(), &secret).await;
             client::ignore_reason("AlreadyExists", stored)?;
         }
-        Ok(Image { pull: if private { PullPolicy::Always } else { image.pull }, ..image.clone() })
+        Ok(Image { pull: if private { PullPolicy::Always } else { image.pull }, ..image })
     }
 
     /// Whether the image's repository was marked as private after `register` returned. The pod may
@@ -70,6 +75,10 @@ impl RegistryLogins {
     }
 
     async fn is_private(&self, reference: &Reference, image: &Image) -> Result<bool> {
+        // No caller can name a stored image, so nodes may give it out unchecked.
+        if StorageRegistry::is_reserved(&image.reference) {
+            return Ok(false);
+        }
         let repository = format!("{}/{}", reference.registry(), reference.repository());
         let name = format!("sg-private-{}", digest(&repository.to_lowercase()));
         if image.credentials.is_none() {
@@ -110,7 +119,7 @@ mod tests {
     use hyper::{Request, Response};
     use kube::client::Body;
     use parking_lot::Mutex;
-    use sandgate_model::{CredentialSource, Credentials, OperatorLogin, RegistryLogin};
+    use sandgate_model::{CredentialSource, Credentials, OperatorLogin};
     use serde_json::Value;
 
     use super::*;

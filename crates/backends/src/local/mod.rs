@@ -16,6 +16,7 @@ mod monitor;
 mod network;
 mod runtime;
 mod sandbox;
+mod snapshot;
 mod storage;
 mod supplies;
 
@@ -26,7 +27,7 @@ pub use config::LocalConfig;
 pub use images::{ImagesConfig, import_image, remove_imported_image};
 pub use network::NetworkConfig;
 use sandgate_jail::{Ids, Overlay, Root};
-use sandgate_model::{ByteSize, Image, Keeps, Resources, SnapshotId};
+use sandgate_model::{ByteSize, Image, ImageConfig, Keeps, Resources, SnapshotId};
 
 use self::{
     error::cannot,
@@ -37,11 +38,12 @@ use self::{
     network::Network,
     runtime::Runtime,
     sandbox::{Marker, SandboxRecord},
-    storage::Storage,
+    storage::{Draft, PINS, Storage, own_config},
 };
 use crate::{
-    Backend, BackendError, Capabilities, Connection, Context, Created, Health, Launch, Machine,
-    Progress, Source, error::Result,
+    Audience, Backend, BackendError, CachedImage, Capabilities, Connection, Context, Created,
+    Described, Health, Launch, Machine, NewSnapshot, Progress, Saved, Source, error::Result,
+    images::MAX_IMAGE_LAYERS,
 };
 
 /// With less memory than this, not even a shell starts.
@@ -74,8 +76,14 @@ impl LocalBackend {
 
     /// Finds the root file system to start from, and pins its layers in the folder `pins` so that
     /// they are not removed.
-    async fn root(&self, launch: &Launch, pins: &Path, progress: &Progress) -> Result<Root> {
-        match &launch.source {
+    async fn root(
+        &self,
+        source: &Source,
+        owner: Option<&str>,
+        pins: &Path,
+        progress: &Progress,
+    ) -> Result<Root> {
+        match source {
             Source::Snapshot(handle) => self
                 .storage
                 .pin_snapshot(&snapshot_id(handle)?, pins)
@@ -85,19 +93,61 @@ impl LocalBackend {
                 self.host.pin_root(pins).await.map_err(cannot("build the image `host`"))
             }
             Source::Image(image) => {
-                let owner = launch.owner.as_deref();
                 let image = self.images.acquire(image, owner, Some(pins), progress).await?;
                 let layers =
                     image.layers.iter().map(|layer| self.storage.relative(layer)).collect();
-                Ok(Root {
-                    mounts: vec![Overlay { target: "/".into(), layers, over_machine: false }],
-                    pristine: true,
-                    env: image.env,
-                    workdir: image.workdir,
-                    user: image.user,
-                })
+                let overlay = Overlay { target: "/".into(), layers, over_machine: false };
+                Ok(pristine_root(vec![overlay], &image.config))
             }
         }
+    }
+
+    async fn publish_derived(
+        &self,
+        draft: &Draft,
+        source: Option<&Source>,
+        owner: Option<&str>,
+        config: &ImageConfig,
+        id: &SnapshotId,
+    ) -> Result<()> {
+        let mounts = match source {
+            Some(source) => {
+                self.root(source, owner, &draft.pins(), &Progress::default()).await?.mounts
+            }
+            None => {
+                // An overlay needs a layer, even an empty one.
+                let empty = draft.files.join("0");
+                self.runtime.jail.create_folder(&empty).map_err(cannot("store the image"))?;
+                let layers = vec![self.storage.relative(&empty)];
+                vec![Overlay { target: "/".into(), layers, over_machine: false }]
+            }
+        };
+        let publish =
+            |()| self.storage.publish_without_layer(draft, &pristine_root(mounts, config), id);
+        draft.set_config(config).and_then(publish).map_err(cannot("store the image"))
+    }
+
+    fn snapshot_root(&self, id: &SnapshotId) -> Result<Root> {
+        self.storage
+            .read_snapshot(id)
+            .map_err(cannot("read the snapshot"))?
+            .ok_or_else(snapshot_not_found)
+    }
+
+    /// `has_new_layer` says whether the snapshot's top layer is its own.
+    fn saved(&self, id: &SnapshotId, has_new_layer: bool) -> Result<Saved> {
+        let root = self.snapshot_root(id)?;
+        let top = root.mounts.iter().flat_map(|it| &it.layers).next().filter(|_| has_new_layer);
+        Ok(Saved {
+            handle: id.to_string(),
+            size: Some(self.storage.size_of(&root)),
+            added_bytes: top
+                .map_or(0, |it| storage::size_of(storage::layer_of(&self.storage.folder.join(it)))),
+            is_portable: root
+                .mounts
+                .iter()
+                .all(|it| !it.over_machine && it.layers.len() <= MAX_IMAGE_LAYERS),
+        })
     }
 
     fn limitations(&self, network: bool) -> Vec<String> {
@@ -123,6 +173,8 @@ impl Backend for LocalBackend {
             halt: Some(Keeps::Files),
             snapshot: Some(Keeps::Files),
             commit: true,
+            build: true,
+            saves_to_storage: false,
             limits_disk_through_agent: true,
             limitations: self.limitations(true),
         }
@@ -161,10 +213,12 @@ impl Backend for LocalBackend {
         self.monitor.check_capacity()?;
         self.storage.check_free_space().map_err(cannot("write to the data folder"))?;
         std::fs::create_dir_all(sandbox.pins()).map_err(cannot("make the sandbox's folder"))?;
-        let root = self.root(launch, &sandbox.pins(), progress).await?;
+        let root =
+            self.root(&launch.source, launch.owner.as_deref(), &sandbox.pins(), progress).await?;
         limitations.extend(self.host.limitation(&root).map(String::from));
         let cgroup = self.runtime.cgroups.cgroup_for(&launch.sandbox);
-        let record = SandboxRecord { root, resources, network, cgroup };
+        let record =
+            SandboxRecord { root, resources, network, for_build: launch.for_build, cgroup };
         self.runtime.start(&sandbox, record, launch.startup_timeout).await?;
         Ok(Created { limitations, ..Created::default() })
     }
@@ -215,9 +269,47 @@ impl Backend for LocalBackend {
         self.runtime.resume(&sandbox, lifetime_left).await
     }
 
-    async fn snapshot(&self, machine: &Machine, id: &SnapshotId) -> Result<String> {
-        self.runtime.snapshot(&self.runtime.sandbox(&machine.sandbox), id.clone()).await?;
-        Ok(id.to_string())
+    async fn snapshot(&self, machine: &Machine, new: &NewSnapshot) -> Result<Saved> {
+        self.runtime.snapshot(&self.runtime.sandbox(&machine.sandbox), new.id.clone()).await?;
+        self.saved(&new.id, true)
+    }
+
+    async fn describe(
+        &self,
+        source: &Source,
+        owner: Option<&str>,
+        progress: &Progress,
+    ) -> Result<Described> {
+        let (id, config) = match source {
+            Source::Image(image) if image.is_host() => ("host".into(), host::config()),
+            Source::Image(image) => {
+                let image = self.images.acquire(image, owner, None, progress).await?;
+                (image.id, image.config)
+            }
+            Source::Snapshot(handle) => {
+                let pins = self.storage.snapshot(&snapshot_id(handle)?).join(PINS);
+                let read = || Ok(own_config(&pins)?.or(Images::pinned_config(&pins)?));
+                let config = read().map_err(cannot("read the snapshot"))?;
+                self.snapshot_root(&snapshot_id(handle)?)?;
+                (handle.clone(), config.unwrap_or_else(host::config))
+            }
+        };
+        Ok(Described { id, digest: None, config })
+    }
+
+    async fn derive(
+        &self,
+        source: Option<&Source>,
+        owner: Option<&str>,
+        config: &ImageConfig,
+        new: &NewSnapshot,
+    ) -> Result<Saved> {
+        let _lock = self.runtime.snapshot_locks.lock(new.id.clone()).await;
+        let draft =
+            self.storage.draft_snapshot(&new.id, None).map_err(cannot("store the image"))?;
+        let published = self.publish_derived(&draft, source, owner, config, &new.id).await;
+        published.and(self.storage.discard_draft(draft).map_err(cannot("store the image")))?;
+        self.saved(&new.id, false)
     }
 
     async fn flush_snapshot(&self, _handle: &str) -> Result<()> {
@@ -228,14 +320,34 @@ impl Backend for LocalBackend {
         self.runtime.delete_snapshot(&snapshot_id(handle)?).await
     }
 
-    async fn commit(&self, snapshot: &str, target: &Image) -> Result<()> {
-        let id = snapshot_id(snapshot)?;
-        let root = self.storage.read_snapshot(&id).map_err(cannot("read the snapshot"))?;
-        let mounts = root.ok_or_else(snapshot_not_found)?.mounts;
+    async fn commit(&self, snapshot: &Source, target: &Image) -> Result<()> {
+        let Source::Snapshot(handle) = snapshot else { return Err(snapshot_not_found()) };
+        let id = snapshot_id(handle)?;
+        let mounts = self.snapshot_root(&id)?.mounts;
+        if mounts.iter().any(|overlay| overlay.over_machine) {
+            return Err(BackendError::permanent(format_args!(
+                "cannot push the image `{}`: the sandbox runs on `host`, whose files stay on this machine",
+                target.reference
+            )));
+        }
         let layers = mounts.into_iter().flat_map(|overlay| overlay.layers);
         let layers: Vec<_> = layers.map(|layer| self.storage.folder.join(layer)).collect();
-        self.images.commit(&self.storage.snapshot(&id).join(storage::PINS), &layers, target).await
+        self.images.commit(&self.storage.snapshot(&id).join(PINS), &layers, target).await
     }
+
+    async fn cached_images(&self, known: &[Audience]) -> Result<Vec<CachedImage>> {
+        self.images.list(known).await
+    }
+
+    async fn remove_cached_image(&self, image: &CachedImage) -> Result<()> {
+        self.images.remove(image).await
+    }
+}
+
+/// The root of an image on which no sandbox has run.
+fn pristine_root(mounts: Vec<Overlay>, config: &ImageConfig) -> Root {
+    let (workdir, user) = (config.working_dir().map(String::from), config.user().map(String::from));
+    Root { mounts, pristine: true, env: config.env.clone().unwrap_or_default(), workdir, user }
 }
 
 fn snapshot_not_found() -> BackendError {

@@ -1,4 +1,4 @@
-//! Changes a sandbox's state: boot, pause, halt, snapshot and destroy.
+//! Changes a sandbox's state: boot, pause, halt and destroy.
 
 use std::{fs, io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -33,7 +33,7 @@ pub(super) struct Runtime {
     max_processes: u32,
     sandbox_locks: KeyedMutex<SandboxId>,
     /// Makes the deletion of a snapshot wait until this process has finished taking it.
-    snapshot_locks: KeyedMutex<SnapshotId>,
+    pub snapshot_locks: KeyedMutex<SnapshotId>,
 }
 
 impl Runtime {
@@ -151,44 +151,6 @@ impl Runtime {
         .await
     }
 
-    pub(super) async fn snapshot(
-        self: &Arc<Self>,
-        sandbox: &Sandbox,
-        id: SnapshotId,
-    ) -> Result<()> {
-        let snapshot_lock = self.snapshot_locks.lock(id.clone()).await;
-        self.run_exclusive(sandbox, async move |this, sandbox| {
-            let _snapshot_lock = snapshot_lock;
-            let take = async {
-                if this.storage.snapshot(&id).try_exists()? {
-                    return Ok(());
-                }
-                let root = sandbox.record()?.root;
-                let save = this.storage.save_changes(&sandbox.folder, root, &id);
-                if sandbox.has_marker(Marker::Paused) {
-                    return save.await;
-                }
-                this.freeze(&sandbox, Marker::FrozenForSnapshot).await?;
-                let saved = save.await;
-                this.thaw(&sandbox, Marker::FrozenForSnapshot).await.and(saved)
-            };
-            let taken = take.await;
-            // An eviction does not take the sandbox's lock, so it may have removed files before
-            // they were copied.
-            if let Some(resource) = sandbox.evicted_for().filter(|resource| resource.is_on_disk()) {
-                this.storage.delete_snapshot(&id).map_err(cannot("delete the snapshot"))?;
-                return Err(BackendError::permanent(eviction_cause(resource)));
-            }
-            taken.map_err(cannot("take the snapshot"))
-        })
-        .await
-    }
-
-    pub(super) async fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
-        let _lock = self.snapshot_locks.lock(id.clone()).await;
-        self.storage.delete_snapshot(id).map_err(cannot("delete the snapshot"))
-    }
-
     /// Thaws a sandbox whose gateway died in the middle of a snapshot.
     pub(super) async fn recover(self: &Arc<Self>, sandbox: &Sandbox) -> Result<()> {
         if !sandbox.has_marker(Marker::FrozenForSnapshot) {
@@ -238,7 +200,7 @@ impl Runtime {
 
     /// Runs `change` under the sandbox's lock. Once started, the change runs to completion even if
     /// the caller is cancelled.
-    async fn run_exclusive<F: Future<Output = Result<()>> + Send + 'static>(
+    pub(super) async fn run_exclusive<F: Future<Output = Result<()>> + Send + 'static>(
         self: &Arc<Self>,
         sandbox: &Sandbox,
         change: impl FnOnce(Arc<Self>, Sandbox) -> F,
@@ -295,6 +257,7 @@ impl Runtime {
         Ok(Plan {
             folder: self.storage.relative(&sandbox.folder),
             root: record.root,
+            for_build: record.for_build,
             resolv_conf: if record.network { self.network.resolv_conf() } else { String::new() },
             cgroup: record.cgroup,
             memory_bytes: record.resources.memory.0,
@@ -337,7 +300,7 @@ impl Runtime {
             .map_err(|error| BackendError::undetermined(format!("cannot end the sandbox: {error}")))
     }
 
-    async fn freeze(&self, sandbox: &Sandbox, marker: Marker) -> io::Result<()> {
+    pub(super) async fn freeze(&self, sandbox: &Sandbox, marker: Marker) -> io::Result<()> {
         sandbox.set_marker(marker)?;
         let frozen = self.suspend(sandbox, true).await;
         if frozen.is_err() {
@@ -346,7 +309,7 @@ impl Runtime {
         frozen
     }
 
-    async fn thaw(&self, sandbox: &Sandbox, marker: Marker) -> io::Result<()> {
+    pub(super) async fn thaw(&self, sandbox: &Sandbox, marker: Marker) -> io::Result<()> {
         self.suspend(sandbox, false).await?;
         sandbox.clear_marker(marker)
     }

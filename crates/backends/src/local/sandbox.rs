@@ -37,6 +37,8 @@ pub(super) struct SandboxRecord {
     pub root: Root,
     pub resources: Resources,
     pub network: bool,
+    #[serde(default)]
+    pub for_build: bool,
     pub cgroup: Option<Cgroup>,
 }
 
@@ -45,7 +47,7 @@ pub(super) struct SandboxRecord {
 pub(super) enum Marker {
     Paused,
     Halted,
-    /// The sandbox is frozen while a snapshot copies its files.
+    /// The sandbox is frozen for a part of a snapshot.
     FrozenForSnapshot,
     Evicted(Resource),
 }

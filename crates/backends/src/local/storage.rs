@@ -4,12 +4,14 @@
 //! sandboxes/<backend>/<id>/pins/
 //! snapshots/<id>/{pins/, root.json}
 //! drafts/<id>/pins/                    a snapshot that is still being written
-//! layers/<name>/{pin, files/}
+//! layers/<name>/{pin, files/, size}
 //! ```
 //!
 //! Each layer and image has a file called its *pin*. A sandbox or snapshot that uses the layer
 //! keeps a hard link to that file in its own `pins` folder. The link count therefore tracks the
 //! users across processes and crashes, and a layer is removed when only its own link is left.
+//!
+//! A built image's `pins` folder also has its configuration, which so passes to all that is made from it.
 
 use std::{
     fs::{self, File, Permissions},
@@ -19,15 +21,17 @@ use std::{
     sync::Arc,
 };
 
-use sandgate_jail::{ResourceLevel, Root, Task, entry};
-use sandgate_model::SnapshotId;
+use sandgate_jail::{ResourceLevel, Root};
+use sandgate_model::{ImageConfig, SnapshotId};
 
 use super::{blocking::blocking, jail::Jail};
 
 pub(super) const PINS: &str = "pins";
 const ROOT: &str = "root.json";
 const PIN: &str = "pin";
-const FILES: &str = "files";
+const CONFIG: &str = "config";
+pub(super) const FILES: &str = "files";
+pub(super) const SIZE: &str = "size";
 const DRAFTS: &str = "drafts";
 const LAYERS: &str = "layers";
 const SNAPSHOTS: &str = "snapshots";
@@ -49,6 +53,22 @@ pub(super) struct Draft {
     folder: PathBuf,
     /// The new layer. It has a folder for each mount, named after the mount's index.
     pub files: PathBuf,
+}
+
+impl Draft {
+    pub(super) fn pins(&self) -> PathBuf {
+        self.folder.join(PINS)
+    }
+
+    pub(super) fn set_size(&self, bytes: u64) -> io::Result<()> {
+        fs::write(self.files.with_file_name(SIZE), bytes.to_string())
+    }
+
+    /// Replaces the configuration that the draft has inherited, without changing the shared file.
+    pub(super) fn set_config(&self, config: &ImageConfig) -> io::Result<()> {
+        if_present(fs::remove_file(self.pins().join(CONFIG)))?;
+        fs::write(self.pins().join(CONFIG), serde_json::to_vec(config)?)
+    }
 }
 
 impl Storage {
@@ -130,31 +150,26 @@ impl Storage {
         self.folder.join(DRAFTS).join(id.as_str())
     }
 
-    /// Saves a sandbox's changes as a snapshot. `root` is the file system that the sandbox started
-    /// from. The sandbox must not write during the copy.
-    pub(super) async fn save_changes(
-        &self,
-        sandbox: &Path,
-        mut root: Root,
-        id: &SnapshotId,
-    ) -> io::Result<()> {
-        if root.mounts.iter().any(|overlay| overlay.layers.len() >= MAX_LAYERS) {
+    /// Begins the snapshot `id`, which will have `root` beneath its new layer.
+    pub(super) fn draft_snapshot(&self, id: &SnapshotId, root: Option<&Root>) -> io::Result<Draft> {
+        if root
+            .iter()
+            .flat_map(|root| &root.mounts)
+            .any(|overlay| overlay.layers.len() >= MAX_LAYERS)
+        {
             let reason =
                 format!("its image and the snapshots it descends from have {MAX_LAYERS} layers");
             return Err(io::Error::other(reason));
         }
-        root.pristine = false;
         // An earlier attempt with the same id may have crashed.
         self.discard(&self.draft_folder(id))?;
-        let draft = self.draft(self.draft_folder(id))?;
-        let saved = async {
-            share_pins(&sandbox.join(PINS), &draft.folder.join(PINS))?;
-            let task = Task::Copy { from: sandbox.join(entry::CHANGES), to: draft.files.clone() };
-            self.jail.run(&self.folder, task).await?;
-            self.publish(&draft, root, id)
-        };
-        let saved = saved.await;
-        self.discard_draft(draft).and(saved)
+        self.draft(self.draft_folder(id))
+    }
+
+    /// The bytes that the layers of `root` take.
+    pub(super) fn size_of(&self, root: &Root) -> u64 {
+        let layers = root.mounts.iter().take(1).flat_map(|overlay| &overlay.layers);
+        layers.map(|files| size_of(layer_of(&self.folder.join(files)))).sum()
     }
 
     /// Creates a draft in the new folder `folder`. After a crash, discarding that folder or its parent frees
@@ -185,7 +200,17 @@ impl Storage {
         for (index, overlay) in root.mounts.iter_mut().enumerate() {
             overlay.layers.insert(0, self.relative(&draft.files).join(index.to_string()));
         }
-        fs::write(draft.folder.join(ROOT), serde_json::to_vec(&root)?)?;
+        self.publish_without_layer(draft, &root, id)
+    }
+
+    /// Turns the draft into the snapshot `id`, which consists of `root` alone.
+    pub(super) fn publish_without_layer(
+        &self,
+        draft: &Draft,
+        root: &Root,
+        id: &SnapshotId,
+    ) -> io::Result<()> {
+        fs::write(draft.folder.join(ROOT), serde_json::to_vec(root)?)?;
         fs::rename(&draft.folder, self.snapshot(id))
     }
 
@@ -252,7 +277,23 @@ pub(super) async fn flush(folder: &Path) -> io::Result<()> {
     blocking(move || Ok(rustix::fs::syncfs(folder)?)).await
 }
 
-fn share_pins(from: &Path, to: &Path) -> io::Result<()> {
+/// The configuration in the folder `pins`, if what it pins descends from a built image.
+pub(super) fn own_config(pins: &Path) -> io::Result<Option<ImageConfig>> {
+    let text = if_present(fs::read(pins.join(CONFIG)))?;
+    text.map(|text| Ok(serde_json::from_slice(&text)?)).transpose()
+}
+
+/// The folder of the layer that has these files, in the image cache or here.
+pub(super) fn layer_of(files: &Path) -> &Path {
+    files.ancestors().find(|it| it.ends_with(FILES)).and_then(Path::parent).unwrap_or(files)
+}
+
+/// The disk space that a layer uses, in bytes, or zero if that was not recorded.
+pub(super) fn size_of(layer: &Path) -> u64 {
+    fs::read_to_string(layer.join(SIZE)).ok().and_then(|size| size.parse().ok()).unwrap_or(0)
+}
+
+pub(super) fn share_pins(from: &Path, to: &Path) -> io::Result<()> {
     fs::read_dir(from)?.try_for_each(|pin| {
         let pin = pin?;
         fs::hard_link(pin.path(), to.join(pin.file_name()))

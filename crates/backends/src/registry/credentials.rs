@@ -50,11 +50,11 @@ pub(super) async fn fetch(
     refused: Option<&Credentials>,
 ) -> Result<Option<Credentials>> {
     let helper = match login {
-        None => return Ok(None),
         Some(RegistryLogin::Caller(credentials)) => return Ok(Some(credentials.clone())),
-        Some(RegistryLogin::Operator(login)) => match &login.source {
-            CredentialSource::Fixed(credentials) => return Ok(Some(credentials.clone())),
-            CredentialSource::Helper(helper) => helper,
+        _ => match login.and_then(RegistryLogin::configured).map(|login| &login.source) {
+            None => return Ok(None),
+            Some(CredentialSource::Fixed(credentials)) => return Ok(Some(credentials.clone())),
+            Some(CredentialSource::Helper(helper)) => helper,
         },
     };
     let shared = ANSWERS.lock().entry(helper.clone()).or_default().clone();

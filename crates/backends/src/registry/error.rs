@@ -3,13 +3,14 @@
 use std::{io, time::Duration};
 
 use reqwest::StatusCode;
+use sandgate_model::architecture;
 use serde::Deserialize;
 use tokio::task::JoinError;
 
-use super::{limits::MAX_DOCUMENT_BYTES, platform::architecture};
-use crate::http;
+use super::limits::MAX_DOCUMENT_BYTES;
+use crate::{BackendError, http};
 
-pub(super) type Result<T, E = RegistryError> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = RegistryError> = std::result::Result<T, E>;
 
 /// No message quotes the body of a reply, because a caller can name any server as a registry.
 #[derive(Debug, thiserror::Error)]
@@ -53,6 +54,9 @@ pub(crate) enum RegistryError {
     UnsupportedDigest,
     #[error("the content of {0} does not match that digest")]
     Corrupt(String),
+    /// A layer could not be made or read.
+    #[error("{0}")]
+    Content(io::Error),
     #[error(transparent)]
     Crashed(#[from] JoinError),
 }
@@ -110,6 +114,23 @@ impl RegistryError {
 
     pub(crate) fn is_transient(&self) -> bool {
         matches!(self, Self::Busy { .. } | Self::Interrupted(_))
+    }
+
+    /// Converts to a backend error with the message "cannot `action`: cause".
+    pub(crate) fn cannot(self, action: impl std::fmt::Display) -> BackendError {
+        let message = format!("cannot {action}: {self}");
+        if self.is_transient() {
+            BackendError::retryable(message)
+        } else {
+            BackendError::permanent(message)
+        }
+    }
+}
+
+/// Unwraps a registry error that passed through a reader inside an I/O error.
+impl From<io::Error> for RegistryError {
+    fn from(error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(Self::Content)
     }
 }
 

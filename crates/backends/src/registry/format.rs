@@ -3,10 +3,11 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    io::{self, Write},
+    io::{self, Read, Write},
     str::FromStr,
 };
 
+use sandgate_model::ImageConfig;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
@@ -52,7 +53,7 @@ impl Manifest {
 
 /// A reference to a blob or a manifest. The `urls` field is ignored, because it could send the
 /// gateway to any address.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Descriptor {
     #[serde(default)]
@@ -65,17 +66,34 @@ pub(crate) struct Descriptor {
     pub annotations: Option<BTreeMap<String, String>>,
 }
 
-/// What an image's configuration says about the processes that run in it.
-#[derive(Clone, Default, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-pub(crate) struct ProcessConfig {
-    pub env: Option<Vec<String>>,
-    pub working_dir: Option<String>,
-    pub user: Option<String>,
+impl Descriptor {
+    pub(super) fn new(media_type: &str, digest: Digest, size: u64) -> Self {
+        Self { media_type: media_type.into(), digest: digest.to_string(), size, ..Self::default() }
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
-#[serde(try_from = "String")]
+/// The parts of an image's configuration that the gateway reads.
+#[derive(Deserialize)]
+pub(crate) struct ConfigFile {
+    config: Option<ImageConfig>,
+    #[serde(default)]
+    pub rootfs: Rootfs,
+}
+
+#[derive(Default, Deserialize)]
+pub(crate) struct Rootfs {
+    /// The digests of the uncompressed layers, lowest first.
+    pub diff_ids: Vec<Digest>,
+}
+
+impl ConfigFile {
+    pub(crate) fn config(&self) -> ImageConfig {
+        self.config.clone().unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub(crate) struct Digest([u8; 32]);
 
 impl Digest {
@@ -108,6 +126,12 @@ impl TryFrom<String> for Digest {
     }
 }
 
+impl From<Digest> for String {
+    fn from(digest: Digest) -> Self {
+        digest.to_string()
+    }
+}
+
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "sha256:{}", self.hex())
@@ -118,11 +142,12 @@ impl fmt::Display for Digest {
 pub(crate) struct DigestWriter<W> {
     inner: W,
     hasher: Sha256,
+    pub length: u64,
 }
 
 impl<W> DigestWriter<W> {
     pub(crate) fn new(inner: W) -> Self {
-        Self { inner, hasher: Sha256::new() }
+        Self { inner, hasher: Sha256::new(), length: 0 }
     }
 
     pub(crate) fn finish(self) -> (W, Digest) {
@@ -134,10 +159,21 @@ impl<W: Write> Write for DigestWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.inner.write(bytes)?;
         self.hasher.update(&bytes[..count]);
+        self.length += count as u64;
         Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {
         self.inner.flush()
+    }
+}
+
+/// A reader that also writes what it reads.
+pub(crate) struct Tee<R, W>(pub R, pub W);
+
+impl<R: Read, W: Write> Read for Tee<R, W> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        self.1.write_all(&buffer[..count]).map(|()| count)
     }
 }

@@ -7,9 +7,11 @@
 mod credentials;
 mod download;
 mod error;
+mod file;
 mod format;
 mod limits;
 mod platform;
+mod push;
 mod retry;
 mod routing;
 mod session;
@@ -19,27 +21,26 @@ use std::{io, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 pub(crate) use oci_spec::distribution::Reference;
-use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, header};
+use reqwest::{Method, RequestBuilder, Response, header};
 use sandgate_model::{Credentials, Image};
-use serde_json::json;
 
-pub use self::credentials::IDENTITY_TOKEN_USER;
+pub use self::{credentials::IDENTITY_TOKEN_USER, file::download_file, push::delete_stored_image};
 use self::{
     download::Download,
-    error::Result,
     limits::DOCUMENT_TIMEOUT,
-    retry::with_retries,
     session::{Session, read_body, require_success},
 };
 pub(crate) use self::{
-    error::RegistryError,
-    format::{Descriptor, Digest, DigestWriter, Manifest, ProcessConfig, media_type},
+    error::{RegistryError, Result},
+    format::{ConfigFile, Descriptor, Digest, DigestWriter, Manifest, Tee, media_type},
     limits::MAX_DOCUMENT_BYTES,
-    platform::{Platform, architecture},
+    platform::Platform,
+    push::Layer,
+    retry::with_retries,
     routing::Registries,
     session::Access,
 };
-use crate::BackendError;
+use crate::{BackendError, Described};
 
 pub(crate) fn parse(image: &Image) -> std::result::Result<Reference, BackendError> {
     let name = &image.reference;
@@ -51,6 +52,22 @@ pub(crate) fn parse(image: &Image) -> std::result::Result<Reference, BackendErro
 /// image on the gateway's behalf.
 pub(crate) async fn credentials_for(image: &Image) -> Result<Option<Credentials>, BackendError> {
     credentials::fetch(image.credentials.as_ref(), None).await.map_err(BackendError::permanent)
+}
+
+/// Reads an image's configuration, and none of its layers.
+pub(crate) async fn describe(
+    image: &Image,
+    registries: &Registries,
+) -> Result<Described, BackendError> {
+    let read = async {
+        let RemoteImage { digest, config, .. } =
+            Repository::open(image, Access::Pull, registries).await?.image().await?;
+        let file: ConfigFile =
+            serde_json::from_slice(&config).map_err(|_| RegistryError::UnsupportedFormat)?;
+        let (id, digest) = (Digest::of(config).to_string(), Some(digest.to_string()));
+        Result::<_>::Ok(Described { id, digest, config: file.config() })
+    };
+    read.await.map_err(|error| error.cannot(format_args!("read the image `{}`", image.reference)))
 }
 
 /// An image's build for this machine's platform.
@@ -79,6 +96,9 @@ impl Repository {
             // A registry sends nothing until an upload has finished.
             Access::Push => Duration::from_secs(3600),
         };
+        let for_storage =
+            image.storage().map(|storage| Registries::default().with_storage(storage));
+        let registries = for_storage.as_ref().unwrap_or(registries);
         let route = registries.route(&name, image.vouched, read_timeout).await?;
         let session = Session::new(route, name.repository(), access, image.credentials.clone());
         Ok(Self { name, session })
@@ -130,37 +150,6 @@ impl Repository {
         });
         // A decompressor may read again after the end.
         Ok(Box::pin(chunks.fuse()))
-    }
-
-    pub(crate) async fn push_blob(&self, blob: &Descriptor, content: Body) -> Result<()> {
-        let probe = self.session.send(self.request(Method::HEAD, &["blobs", &blob.digest])).await?;
-        if probe.status() != StatusCode::NOT_FOUND {
-            return require_success(probe).await.map(drop);
-        }
-        let begin = self.request(Method::POST, &["blobs", "uploads", ""]);
-        let begun = self.send(begin.header(header::CONTENT_LENGTH, 0)).await?;
-        let location = begun.headers().get(header::LOCATION).and_then(|it| it.to_str().ok());
-        let location = location.and_then(|location| begun.url().join(location).ok());
-        let upload = self
-            .session
-            .request(Method::PUT, location.ok_or(RegistryError::InvalidResponse)?)
-            .query(&[("digest", &blob.digest)])
-            .header(header::CONTENT_TYPE, "application/octet-stream")
-            .header(header::CONTENT_LENGTH, blob.size);
-        self.send(upload.body(content)).await.map(drop)
-    }
-
-    pub(crate) async fn push_manifest(
-        &self,
-        config: &Descriptor,
-        layers: &[Descriptor],
-    ) -> Result<()> {
-        let kind = media_type::MANIFEST;
-        let manifest =
-            json!({"schemaVersion": 2, "mediaType": kind, "config": config, "layers": layers});
-        let put =
-            self.request(Method::PUT, &["manifests", self.name.digest().unwrap_or(self.tag())]);
-        self.send(put.header(header::CONTENT_TYPE, kind).json(&manifest)).await.map(drop)
     }
 
     fn tag(&self) -> &str {

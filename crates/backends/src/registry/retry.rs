@@ -72,7 +72,7 @@ impl Backoff {
 }
 
 /// Repeats `attempt` while it fails with a transient error, within the limits of [`Backoff`].
-pub(super) async fn with_retries<T, F: Future<Output = Result<T>>>(
+pub(crate) async fn with_retries<T, F: Future<Output = Result<T>>>(
     attempt: impl Fn() -> F,
 ) -> Result<T> {
     let mut backoff = Backoff::default();

@@ -19,7 +19,7 @@ use reqwest::{
     dns::{Addrs, Name, Resolve, Resolving},
     redirect::Policy,
 };
-use sandgate_model::{HttpUrl, glob};
+use sandgate_model::{HttpUrl, StorageRegistry, glob};
 use tokio::{net::lookup_host, task::spawn_blocking};
 
 use super::error::{PrivateAddress, RegistryError, Result};
@@ -37,6 +37,7 @@ static PROXIES: LazyLock<Vec<String>> = LazyLock::new(|| {
 
 /// The registries that the operator lists. Each entry is `host` or `host:port`, where `*` matches
 /// any text.
+#[derive(Default)]
 pub(crate) struct Registries {
     pub plain_http: Vec<String>,
     pub private: Vec<String>,
@@ -49,6 +50,12 @@ pub(super) struct Route {
 }
 
 impl Registries {
+    pub(crate) fn with_storage(mut self, storage: &StorageRegistry) -> Self {
+        let list = if storage.plain_http { &mut self.plain_http } else { &mut self.private };
+        list.push(storage.host().into());
+        self
+    }
+
     pub(super) async fn route(
         &self,
         name: &Reference,
@@ -63,12 +70,7 @@ impl Registries {
         let base = format!("{scheme}://{}", name.resolve_registry()).parse();
         let base =
             base.map_err(|_| RegistryError::Unreachable("its address is not valid".into()))?;
-
-        let client = http::client().read_timeout(read_timeout);
-        let client = if internet_only { restrict_to_internet(client) } else { client };
-        // Building the client blocks while it reads the system's certificates.
-        let client = spawn_blocking(|| client.build()).await??;
-        Ok(Route { base, client, internet_only })
+        Route::new(base, internet_only, read_timeout).await
     }
 
     fn uses_plain_http(&self, registry: &str) -> bool {
@@ -80,6 +82,18 @@ impl Registries {
 }
 
 impl Route {
+    pub(super) async fn new(
+        base: HttpUrl,
+        internet_only: bool,
+        read_timeout: Duration,
+    ) -> Result<Self> {
+        let client = http::client().read_timeout(read_timeout);
+        let client = if internet_only { restrict_to_internet(client) } else { client };
+        // Building the client blocks while it reads the system's certificates.
+        let client = spawn_blocking(|| client.build()).await??;
+        Ok(Self { base, client, internet_only })
+    }
+
     pub(super) fn request(&self, method: Method, url: Url) -> RequestBuilder {
         self.client.request(method, url)
     }
@@ -92,7 +106,7 @@ impl Route {
     }
 }
 
-fn is_listed(entries: &[String], registry: &str) -> bool {
+pub(super) fn is_listed(entries: &[String], registry: &str) -> bool {
     entries.iter().any(|entry| {
         let entry = entry.split_once("://").map_or(entry.as_str(), |(_scheme, rest)| rest);
         glob(&entry.trim().trim_end_matches('/').to_lowercase(), &registry.to_lowercase())

@@ -137,7 +137,9 @@ impl Session {
     /// The registry names its token server, but only the operator decides which hosts get the
     /// operator's login.
     fn check_token_server(&self, realm: &Url) -> Result<()> {
-        let Some(RegistryLogin::Operator(login)) = &self.login else { return Ok(()) };
+        let Some(login) = self.login.as_ref().and_then(RegistryLogin::configured) else {
+            return Ok(());
+        };
         let mut host = realm.host_str().unwrap_or_default().to_owned();
         host.extend(realm.port().map(|port| format!(":{port}")));
         let is_listed = login.token_hosts.contains(&host)
@@ -169,9 +171,14 @@ impl Session {
         if credentials.is_some() {
             self.check_token_server(&realm)?;
         }
+        // To mount a layer or to delete an image takes rights that only the challenge names.
+        let demanded =
+            parameter("scope").filter(|_| self.scope.ends_with("push")).unwrap_or_default();
+        let more = demanded.split_whitespace().filter(|scope| *scope != self.scope);
         let ask = self
             .request(Method::GET, realm)
             .query(&[("scope", Some(self.scope.clone())), ("service", parameter("service"))])
+            .query(&Vec::from_iter(more.map(|scope| ("scope", scope))))
             .timeout(DOCUMENT_TIMEOUT);
         let answer = self.route.send(with_login(ask, credentials).build()?).await?;
         let grant = serde_json::from_slice::<TokenResponse>(

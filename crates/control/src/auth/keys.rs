@@ -101,6 +101,15 @@ impl Keys {
         self.callers.read().as_ref()?.values().find(|caller| caller.key() == Some(name)).cloned()
     }
 
+    pub(crate) fn names(&self) -> Vec<String> {
+        let callers = self.callers.read();
+        callers
+            .iter()
+            .flat_map(HashMap::values)
+            .filter_map(|it| it.key().map(String::from))
+            .collect()
+    }
+
     pub fn are_needed(&self) -> bool {
         self.callers.read().is_some()
     }

@@ -78,6 +78,17 @@ impl ConfiguredBackend {
         is_able.then_some(()).ok_or_else(unsupported)
     }
 
+    /// As [`Self::require`], for an operation that saves files. The refusal names a missing setting.
+    pub(crate) fn require_saving(&self, is_able: bool, operation: &'static str) -> Result<()> {
+        let lacks_storage =
+            self.capabilities.saves_to_storage && self.capabilities.snapshot.is_none();
+        self.require(
+            !lacks_storage,
+            "take a snapshot, fork, commit or build without `registry` in `[storage]`",
+        )?;
+        self.require(is_able, operation)
+    }
+
     /// Inspects a machine that does not exist, which costs nothing and needs a current answer.
     pub(crate) async fn probe(self: Arc<Self>) -> Result<()> {
         if !self.breaker.lock().probe_is_due() {
@@ -149,7 +160,7 @@ impl Backends {
     }
 
     /// In a copy of the database, what was made before the copy belongs to the original.
-    fn require_own(&self, created_at: Timestamp) -> Result<()> {
+    pub(crate) fn require_own(&self, created_at: Timestamp) -> Result<()> {
         (created_at >= self.deployment.owns_since).then_some(()).ok_or(Error::Inherited)
     }
 

@@ -3,13 +3,19 @@
 use std::{sync::Arc, time::Duration};
 
 use derive_new::new;
-use sandgate_backends::BackendError;
+use sandgate_backends::{BackendError, Progress};
 use sandgate_model::{Image, Sandbox, SandboxId, check_text};
 use sandgate_store::{Commit, Store};
 
 use super::snapshots::Snapshots;
 use crate::{
-    Error, Result, auth::Caller, backends::Backends, lifecycle::Records, metering::Recorder, now,
+    Error, Result,
+    auth::Caller,
+    backends::Backends,
+    lifecycle::Records,
+    metering::Recorder,
+    now,
+    scheduler::{StoredImages, check_not_stored},
     tasks::Tasks,
 };
 
@@ -21,6 +27,7 @@ const TOO_LATE: &str = "the push did not finish within an hour";
 pub struct Commits {
     store: Store,
     backends: Arc<Backends>,
+    stored: Arc<StoredImages>,
     records: Arc<Records>,
     snapshots: Arc<Snapshots>,
     recorder: Arc<Recorder>,
@@ -36,10 +43,11 @@ impl Commits {
         target: Image,
     ) -> Result<Commit> {
         check_text("image", &target.reference)?;
+        check_not_stored(&target)?;
         let (target, sandbox) =
             (caller.vouch_for(target), self.records.running_or_paused(caller, id).await?);
         let backend = self.backends.of(&sandbox)?;
-        backend.require(backend.capabilities.commit, "commit a sandbox to an image")?;
+        backend.require_saving(backend.capabilities.commit, "commit a sandbox to an image")?;
         let push = |this: Arc<Self>| async move {
             let timer = this.recorder.timer(&sandbox, "commit");
             let (id, image) = (sandbox.id.clone(), target.reference.clone());
@@ -57,11 +65,11 @@ impl Commits {
 
     /// The push reads a snapshot, so the sandbox can be paused or stopped meanwhile.
     async fn push_snapshot(&self, sandbox: &Sandbox, target: &Image) -> Result<()> {
-        let driver = &self.backends.of(sandbox)?.driver;
-        let (snapshot, _) = self.snapshots.make(sandbox, Some(TIME_LIMIT)).await?;
-        let pushed =
-            tokio::time::timeout(TIME_LIMIT, driver.commit(&snapshot.handle, target)).await;
-        self.snapshots.discard(&snapshot).await.ok();
+        let backend = self.backends.of(sandbox)?;
+        let snapshot = self.snapshots.make(sandbox, TIME_LIMIT).await?.snapshot;
+        let source = self.stored.source_on(backend, &snapshot, &Progress::default()).await?;
+        let pushed = tokio::time::timeout(TIME_LIMIT, backend.driver.commit(&source, target)).await;
+        self.snapshots.discard(&snapshot.id).await.ok();
         Ok(pushed.unwrap_or_else(|_| Err(BackendError::undetermined(TOO_LATE)))?)
     }
 

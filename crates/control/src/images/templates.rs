@@ -1,15 +1,15 @@
 //! Templates: names that a key gives to images and snapshots, each with a size and a login.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use derive_new::new;
 use sandgate_model::{
-    Build, ByteSize, Contents, Image, Keeps, SandboxId, Template, TemplateName,
+    Build, ByteSize, Contents, Image, Keeps, SandboxId, Snapshot, Template, TemplateName,
     scheduling::ImageAliases,
 };
 use sandgate_store::Store;
 
-use super::snapshots::Snapshots;
+use super::snapshots::{Snapshots, expired};
 use crate::{
     Error, Result,
     auth::Caller,
@@ -17,10 +17,17 @@ use crate::{
     now,
     scheduler::{Origin, StartRequest},
     settings::Settings,
-    tasks::Tasks,
 };
 
 const MAX_TAGS: usize = 32;
+/// How long a superseded build stays on record, so that its caller's next poll finds it.
+const POLLED_FOR: Duration = Duration::from_secs(60);
+/// How long a superseded build's snapshot stays, for the starts that have already looked it up.
+const STARTED_FOR: Duration = Duration::from_secs(600);
+/// How long a failed build stays on record, and its log.
+const FAILURE_KEPT_FOR: Duration = Duration::from_secs(3600);
+/// A build that never began, or whose gateway died, is forgotten this long after it was added.
+const UNFINISHED_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(new)]
 #[new(visibility = "pub(crate)")]
@@ -30,11 +37,10 @@ pub struct Templates {
     snapshots: Arc<Snapshots>,
     aliases: Arc<ImageAliases>,
     settings: Arc<Settings>,
-    tasks: Tasks,
 }
 
 impl Templates {
-    /// Puts a build on record. [`crate::Builds::begin`] then carries it out.
+    /// Puts a build on record. [`crate::TemplateBuilds::begin`] then carries it out.
     pub async fn add(
         &self,
         caller: &Caller,
@@ -65,27 +71,31 @@ impl Templates {
         name: Option<TemplateName>,
         least: Keeps,
     ) -> Result<Template> {
-        let (sandbox, caller) = (self.records.get(caller, id).await?, caller.clone());
-        let save = |this: Arc<Self>| async move {
-            let snapshot = this.snapshots.take(&caller, &sandbox.id, least).await?.id;
-            let name = name.unwrap_or(TemplateName { name: snapshot.to_string(), tag: None });
+        let (sandbox, this, key) =
+            (self.records.get(caller, id).await?, self.clone(), caller.key().map(String::from));
+        let keep = move |snapshot: Snapshot| async move {
+            let name = name.unwrap_or(TemplateName { name: snapshot.id.to_string(), tag: None });
             let template = Template {
                 login: sandbox.terms.login,
                 saved_from: Some(sandbox.id),
-                build: Build::Ready(Contents::Snapshot(snapshot)),
-                ..Template::new(caller.key(), name, Vec::new(), now())
+                build: Build::Ready(Contents::Snapshot(snapshot.id)),
+                ..Template::new(key.as_deref(), name, Vec::new(), now())
             };
-            this.store.insert_template(&template).await?;
-            this.drop_superseded(&caller, &template).await;
-            Ok(template)
+            this.insert_ready(&template).await.map(|()| template)
         };
-        self.tasks.detach(self, save).await
+        self.snapshots.take_and(caller, id, least, keep).await
+    }
+
+    pub(super) async fn insert_ready(&self, template: &Template) -> Result<()> {
+        self.store.insert_template(template).await?.then_some(()).ok_or_else(expired)?;
+        self.drop_superseded_by(template).await;
+        Ok(())
     }
 
     /// The templates that were saved from sandboxes, newest first.
     pub async fn saved(&self, caller: &Caller) -> Result<Vec<Template>> {
-        let mut templates = self.store.snapshot_templates(caller.key()).await?;
-        templates.retain(|template| template.saved_from.is_some());
+        let mut templates = self.store.all_templates(caller.key()).await?;
+        templates.retain(|it| it.saved_from.is_some() && it.owner.as_deref() == caller.key());
         Ok(templates)
     }
 
@@ -101,7 +111,7 @@ impl Templates {
         let builds = self.named(caller, name).await?;
         builds.first().ok_or_else(|| Error::not_found("template", name))?;
         for build in &builds {
-            self.delete_build(caller, build).await?;
+            self.delete_build(build).await?;
         }
         Ok(())
     }
@@ -143,26 +153,55 @@ impl Templates {
         }))
     }
 
-    /// Frees the snapshots of earlier builds that no tag leads to any more.
-    pub(super) async fn drop_superseded(&self, caller: &Caller, newest: &Template) {
+    /// Drops the earlier builds that no tag leads to any more. What fails here is left to [`Self::tidy`].
+    pub(super) async fn drop_superseded_by(&self, newest: &Template) {
         let dropped = async {
-            for build in self.store.templates(caller.key(), &newest.name).await? {
-                let hidden = build.tags.iter().all(|tag| newest.tags.contains(tag));
-                if hidden && build.created_at < newest.created_at && build.snapshot().is_some() {
-                    self.delete_build(caller, &build).await?;
-                }
-            }
-            Result::Ok(())
+            self.drop_unneeded(&self.store.templates(newest.owner.as_deref(), &newest.name).await?)
+                .await
         };
         if let Err(error) = dropped.await {
             tracing::warn!(template = newest.name, ?error, "an earlier build is left over");
         }
     }
 
-    async fn delete_build(&self, caller: &Caller, build: &Template) -> Result<()> {
-        match build.snapshot() {
-            Some(snapshot) => self.snapshots.delete(caller, snapshot).await,
-            None => Ok(self.store.delete_template(&build.id).await?),
+    pub(crate) async fn tidy(self: Arc<Self>) -> Result<()> {
+        let mut by_name = HashMap::<_, Vec<_>>::new();
+        for build in self.store.all_templates(None).await? {
+            by_name.entry((build.owner.clone(), build.name.clone())).or_default().push(build);
+        }
+        for builds in by_name.values() {
+            self.drop_unneeded(builds).await?;
+        }
+        Ok(self.store.erase_build_logs(now() - FAILURE_KEPT_FOR).await?)
+    }
+
+    /// `builds` are all that have one owner and name.
+    async fn drop_unneeded(&self, builds: &[Template]) -> Result<()> {
+        for build in builds {
+            let ended_before = |time| build.finished_at.map(|at| at + time < now());
+            let is_unneeded = match build.build {
+                Build::Ready(_) => {
+                    ended_before(POLLED_FOR) != Some(false)
+                        && builds.iter().any(|it| build.is_superseded_by(it))
+                }
+                Build::Failed(_) => ended_before(FAILURE_KEPT_FOR) == Some(true),
+                Build::Running { lease } if lease > now() => false,
+                _ => build.created_at + UNFINISHED_KEPT_FOR < now(),
+            };
+            match build.saved_from {
+                _ if !is_unneeded => {}
+                Some(_) => self.delete_build(build).await?,
+                None => drop(self.store.delete_template(build, Some(now() + STARTED_FOR)).await?),
+            }
+        }
+        Ok(())
+    }
+
+    /// Also removes the build's snapshot, unless another template names it.
+    pub(super) async fn delete_build(&self, build: &Template) -> Result<()> {
+        match (self.store.delete_template(build, None).await?, build.snapshot()) {
+            (true, Some(snapshot)) => self.snapshots.discard(snapshot).await,
+            _ => Ok(()),
         }
     }
 }

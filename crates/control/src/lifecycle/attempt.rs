@@ -5,16 +5,19 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use derive_new::new;
 use sandgate_backends::{BackendError, Created, ErrorKind, Launch, Progress};
 use sandgate_link::{Link, LinkError, RefusalKind, calls::Env};
-use sandgate_model::{EndReason, Phase, Sandbox, SandboxId, Start, Verdict, lifecycle::Failure};
+use sandgate_model::{
+    EndReason, Phase, Sandbox, SandboxId, Snapshot, Start, Verdict, lifecycle::Failure,
+};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::entrypoint;
 use crate::{
     Error,
     backends::{Backends, ConfiguredBackend, machine_of},
     links::{Links, dial},
     metering::{Recorder, Timer},
     now, retry,
-    scheduler::{Admission, Admitted, Candidate, Queue, not_resting},
+    scheduler::{Admission, Admitted, Candidate, Queue, StoredImages, not_resting},
     settings::Settings,
     tasks::Tasks,
 };
@@ -31,8 +34,10 @@ const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(5);
 /// What a first start needs beyond its record. It is never stored, since it may hold secrets.
 pub(super) struct NewMachine {
     pub(super) launch: Launch,
+    pub(super) snapshot: Option<Snapshot>,
     /// The caller's variables. A pool's machine gets no variables at all.
     pub(super) env: Option<Env>,
+    pub(super) entrypoint: bool,
 }
 
 /// The parts that every [`StartAttempt`] uses.
@@ -41,6 +46,7 @@ pub(crate) struct AttemptContext {
     admission: Arc<Admission>,
     queue: Arc<Queue>,
     backends: Arc<Backends>,
+    stored: Arc<StoredImages>,
     links: Arc<Links>,
     recorder: Arc<Recorder>,
     settings: Arc<Settings>,
@@ -140,17 +146,28 @@ impl<'a> StartAttempt<'a> {
     async fn try_once(&mut self, backend: &ConfiguredBackend) -> Result<Link, BackendError> {
         let (began, sandbox) = (Instant::now(), &mut self.sandbox);
         sandbox.keep_stopped_for.take_if(|_| backend.capabilities.halt.is_none());
-        let Some(NewMachine { launch, .. }) = &self.new_machine else {
+        let Some(NewMachine { launch, snapshot, entrypoint, .. }) = &self.new_machine else {
             let lifetime_left = sandbox.lifetime_left(now());
             backend.driver.resume(&machine_of(sandbox), lifetime_left, self.progress).await?;
             sandbox.placement.stale_until =
                 backend.driver.stale_until(&machine_of(sandbox)).await?;
             return self.configure(backend, None).await;
         };
+        let mut launch = Launch { sandbox: sandbox.machine_id().clone(), ..launch.clone() };
+        if let Some(snapshot) = snapshot {
+            let source = self.context.stored.source_on(backend, snapshot, self.progress).await;
+            launch.source = source.map_err(|error| match error {
+                Error::Backend(error) => error,
+                Error::Store(_) => BackendError::retryable(error),
+                other => BackendError::permanent(other),
+            })?;
+        }
+        if *entrypoint && sandbox.terms.command.is_none() {
+            sandbox.terms.command = Some(entrypoint::find(backend, &launch, self.progress).await?);
+        }
         if let Some(pooled) = &self.from_pool {
             return self.configure(backend, self.context.links.take_link(pooled)).await;
         }
-        let launch = Launch { sandbox: sandbox.machine_id().clone(), ..launch.clone() };
         let created = backend.driver.create(&launch, self.progress).await;
         let Created { handle, resources, limitations } =
             created.inspect_err(|error| backend.breaker.lock().failed(error))?;
@@ -178,7 +195,11 @@ impl<'a> StartAttempt<'a> {
                 Some(link) => link,
                 None => dial(backend, sandbox).await?,
             };
-            link.call(configure).await.and(Ok(link)).map_err(|error| match error {
+            let set_up = async {
+                link.call(configure).await?;
+                entrypoint::start(&link, sandbox).await
+            };
+            set_up.await.and(Ok(link)).map_err(|error| match error {
                 LinkError::Refused(it) if it.kind == RefusalKind::Invalid => {
                     BackendError::permanent(it)
                 }

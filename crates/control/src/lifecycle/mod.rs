@@ -8,6 +8,7 @@ mod attempt;
 mod connections;
 mod database_monitor;
 mod deadlines;
+mod entrypoint;
 mod launcher;
 mod machines;
 mod nodes;

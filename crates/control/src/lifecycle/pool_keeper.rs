@@ -89,8 +89,15 @@ impl PoolKeeper {
         let Some((admitted, option)) = self.admission.admit_to_pool(&class, places).await? else {
             return Ok(false);
         };
-        let (id, machine) =
-            (admitted.sandbox.id.clone(), NewMachine { launch: class.launch.clone(), env: None });
+        let (id, machine) = (
+            admitted.sandbox.id.clone(),
+            NewMachine {
+                launch: class.launch.clone(),
+                snapshot: None,
+                env: None,
+                entrypoint: false,
+            },
+        );
         let start = self.launcher.launch(admitted, vec![option], Some(machine));
         tokio::spawn(async move {
             // A sandbox that was trimmed before it ran has not failed.

@@ -38,7 +38,7 @@ impl Starts {
         caller: &Caller,
         request: StartRequest,
     ) -> Result<Sandbox> {
-        let Plan { sandbox: draft, launch, candidates } =
+        let Plan { sandbox: draft, launch, snapshot, env, candidates } =
             self.planner.plan(caller, &request).await?;
         if draft.keep_stopped_for.is_some() {
             // A stop cannot be refused, so this is the time to check.
@@ -66,7 +66,8 @@ impl Starts {
             if let Some(pool) = chosen.and_then(|it| it.pool.as_ref()) {
                 pool.note_demand();
             }
-            let machine = NewMachine { launch, env: Some(request.env) };
+            let machine =
+                NewMachine { launch, snapshot, env: Some(env), entrypoint: request.entrypoint };
             this.launcher.launch(admitted, candidates, Some(machine));
             Ok(sandbox)
         };

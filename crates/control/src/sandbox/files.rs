@@ -9,8 +9,9 @@ use futures::{
 use sandgate_link::{
     Payload,
     calls::{
-        Change, Entry, ListFolder, MadeFolder, MakeFolder, Move, PackFolder, ReadChanges, ReadFile,
-        Reading, Remove, Stat, UnpackFolder, Unpacked, Unwatch, Watch, WriteFile, Written,
+        Change, CopyIn, Entry, ListFolder, MadeFolder, MakeFolder, Move, PackFolder, PackSources,
+        ReadChanges, ReadFile, Reading, Remove, Sources, Stat, UnpackFolder, Unpacked, Unwatch,
+        Watch, WriteFile, Written,
     },
 };
 
@@ -56,6 +57,14 @@ impl Handle {
 
     pub async fn unpack_folder(&self, call: UnpackFolder, archive: Upload) -> Result<Unpacked> {
         self.upload("unpack_folder", call, Resend::Freely, archive).await
+    }
+
+    pub(crate) async fn pack_sources(&self, paths: Vec<String>) -> Result<(Sources, Payload)> {
+        self.exchange("pack_folder", PackSources { paths }, Resend::Freely, Upload::None).await
+    }
+
+    pub(crate) async fn copy_in(&self, call: CopyIn, archive: Payload) -> Result<()> {
+        self.upload("unpack_folder", call, Resend::Never, Upload::Stream(archive)).await
     }
 
     /// Starts a watcher for a caller who polls, and gives its name. See [`Watch`] for `describe`.

@@ -3,16 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use derive_new::new;
-use sandgate_backends::{Launch, Progress, Source};
+use sandgate_backends::{Launch, Progress};
+use sandgate_link::calls::Env;
 use sandgate_model::{
-    Image, Keeps, Placement, Resources, Sandbox, Snapshot, SnapshotId, Verdict,
-    scheduling::{ImageAliases, Policy, Routing, RoutingQuery},
+    Image, Keeps, Placement, Resources, Sandbox, Snapshot, Verdict,
+    scheduling::{Policy, Routing, RoutingQuery},
 };
-use sandgate_store::Store;
 
 use super::{
+    origin::{Origins, Resolved},
     pools::{PoolSizeClass, Pools},
-    request::{Origin, StartRequest, pause_keeping},
+    request::{StartRequest, pause_keeping},
 };
 use crate::{
     Error, Result,
@@ -28,17 +29,20 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(new)]
 #[new(visibility = "pub(crate)")]
 pub struct Planner {
-    store: Store,
+    origins: Arc<Origins>,
     backends: Arc<Backends>,
     routing: Routing,
     pools: Arc<Pools>,
-    aliases: Arc<ImageAliases>,
     settings: Arc<Settings>,
 }
 
 pub(crate) struct Plan {
     pub(crate) sandbox: Sandbox,
     pub(crate) launch: Launch,
+    /// The snapshot to start from, which decides the launch's source on each backend.
+    pub(crate) snapshot: Option<Snapshot>,
+    /// The caller's variables, over those of the snapshot.
+    pub(crate) env: Env,
     /// Best first, and never empty.
     pub(crate) candidates: Vec<Candidate>,
 }
@@ -66,15 +70,6 @@ pub(crate) fn not_resting(candidates: &[Candidate]) -> Vec<Candidate> {
     if usable.is_empty() { candidates.to_vec() } else { usable }
 }
 
-pub(crate) async fn find_snapshot(
-    store: &Store,
-    caller: &Caller,
-    id: &SnapshotId,
-) -> Result<Snapshot> {
-    let visible = store.snapshot(id).await?.filter(|it| caller.sees(it.owner.as_deref()));
-    visible.ok_or_else(|| Error::not_found("snapshot", id))
-}
-
 impl Planner {
     /// Fetches an image ahead of starts of this `size`, with the operator's login if there is one.
     pub async fn prepare_image(
@@ -85,46 +80,35 @@ impl Planner {
         progress: &Progress,
     ) -> Result<()> {
         let size = size.spec(None, &self.settings)?.resources;
-        let image = self.aliases.resolve(Image { vouched: true, ..image }, None);
+        let image = self.origins.operators(image);
         Ok(backend.driver.prepare(&image, &size, progress).await?)
     }
 
     pub(crate) async fn plan(&self, caller: &Caller, request: &StartRequest) -> Result<Plan> {
         request.check()?;
-        let mut pinned = request.backend.clone();
-        let (source, image, inherited) = match &request.origin {
-            Origin::Image(image) => {
-                let named = image.reference.trim().to_owned();
-                let image = self.aliases.resolve(caller.vouch_for(image.clone()), caller.scope());
-                (Source::Image(image), named, None)
-            }
-            Origin::Snapshot(id) => {
-                let snapshot = find_snapshot(&self.store, caller, id).await?;
-                let holder = &self.backends.at(&snapshot.backend, snapshot.node.as_deref())?.name;
-                if pinned.get_or_insert_with(|| holder.clone()) != holder {
-                    return Err(Error::invalid(
-                        "backend",
-                        format!("the snapshot is on `{holder}`"),
-                    ));
-                }
-                (Source::Snapshot(snapshot.handle), snapshot.image, Some(snapshot.spec))
-            }
-        };
+        let origin = self.origins.resolve(caller, request).await?;
         let launch = Launch {
             sandbox: request.sandbox_id(caller),
             owner: caller.key().map(String::from),
-            source,
-            spec: request.spec(inherited.as_ref(), &self.settings)?,
+            source: origin.source.clone(),
+            spec: request.spec(origin.spec.as_ref(), &self.settings)?,
             startup_timeout: request.startup_timeout.unwrap_or(self.settings.startup_timeout_s.0),
+            base_image: Some(origin.base_image.clone()),
+            for_build: request.build.is_for_dockerfile,
         };
-        let mut placement = Placement::default();
+        let image = request.image_name.clone().unwrap_or_else(|| origin.image.clone());
+        let mut placement = Placement {
+            snapshot: origin.snapshot.as_ref().map(|it| it.id.clone()),
+            base_image: launch.base_image.clone().filter(|base| *base != image),
+            ..Placement::default()
+        };
+        let candidates = self.candidates(request, &origin, &launch, &mut placement)?;
         let candidates =
-            self.candidates(request, pinned.as_deref(), &image, &launch, &mut placement)?;
-        let candidates = self.rank(candidates, &launch, &mut placement).await;
+            self.rank(candidates, origin.preferred.as_ref(), &launch, &mut placement).await;
         let sandbox = Sandbox {
             owner: launch.owner.clone(),
             tags: request.tags.clone(),
-            image: request.image_name.clone().unwrap_or(image),
+            image,
             terms: request.terms.clone(),
             keep_stopped_for: request
                 .keep_stopped_for
@@ -132,36 +116,47 @@ impl Planner {
             request_digest: request.digest(),
             ..Sandbox::new(launch.sandbox.clone(), launch.spec.clone(), placement, now())
         };
-        Ok(Plan { sandbox, launch, candidates })
+        let env = origin.variables.into_iter().chain(request.env.clone()).collect();
+        Ok(Plan { sandbox, launch, snapshot: origin.snapshot, env, candidates })
     }
 
     /// Fails if there is none. Notes in `placement` why the other backends are left out.
     fn candidates(
         &self,
         request: &StartRequest,
-        pinned: Option<&str>,
-        image: &str,
+        origin: &Resolved,
         launch: &Launch,
         placement: &mut Placement,
     ) -> Result<Vec<Candidate>> {
+        let pinned = origin.pinned.as_deref();
         let why = match (pinned, self.routing.policy) {
             (Some(_), _) => "the start is pinned to it",
             (None, Policy::Ordered) => "the first in order that could take it",
             (None, Policy::Cheapest) => "the cheapest that could take it",
             (None, Policy::Fastest) => "the fastest of late that could take it",
         };
-        let mut images = Vec::from_iter([image].into_iter().chain(request.image_name.as_deref()));
-        if let Source::Image(resolved) = &launch.source {
-            images.push(&resolved.reference);
-        }
+        let names = [&origin.image, &origin.base_image].into_iter().chain(&request.image_name);
+        let images = Vec::from_iter(names.map(String::as_str));
         pinned.map(|name| self.backends.named(name)).transpose()?;
         let (experiment, key) = (request.tags.experiment.as_deref(), launch.owner.as_deref());
         let start = RoutingQuery { images, experiment, key, pinned };
         let all = Vec::from_iter(self.backends.all().iter().map(|it| (it.name.as_str(), it.paid)));
         let least = if request.pause_keeps_processes { Keeps::Processes } else { Keeps::Files };
 
+        let mut allowed = self.routing.allowed(&all, &start, placement);
+        // A snapshot may always start where it was made, as if the start were pinned there.
+        let preferred = origin.preferred.as_deref().filter(|_| pinned.is_none());
+        if let Some(holder) = preferred.filter(|it| !allowed.contains(it)) {
+            placement.route.retain(|it| it.backend != holder);
+            allowed.extend(self.routing.allowed(
+                &all,
+                &RoutingQuery { pinned: preferred, ..start },
+                placement,
+            ));
+        }
+
         let mut candidates = Vec::new();
-        for name in self.routing.allowed(&all, &start, placement) {
+        for name in allowed {
             let backend = self.backends.named(name)?;
             let allocated = match backend.capabilities.pause < Some(least) {
                 true if request.terms.pause_at_deadline => {
@@ -176,6 +171,7 @@ impl Planner {
             let Ok(resources) = allocated.map_err(unable) else { continue };
             let pool = self.pools.serving(backend, launch, &resources);
             let why = match (self.pools.have_image(backend, launch), &pool) {
+                _ if preferred == Some(name) => "the snapshot was made there".to_owned(),
                 (false, _) => why.to_owned(),
                 (true, Some(_)) => format!("{why}; its pool was empty"),
                 (true, None) => {
@@ -195,6 +191,7 @@ impl Planner {
     async fn rank(
         &self,
         mut all: Vec<Candidate>,
+        preferred: Option<&String>,
         launch: &Launch,
         placement: &mut Placement,
     ) -> Vec<Candidate> {
@@ -209,6 +206,7 @@ impl Planner {
                 all.sort_by_cached_key(|it| (it.pool.is_none(), it.backend.start_time()))
             }
         }
+        all.sort_by_key(|it| Some(&it.backend.name) != preferred);
         // The backends that must build the image go behind the first that need not. Later ones are not
         // asked, so a start that stays on the first backend waits for no other.
         for ready in 0..all.len() {

@@ -55,6 +55,19 @@ pub struct StartRequest {
     pub pause_keeps_processes: bool,
     pub env: Env,
     pub tags: Tags,
+    /// Also runs the image's own command.
+    pub entrypoint: bool,
+    #[serde(skip)]
+    pub build: BuildStart,
+}
+
+/// What the builder adds to a start. No dialect can set it.
+#[derive(Clone, Default)]
+pub struct BuildStart {
+    /// See [`sandgate_backends::Launch::for_build`].
+    pub(crate) is_for_dockerfile: bool,
+    /// Pins the image to the content that the build was planned for.
+    pub(crate) digest: Option<String>,
 }
 
 #[derive(Clone, Serialize)]

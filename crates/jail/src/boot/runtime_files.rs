@@ -20,7 +20,7 @@ const STANDARD_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost
 /// Runs inside the new root, so the image's links cannot lead out of it.
 pub(super) fn create(plan: &Plan, ids: Ids) -> Result<()> {
     if plan.root.pristine {
-        for folder in ["/tmp", "/data/logs"] {
+        for folder in ["/tmp", "/data/logs"].into_iter().filter(|_| !plan.for_build) {
             create_world_writable(folder).with_context(|| format!("cannot make {folder}"))?;
         }
         fs::create_dir_all("/etc").context("cannot make /etc")?;

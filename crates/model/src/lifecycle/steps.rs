@@ -61,6 +61,7 @@ impl Sandbox {
         // A resume that failed does not raise this, because no caller has used the machine since.
         self.placement.raise_stale_until(attempt.placement.stale_until);
         self.spec.resources.clone_from(&attempt.spec.resources);
+        self.terms.command.clone_from(&attempt.terms.command);
         (self.meter.rate, self.keep_stopped_for) = (attempt.meter.rate, attempt.keep_stopped_for);
         self.enter(Phase::Running, now);
         self.started_at.get_or_insert(self.state_since);

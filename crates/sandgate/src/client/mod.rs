@@ -1,6 +1,8 @@
 //! The commands that call a running gateway's `/v1`.
 
 mod budgets;
+pub(crate) mod build;
+pub(crate) mod images;
 mod reports;
 mod sandboxes;
 pub(crate) mod table;

@@ -36,7 +36,7 @@ async fn the_first_versions_data_opens_whole() {
         calls
     );
     assert_eq!(calls, store.operations(&sandbox.id, 100).await.unwrap().len() as u64);
-    assert_eq!(store.snapshots(Some("team")).await.unwrap()[0].sandbox, sandbox.id);
+    assert_eq!(store.snapshots(Some("team")).await.unwrap()[0].sandbox, Some(sandbox.id.clone()));
     assert_eq!(store.templates(Some("team"), "prepared").await.unwrap().len(), 1);
     let budgets = store.budgets(Some("sweep"), None, sandbox.state_since).await.unwrap();
     assert_eq!(budgets[0].spent, sandbox.meter.cost);

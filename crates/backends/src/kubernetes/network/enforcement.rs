@@ -101,6 +101,8 @@ impl EnforcementCheck {
             },
             // The sandbox agent is never configured, so it exits after this long.
             startup_timeout: CHECK_TIMEOUT,
+            base_image: None,
+            for_build: false,
         };
         loop {
             match self.backend.starter.start(&launch, &self.image, progress).await {

@@ -18,6 +18,8 @@ fn launch(resources: Resources) -> Launch {
             max_lifetime: hour,
         },
         startup_timeout: Duration::from_secs(60),
+        base_image: None,
+        for_build: false,
     }
 }
 
@@ -25,7 +27,7 @@ fn pod(config: &str, launch: &Launch, image: &str) -> Result<Value> {
     let config: KubernetesConfig = toml::from_str(config).unwrap();
     let image = Image { reference: image.into(), ..Default::default() };
     let deployment = "d".parse().unwrap();
-    let identity = Identity::new(&Context { name: "b".into(), deployment, data_dir: "".into() });
+    let identity = Identity::new(&Context::new("b".into(), deployment, "".into()));
     Ok(json!(PodBuilder::new(&config, launch, &image)?.pod(&identity, Delivery::Streamed)))
 }
 

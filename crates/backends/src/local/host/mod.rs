@@ -16,12 +16,12 @@ use std::{
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use sandgate_jail::{Ids, Overlay, Root};
-use sandgate_model::SnapshotId;
+use sandgate_model::{ImageConfig, SnapshotId};
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
 use self::layout::{Entry, HostLayout};
-use super::{blocking::blocking, jail::Jail, storage::Storage};
+use super::{blocking::blocking, jail::Jail, pristine_root, storage::Storage};
 
 const SNAPSHOT_PREFIX: &str = "host.";
 
@@ -137,11 +137,9 @@ fn root(layout: &HostLayout) -> Root {
         layers: Vec::new(),
         over_machine: target.parent().is_some(),
     };
-    Root {
-        mounts: layout.mounts.iter().map(overlay).collect(),
-        pristine: true,
-        env: vec!["LANG=C.UTF-8".into()],
-        workdir: None,
-        user: None,
-    }
+    pristine_root(layout.mounts.iter().map(overlay).collect(), &config())
+}
+
+pub(super) fn config() -> ImageConfig {
+    ImageConfig { env: Some(vec!["LANG=C.UTF-8".into()]), ..ImageConfig::default() }
 }

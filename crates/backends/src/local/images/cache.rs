@@ -5,6 +5,7 @@
 //! | `records/<digest>` | An image's configuration. Its modification time is the last use. A hard link or a lock prevents its eviction. |
 //! | `names/<name>/<audience>` | A symbolic link to the record that a pull found. Each pull links its tag and its `repository@digest`. |
 //! | `imported/<name>` | A hard link to a record, since an import cannot be fetched again. |
+//! | `labels/<name>` | The text of a name, for lists. In paths, a name is its digest. |
 //! | `layers/<digest>.<mapping>/` | The unpacked `files`, their `size`, and a marker file for each audience that has fetched them. |
 //! | `scratch/<random>/` | Work in progress, locked by its process. |
 //! | `lock` | Held shared while a record is being locked, and exclusively during eviction. |
@@ -23,6 +24,7 @@ use tokio::task::spawn_blocking;
 
 use super::{error::Result, record::ImageRecord};
 use crate::{
+    Audience,
     local::{ids, jail::Jail, storage::if_present},
     registry::{Digest, Reference},
 };
@@ -31,19 +33,10 @@ pub(super) const RECORDS: &str = "records";
 pub(super) const NAMES: &str = "names";
 pub(super) const LAYERS: &str = "layers";
 pub(super) const SCRATCH: &str = "scratch";
-const IMPORTED: &str = "imported";
+pub(super) const IMPORTED: &str = "imported";
+pub(super) const LABELS: &str = "labels";
 /// The name of the hard link that pins an image, in a sandbox's or snapshot's `pins` folder.
 pub(super) const PIN: &str = "image";
-
-/// The callers who may use a fetched image or layer.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Audience {
-    Everyone,
-    /// One API key, or the callers of a gateway that has no keys.
-    Owner(Option<String>),
-    /// The callers who may use the operator's login with this id.
-    OperatorLogin(String),
-}
 
 impl Audience {
     pub(super) fn file_name(&self) -> String {
@@ -65,7 +58,7 @@ pub(super) struct Cache {
 /// An image that cannot be evicted while this value exists.
 pub(super) struct LockedImage {
     pub record: ImageRecord,
-    id: Digest,
+    pub id: Digest,
     _lock: File,
 }
 
@@ -88,7 +81,7 @@ impl Cache {
         }
         // Images contain setuid programs, which other users of the machine must not be able to run.
         DirBuilder::new().recursive(true).mode(0o700).create(folder.parent().unwrap_or(&folder))?;
-        for part in [RECORDS, NAMES, IMPORTED, LAYERS, SCRATCH] {
+        for part in [RECORDS, NAMES, IMPORTED, LABELS, LAYERS, SCRATCH] {
             fs::create_dir_all(folder.join(part))?;
         }
         Ok(Self { folder: folder.into(), jail })
@@ -118,12 +111,13 @@ impl Cache {
         audience: &Audience,
     ) -> Result<Option<LockedImage>> {
         let pulled = |audience| self.pulled_path(name, audience);
-        self.first_complete([
+        let found = self.first_complete([
             pulled(owner),
             self.name_path(IMPORTED, name),
             pulled(audience),
             pulled(&Audience::Everyone),
-        ])
+        ])?;
+        Ok(found.inspect(|_| self.label(name)))
     }
 
     /// Like [`Self::find`], but only finds an image that was pulled for exactly this audience.
@@ -179,6 +173,7 @@ impl Cache {
         let (draft, folder) = (scratch.path.join("name"), self.name_path(NAMES, name));
         symlink(Path::new("../..").join(RECORDS).join(image.id.hex()), &draft)?;
         fs::create_dir_all(&folder)?;
+        self.label(name);
         Ok(fs::rename(draft, folder.join(audience.file_name()))?)
     }
 
@@ -190,6 +185,7 @@ impl Cache {
     ) -> io::Result<()> {
         let draft = scratch.path.join("name");
         self.pin(image, &draft)?;
+        self.label(name);
         fs::rename(draft, self.name_path(IMPORTED, name))
     }
 
@@ -232,6 +228,14 @@ impl Cache {
     pub(super) async fn discard(&self, scratch: &ScratchFolder) {
         if let Err(error) = self.jail.remove(&scratch.path).await {
             tracing::warn!(%error, "cannot tidy the image cache");
+        }
+    }
+
+    /// An image works without its label, so a failure is ignored.
+    fn label(&self, name: &Reference) {
+        let path = self.name_path(LABELS, name);
+        if !path.exists() {
+            fs::write(path, name.whole()).ok();
         }
     }
 

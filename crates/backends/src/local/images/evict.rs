@@ -12,22 +12,27 @@ use std::{
 use sandgate_model::ByteSize;
 
 use super::{
-    cache::{Cache, LAYERS, NAMES, RECORDS, SCRATCH, ScratchFolder},
+    cache::{Cache, IMPORTED, LABELS, LAYERS, NAMES, RECORDS, SCRATCH, ScratchFolder},
     error::Result,
-    layer::size_of,
     record::ImageRecord,
 };
-use crate::{local::storage::children, registry::Digest};
+use crate::{
+    local::storage::{children, size_of},
+    registry::Digest,
+};
 
-struct Candidate {
-    path: PathBuf,
-    last_used: SystemTime,
-    in_use: bool,
-    layers: Vec<String>,
+pub(super) struct Candidate {
+    pub path: PathBuf,
+    pub last_used: SystemTime,
+    pub inode: u64,
+    /// How many sandboxes, snapshots and imports keep the image. A start or a pull counts as one.
+    pub holders: u64,
+    pub layers: Vec<Digest>,
 }
 
 impl Candidate {
-    fn read(path: PathBuf) -> Result<Self> {
+    /// The caller must hold the cache's lock exclusively.
+    pub(super) fn read(path: PathBuf) -> Result<Self> {
         let mut file = File::open(&path)?;
         // Check the lock before the link count, because a start creates its link before it releases
         // its lock.
@@ -38,8 +43,9 @@ impl Candidate {
         Ok(Self {
             path,
             last_used: metadata.modified()?,
-            in_use: is_locked || metadata.nlink() > 1,
-            layers: ImageRecord::parse(&config)?.layers().iter().map(Digest::hex).collect(),
+            inode: metadata.ino(),
+            holders: u64::from(is_locked) + metadata.nlink() - 1,
+            layers: ImageRecord::parse(&config)?.layers().into(),
         })
     }
 }
@@ -55,15 +61,19 @@ struct Layer {
 impl Cache {
     /// Removes what crashed work left behind, then the least recently used images until the rest fit.
     pub(super) async fn evict(&self, limit: ByteSize) {
-        match self.blocking(move |cache| cache.move_to_trash(limit)).await {
+        match self.blocking(move |cache| cache.move_to_trash(limit, None)).await {
             Ok(trash) => self.discard(&trash).await,
             Err(error) => tracing::warn!(%error, "cannot evict from the image cache"),
         }
     }
 
     /// Only renames files, because starts wait for the lock that this holds. The caller removes the
-    /// files afterwards.
-    fn move_to_trash(&self, limit: ByteSize) -> Result<ScratchFolder> {
+    /// files afterwards. The record `unwanted` goes even if the cache has room.
+    pub(super) fn move_to_trash(
+        &self,
+        limit: ByteSize,
+        unwanted: Option<&Path>,
+    ) -> Result<ScratchFolder> {
         let _exclusive = self.lock(File::lock)?;
         let trash = self.scratch_under_lock()?;
         let move_away =
@@ -82,7 +92,7 @@ impl Cache {
             layer.copies.push(copy);
         }
         let mut total: u64 = layers.values().map(|layer| layer.size).sum();
-        if total <= limit.0 {
+        if total <= limit.0 && unwanted.is_none() {
             return Ok(trash);
         }
 
@@ -90,14 +100,14 @@ impl Cache {
         let mut images = records.into_iter().map(Candidate::read).collect::<Result<Vec<_>>>()?;
         images.sort_by_key(|image| image.last_used);
         for digest in images.iter().flat_map(|image| &image.layers) {
-            layers.entry(digest.clone()).or_default().images += 1;
+            layers.entry(digest.hex()).or_default().images += 1;
         }
-        for image in images.into_iter().filter(|image| !image.in_use) {
-            if total <= limit.0 {
-                break;
+        for image in images.into_iter().filter(|image| image.holders == 0) {
+            if total <= limit.0 && unwanted != Some(&image.path) {
+                continue;
             }
             for digest in image.layers {
-                let layer = layers.entry(digest).or_default();
+                let layer = layers.entry(digest.hex()).or_default();
                 layer.images -= 1;
                 if layer.images == 0 {
                     layer.copies.iter().try_for_each(|copy| move_away(copy))?;
@@ -118,6 +128,13 @@ impl Cache {
         for name in children(&self.folder.join(NAMES))? {
             if !children(&name)?.iter().any(|link| link.exists()) {
                 fs::remove_dir_all(name)?;
+            }
+        }
+        for label in children(&self.folder.join(LABELS))? {
+            let is_in =
+                |part| self.folder.join(part).join(label.file_name().unwrap_or_default()).exists();
+            if !is_in(NAMES) && !is_in(IMPORTED) {
+                fs::remove_file(label)?;
             }
         }
         Ok(())

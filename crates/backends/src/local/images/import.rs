@@ -1,22 +1,30 @@
 //! Imports images from archive files. These functions need no running gateway, and are safe to call
 //! while a gateway runs.
 
-use std::{fs::File, io::Seek, path::Path, sync::Arc};
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, Seek},
+    path::Path,
+    sync::Arc,
+};
 
+use sandgate_archive::{decompressed, is_compressed};
 use tokio::task::spawn_blocking;
 
 use super::{
     archive::{Archive, ArchivedImage},
-    cache::{Audience, Cache, ScratchFolder},
+    cache::{Cache, ScratchFolder},
     config::ImagesConfig,
-    error::{ImageError, Result},
-    layer::{self, SizeBudget},
+    error::Result,
+    layer::SizeBudget,
 };
 use crate::{
-    BackendError,
+    Audience, BackendError,
     local::{jail::Jail, storage},
     registry::{Reference, RegistryError},
 };
+
+const CACHE: &str = "local/images";
 
 /// Puts the images of an OCI or `docker save` archive, compressed or not, into the cache of the local
 /// backends on `data_dir`, where every API key may use them. Returns the images' names.
@@ -38,20 +46,21 @@ pub async fn import_image(
     })
 }
 
-/// Undoes an import. The files are removed once nothing uses them and the cache needs the space.
+/// Undoes an import, and returns whether there was one. The files are removed once nothing uses them
+/// and the cache needs the space.
 pub async fn remove_imported_image(
     data_dir: &Path,
     name: &str,
-) -> std::result::Result<(), BackendError> {
-    let removed = async {
-        let existed = open_cache(data_dir).await?.forget_imported(&name.trim().parse()?)?;
-        existed.then_some(()).ok_or_else(|| ImageError::invalid("no such image was imported"))
+) -> std::result::Result<bool, BackendError> {
+    let (Ok(reference), true) = (name.trim().parse(), data_dir.join(CACHE).is_dir()) else {
+        return Ok(false);
     };
+    let removed = async { Result::Ok(open_cache(data_dir).await?.forget_imported(&reference)?) };
     removed.await.map_err(|error| error.report(|cause| format!("cannot remove `{name}`: {cause}")))
 }
 
 async fn open_cache(data_dir: &Path) -> Result<Cache> {
-    Ok(Cache::open(&data_dir.join("local/images"), Arc::new(Jail::new().await?))?)
+    Ok(Cache::open(&data_dir.join(CACHE), Arc::new(Jail::new().await?))?)
 }
 
 async fn import(
@@ -87,12 +96,12 @@ async fn import(
 /// pipe or a compressed file is first copied to `spool`.
 fn seekable(mut file: File, mut spool: File, budget: SizeBudget) -> Result<File> {
     if file.metadata()?.is_file() {
-        if !layer::is_compressed(&file)? {
+        if !is_compressed(BufReader::new(&file).fill_buf()?) {
             return Ok(file);
         }
         file.rewind()?;
     }
-    budget.copy(layer::decompressed(file)?, &mut spool)?;
+    budget.copy(decompressed(file)?, &mut spool)?;
     Ok(spool)
 }
 

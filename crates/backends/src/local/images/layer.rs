@@ -3,31 +3,31 @@
 use std::{
     collections::HashSet,
     fs::{self, File},
-    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    io::{self, BufReader, ErrorKind, Read, Write},
     path::{Path, PathBuf},
     process::Stdio,
 };
 
-use flate2::bufread::MultiGzDecoder;
+use sandgate_archive::decompressed;
 use sandgate_jail::Task;
 use sandgate_model::ByteSize;
 use tokio::{process::Child, task::spawn_blocking};
 
 use super::{
-    cache::{Audience, Cache, ScratchFolder},
+    cache::{Cache, ScratchFolder},
     error::{ImageError, Result},
     record::ImageRecord,
 };
 use crate::{
-    local::jail,
+    Audience,
+    local::{
+        jail,
+        storage::{FILES, SIZE, size_of},
+    },
     registry::{Digest, DigestWriter, RegistryError},
 };
 
-const FILES: &str = "files";
-const SIZE: &str = "size";
 const BUFFER_BYTES: usize = 1 << 16;
-const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
-const ZSTD_MAGIC: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
 
 /// Tracks an image's unpacked size against its limit.
 #[derive(Clone, Copy)]
@@ -53,41 +53,13 @@ impl SizeBudget {
     }
 }
 
-/// The disk space that a cached layer uses, in bytes.
-pub(super) fn size_of(layer: &Path) -> u64 {
-    fs::read_to_string(layer.join(SIZE)).ok().and_then(|size| size.parse().ok()).unwrap_or(0)
-}
-
-fn files_of(layer: &Path) -> PathBuf {
-    layer.join(FILES)
-}
-
-/// Archives do not say how their layers are compressed, so the first bytes decide.
-pub(super) fn decompressed<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
-    let mut source = BufReader::with_capacity(BUFFER_BYTES, source);
-    let mut magic = Vec::new();
-    source.by_ref().take(ZSTD_MAGIC.len() as u64).read_to_end(&mut magic)?;
-    let whole = io::Cursor::new(magic.clone()).chain(source);
-    Ok(match magic {
-        _ if magic.starts_with(GZIP_MAGIC) => Box::new(MultiGzDecoder::new(whole)),
-        _ if magic.starts_with(ZSTD_MAGIC) => Box::new(zstd::Decoder::with_buffer(whole)?),
-        _ => Box::new(whole),
-    })
-}
-
-pub(super) fn is_compressed(file: &File) -> io::Result<bool> {
-    let mut reader = BufReader::new(file);
-    let start = reader.fill_buf()?;
-    Ok(start.starts_with(GZIP_MAGIC) || start.starts_with(ZSTD_MAGIC))
-}
-
 impl Cache {
     /// The folders of an image's layers, topmost first. Only the top copy of a repeated layer is
     /// listed, because overlayfs rejects duplicates and a lower copy adds nothing.
     pub(super) fn layer_folders(&self, record: &ImageRecord) -> Vec<PathBuf> {
         let mut seen = HashSet::new();
         let distinct = record.layers().iter().rev().filter(|digest| seen.insert(**digest));
-        distinct.map(|digest| files_of(&self.layer(digest))).collect()
+        distinct.map(|digest| self.layer(digest).join(FILES)).collect()
     }
 
     /// Returns the layer's size if `audience` may use the cached copy. Knowing a layer's digest is

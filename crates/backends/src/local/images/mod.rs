@@ -8,10 +8,12 @@ mod error;
 mod evict;
 mod import;
 mod layer;
+mod list;
 mod pull;
 mod record;
 
 use std::{
+    fs, io,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -21,29 +23,28 @@ use futures::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
-use sandgate_model::{Image, PullPolicy};
+use sandgate_model::{Image, ImageConfig, PullPolicy};
 use tokio::sync::watch;
 
 use self::{
-    cache::{Audience, Cache, LockedImage, PIN},
+    cache::{Cache, LockedImage, PIN},
     error::ImageError,
     pull::{PullParams, Puller},
+    record::ImageRecord,
 };
 pub use self::{
     config::ImagesConfig,
     import::{import_image, remove_imported_image},
 };
-use super::jail::Jail;
-use crate::{BackendError, Progress, registry::Reference};
+use super::{jail::Jail, storage::if_present};
+use crate::{Audience, BackendError, CachedImage, Progress, registry::Reference};
 
 /// An image that is ready to be mounted.
 pub(super) struct UnpackedImage {
     /// The layers' folders, topmost first. All are inside the backend's folder.
     pub layers: Vec<PathBuf>,
-    /// Environment variables, each as `NAME=value`.
-    pub env: Vec<String>,
-    pub workdir: Option<String>,
-    pub user: Option<String>,
+    pub id: String,
+    pub config: ImageConfig,
 }
 
 pub(super) struct Images {
@@ -98,17 +99,38 @@ impl Images {
         if let Some(pins) = pins {
             self.puller.cache.pin(&locked, &pins.join(PIN)).map_err(|e| report(&e.into()))?;
         }
-        let process = locked.record.process();
-        Ok(UnpackedImage {
-            layers: self.puller.cache.layer_folders(&locked.record),
-            env: process.env.unwrap_or_default(),
-            workdir: process.working_dir.filter(|folder| !folder.is_empty()),
-            user: process.user.filter(|user| !user.is_empty()),
-        })
+        let (id, config) = (locked.id.to_string(), locked.record.config());
+        Ok(UnpackedImage { layers: self.puller.cache.layer_folders(&locked.record), id, config })
     }
 
-    /// Pushes an image made of `layers`, given topmost first. Its configuration comes from the image that
-    /// is pinned in the folder `pins`.
+    /// The configuration of the image that is pinned in the folder `pins`, if one is.
+    pub(super) fn pinned_config(pins: &Path) -> io::Result<Option<ImageConfig>> {
+        let record = if_present(fs::read(pins.join(PIN)))?;
+        record
+            .map(|text| Ok(ImageRecord::parse(&text).map_err(io::Error::other)?.config()))
+            .transpose()
+    }
+
+    pub(super) async fn list(&self, known: &[Audience]) -> Result<Vec<CachedImage>, BackendError> {
+        let known = known.to_vec();
+        let listed = self.puller.cache.blocking(move |cache| cache.list(&known)).await;
+        listed
+            .map_err(|error| error.report(|cause| format!("cannot list the image cache: {cause}")))
+    }
+
+    pub(super) async fn remove(&self, image: &CachedImage) -> Result<(), BackendError> {
+        let (cache, image) = (&self.puller.cache, image.clone());
+        let trash = cache.blocking(move |cache| cache.remove(&image)).await;
+        if let Some(trash) =
+            trash.map_err(|it| it.report(|cause| format!("cannot remove the image: {cause}")))?
+        {
+            cache.discard(&trash).await;
+        }
+        Ok(())
+    }
+
+    /// Pushes an image made of `layers`, given topmost first. Its configuration comes from the folder
+    /// `pins`.
     pub(super) async fn commit(
         &self,
         pins: &Path,

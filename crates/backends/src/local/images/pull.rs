@@ -15,13 +15,13 @@ use tokio::sync::Semaphore;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{
-    cache::{Audience, Cache, LockedImage, ScratchFolder},
+    cache::{Cache, LockedImage, ScratchFolder},
     config::ImagesConfig,
     error::Result,
     layer::SizeBudget,
 };
 use crate::{
-    KeyedMutex, Progress,
+    Audience, KeyedMutex, Progress,
     registry::{Access, Descriptor, Digest, Reference, RemoteImage, Repository},
 };
 
@@ -53,7 +53,7 @@ impl PullParams {
     pub(super) fn audience(&self) -> Audience {
         match &self.image.credentials {
             None => Audience::Everyone,
-            Some(RegistryLogin::Caller(_)) => self.owner.clone(),
+            Some(RegistryLogin::Caller(_) | RegistryLogin::Storage(_)) => self.owner.clone(),
             Some(RegistryLogin::Operator(login)) => Audience::OperatorLogin(login.id()),
         }
     }

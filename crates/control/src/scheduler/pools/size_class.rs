@@ -68,12 +68,10 @@ impl PoolSizeClass {
         let source = (&image.reference, image.operator_login().map(|login| login.id()));
         let identity = (pool, place, source, &spec, env!("CARGO_PKG_VERSION"));
         let fingerprint = hex::encode(digest(&identity));
+        let (id, source) = (SandboxId::random(), Source::Image(image));
         let launch = Launch {
-            sandbox: SandboxId::random(),
             owner: Some(POOL_OWNER.into()),
-            source: Source::Image(image),
-            spec,
-            startup_timeout: settings.startup_timeout_s.0,
+            ..Launch::new(id, source, spec, settings.startup_timeout_s.0)
         };
         Ok(Self {
             fingerprint,

@@ -6,22 +6,48 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use crate::with_path;
+
 /// Yields entries in order of name, each folder before its content. It does not follow links, and
 /// skips entries that disappear during the walk.
-pub(super) struct Walk {
+pub struct Walk {
     /// A stack of paths to visit, each with the number of levels to visit below it.
     pending: Vec<(PathBuf, u32)>,
 }
 
 impl Walk {
-    pub(super) fn new(folder: &Path, depth: u32) -> io::Result<Self> {
+    pub fn new(folder: &Path, depth: u32) -> io::Result<Self> {
         let mut walk = Self { pending: Vec::new() };
         walk.enter(folder, depth.max(1))?;
         Ok(walk)
     }
 
-    pub(super) fn whole(folder: &Path) -> io::Result<Self> {
+    pub fn whole(folder: &Path) -> io::Result<Self> {
         Self::new(folder, u32::MAX)
+    }
+
+    /// Leaves out the entries for which `is_skipped` holds, and never opens such a folder.
+    pub fn skipping(
+        mut self,
+        is_skipped: impl Fn(&Path) -> bool,
+    ) -> impl Iterator<Item = <Self as Iterator>::Item> {
+        std::iter::from_fn(move || self.next_unless(&is_skipped))
+    }
+
+    fn next_unless(
+        &mut self,
+        is_skipped: impl Fn(&Path) -> bool,
+    ) -> Option<<Self as Iterator>::Item> {
+        loop {
+            let (path, depth) = self.pending.pop()?;
+            match (!is_skipped(&path)).then(|| self.visit(&path, depth)) {
+                Some(Ok(metadata)) => return Some(Ok((path, metadata))),
+                Some(Err(error)) if error.kind() != ErrorKind::NotFound => {
+                    return Some(Err(with_path(&path, error)));
+                }
+                _ => {}
+            }
+        }
     }
 
     fn enter(&mut self, folder: &Path, depth: u32) -> io::Result<()> {
@@ -46,18 +72,6 @@ impl Iterator for Walk {
     type Item = io::Result<(PathBuf, Metadata)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            let (path, depth) = self.pending.pop()?;
-            match self.visit(&path, depth) {
-                Ok(metadata) => return Some(Ok((path, metadata))),
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => return Some(Err(with_path(&path, error))),
-            }
-        }
+        self.next_unless(|_| false)
     }
-}
-
-/// Adds the path of the failing entry to an error's message.
-pub(super) fn with_path(path: &Path, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }

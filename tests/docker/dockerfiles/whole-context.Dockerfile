@@ -1,0 +1,3 @@
+FROM debian-test:12
+WORKDIR /workspace
+COPY . .
