@@ -101,14 +101,19 @@ class Client:
             started.call("/stop")
 
 
+def make_key(gateway: Gateway, *arguments: str) -> str:
+    storage = [f"--data-dir={gateway.data_dir}", f"--database-url={gateway.database_url}"]
+    key = subprocess.check_output([gateway.executable, "keys", "create", *arguments, *storage], text=True)
+    # It reads its keys once a second.
+    time.sleep(1.5)
+    return key.strip()
+
+
 @contextmanager
 def keyed_gateway(executable: Path, config: str = "") -> Iterator[Gateway]:
     """A gateway that demands a key, with an ordinary one."""
     with serve(executable, config) as gateway:
-        storage = [f"--data-dir={gateway.data_dir}", f"--database-url={gateway.database_url}"]
-        gateway.key = subprocess.check_output([executable, "keys", "create", "bench", *storage], text=True).strip()
-        # It reads its keys once a second.
-        time.sleep(1.5)
+        gateway.key = make_key(gateway, "bench")
         yield gateway
 
 

@@ -17,24 +17,27 @@ import sweep
 from contenders import MIB, RANDOM_MIB, Client, keyed_gateway
 from gateway import Gateway
 from measure import HEADER, Row, elapsed_ms, medians, status_mib
+from registry import registry
 
 IMAGE = "python:3.11"
 NAMESPACE = "default"
 STARTS = 9
 AT_ONCE = 100
+COPIES = 8
 UPLOAD_MIB = 200
 # Only a start of this size takes from the pool.
 POOLED_MEMORY = "3Gi"
 # With these requests the crowd fits on one node of two cores.
-CONFIG = f"""
-images.base = "{IMAGE}"
-
+BACKEND = """
 [backends.cluster]
 kind = "kubernetes"
 # The test cluster enforces none, so the check would recur during the measurements.
 network_policy = false
-requests = {{ cpu = 0.01, memory = 0.01 }}
-
+requests = { cpu = 0.01, memory = 0.01 }
+"""
+CONFIG = f"""
+images.base = "{IMAGE}"
+{BACKEND}
 [[pools]]
 backend = "cluster"
 image = "{IMAGE}"
@@ -124,12 +127,43 @@ def crowd(gateway: Gateway) -> Iterator[Row]:
         list(pool.map(lambda sandbox: sandbox.call("/stop"), sandboxes))
 
 
+def forks(_: Gateway) -> Iterator[Row]:
+    """On a gateway of its own, which has a storage registry. The node pulls the image from there too."""
+    with registry() as host, keyed_gateway(Path(sys.argv[1]), f'storage.registry = "{host}/store"\n{BACKEND}') as gateway:
+        image = f"{host}/{IMAGE}"
+        push = ["ctr", "images", "push", "--plain-http", image, f"docker.io/library/{IMAGE}"]
+        subprocess.run(push, check=True, capture_output=True)
+
+        def answered_ms(path: str, body: object) -> float:
+            began = time.perf_counter()
+            started = gateway.api("POST", path, body)["sandboxes"]
+            copies = [replace(Client.of(gateway), sandbox_id=sandbox["id"]) for sandbox in started]
+            for copy in copies:
+                copy.echo()
+            elapsed = (time.perf_counter() - began) * 1000
+            for copy in copies:
+                copy.call("/stop")
+            # The kubelet removes the pods in the background.
+            time.sleep(4)
+            return elapsed
+
+        def fork_ms() -> float:
+            # New files each time, since the node would have the last round's layer.
+            original.shell("head -c 100000000 /dev/urandom | split -b 1000000 - /tmp/state-")
+            return answered_ms(f"/v1/sandboxes/{original.sandbox_id}/fork", {"count": COPIES})
+
+        original = start(gateway, image=image)
+        group = partial(answered_ms, "/v1/sandbox-groups", {"count": COPIES, "sandbox": {"image": image}})
+        figures = medians({"sandgate": fork_ms, f"starting {COPIES} pods": group})
+        yield Row(f"Fork into {COPIES}, with 100 MB of changes", "ms", figures)
+
+
 def routes(gateway: Gateway) -> Iterator[Row]:
     return sweep.run(gateway, IMAGE)
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (commands, starts, routes, crowd)}
+    suites = {suite.__name__: suite for suite in (commands, starts, forks, routes, crowd)}
     config.load_kube_config()
     with keyed_gateway(Path(sys.argv[1]), CONFIG) as gateway:
         print(HEADER)

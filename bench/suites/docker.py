@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from docker.client import DockerClient
 
-from contenders import Client, Field
+from contenders import Client, Field, make_key
 from measure import Row, elapsed_ms, medians
 from registry import registry
 
@@ -80,7 +80,9 @@ def starts_per_second(start: Start) -> float:
 
 def pulls(field: Field, docker: DockerClient, archive: Path) -> Row:
     """Neither has the image yet, and each removes it again after every pull."""
-    gateway, daemon = field.gateway, Path(docker.info()["DockerRootDir"]).with_name("pid").read_text()
+    # Only an admin may use a registry on loopback, and remove an image that all keys share.
+    gateway = replace(field.gateway, key=make_key(field.gateway, "operator", "--admin"))
+    daemon = Path(docker.info()["DockerRootDir"]).with_name("pid").read_text()
     with registry(also_under=["nsenter", f"--target={daemon}", "--net"]) as host:
         image = f"{host}/{IMAGE}"
         push = ["skopeo", "--insecure-policy", "copy", "--quiet", "--dest-tls-verify=false"]
@@ -92,7 +94,7 @@ def pulls(field: Field, docker: DockerClient, archive: Path) -> Row:
             remove()
             return elapsed
 
-        ours = partial(sandbox, field.sandgate, image), lambda: gateway.api("DELETE", f"/v1/images/{quote(image, '')}")
+        ours = partial(sandbox, Client.of(gateway), image), lambda: gateway.api("DELETE", f"/v1/images/{quote(image, '')}")
         theirs = partial(container, docker, image), partial(docker.images.remove, image)
         rounds = [(pull_ms(*ours), pull_ms(*theirs)) for _ in range(PULLS)]
     figures = dict(zip(["sandgate", "Docker"], map(statistics.median, zip(*rounds, strict=True)), strict=True))

@@ -12,7 +12,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let target = env::var("TARGET")?;
     let profile = if env::var("PROFILE")? == "release" { "guest" } else { "guest-dev" };
-    // The folder is next to `build/`, so that `cargo build` and `cargo clippy` share the work
+    // The folder is outside this package's own, so that `cargo build` and `cargo clippy` share the work
     // although their OUT_DIRs differ.
     let target_dir =
         out_dir.ancestors().nth(3).ok_or("OUT_DIR is not in a target folder")?.join("guests");

@@ -11,7 +11,7 @@ use axum::{
     Router,
     body::Bytes,
     extract::DefaultBodyLimit,
-    http::{Method, StatusCode, Uri, header},
+    http::{Method, StatusCode, header},
     response::IntoResponse,
 };
 use sandgate_harness::{
@@ -35,14 +35,12 @@ impl SlowRegistry {
         let blobs = Arc::new(Mutex::new(Vec::new()));
         let (released, mut is_released) = watch::channel(false);
         let received = blobs.clone();
-        let handle = async move |method: Method, uri: Uri, body: Bytes| match method {
+        let handle = async move |method: Method, body: Bytes| match method {
             Method::POST => (StatusCode::ACCEPTED, [(header::LOCATION, "/upload")]).into_response(),
-            Method::PUT => {
-                if uri.path() == "/upload" {
-                    received.lock().unwrap().push(body);
-                }
+            Method::PATCH => {
+                received.lock().unwrap().push(body);
                 is_released.wait_for(|released| *released).await.ok();
-                StatusCode::CREATED.into_response()
+                (StatusCode::ACCEPTED, [(header::LOCATION, "/upload")]).into_response()
             }
             Method::HEAD => StatusCode::NOT_FOUND.into_response(),
             _ => StatusCode::OK.into_response(),

@@ -14,12 +14,9 @@ SEEDS = range(int(os.environ.get("SANDGATE_TEST_SEEDS", "1")))
 LOCAL = '[backends.local]\nkind = "local"\n'
 
 
-def storage(image, tmp_path, private=False):
+def storage(image):
     """The configuration that makes the image's registry the storage too."""
-    host = image.partition("/")[0]
-    (tmp_path / "password").write_text(LOGIN["password"])
-    login = f'[registries."{host}"]\nusername = "team"\npassword_file = "{tmp_path}/password"\nkeys = ["*"]'
-    return f'[storage]\nregistry = "{host}/store"\n{login if private else ""}\n'
+    return f'[storage]\nregistry = "{image.partition("/")[0]}/store"\n'
 
 
 def stored_images(tmp_path):
@@ -40,9 +37,9 @@ def tree(sandbox, *arguments):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("route", ["cluster cluster local local cluster", "local cluster cluster"])
-def test_random_changes_are_the_same_in_a_copy_on_any_backend(connect, push, tmp_path, route, seed):
+def test_random_changes_are_the_same_in_a_copy_on_any_backend(connect, push, route, seed):
     image, (first, *later) = push(private=False, source="python:3.11"), route.split()
-    client = connect(LOCAL + storage(image, tmp_path))
+    client = connect(LOCAL + storage(image))
     sandbox = client.start(image, backend=first, env={"KEPT": "yes"})
     for step, backend in enumerate(later):
         before = tree(sandbox, "describe")
@@ -59,9 +56,9 @@ def test_random_changes_are_the_same_in_a_copy_on_any_backend(connect, push, tmp
 
 
 @pytest.mark.parametrize("settings", ["", 'template.spec.runtimeClassName = "gvisor"\n'], ids=["runc", "gvisor"])
-def test_a_busy_pod_is_copied_as_it_was_at_one_instant(connect, push, tmp_path, settings):
+def test_a_busy_pod_is_copied_as_it_was_at_one_instant(connect, push, settings):
     image = push(private=False)
-    sandbox = connect(settings + storage(image, tmp_path)).start(image)
+    sandbox = connect(settings + storage(image)).start(image)
     sandbox.sh("mkdir -p /w/0; cd /w; echo 0 >a; head -c 20000000 /dev/urandom >m; echo 0 >z; rm /bin/yes")
     work = "cd /w; n=0; while :; do m=$((n + 1)); echo $m >>a; mv $n $m; echo $m >>z; n=$m; done"
     sandbox.post("processes", {"command": work})
@@ -71,10 +68,13 @@ def test_a_busy_pod_is_copied_as_it_was_at_one_instant(connect, push, tmp_path, 
     eventually(lambda: int(sandbox.sh("tail -n 1 /w/z")) > counts[0] + 1)
 
 
-def test_a_stored_image_is_private_has_no_secret_and_goes_after_its_last_pod(serve_with, push, tmp_path, resource):
+def test_a_stored_image_is_private_has_no_secret_and_goes_after_its_last_pod(serve_with, push, tmp_path, monkeypatch, resource):
     image = push(private=True)
+    host = image.partition("/")[0]
+    monkeypatch.setenv("PASSWORD", LOGIN["password"])
+    login = f'[registries."{host}"]\nusername = "team"\npassword_env = "PASSWORD"\nkeys = ["*"]'
     secret = 'template.spec.containers = [{name = "sandbox", env = [{name = "OF_POD", value = "pods-secret"}]}]\n'
-    gateway = serve_with(secret + storage(image, tmp_path, private=True), resource=resource)
+    gateway = serve_with(secret + storage(image) + login, resource=resource)
     _, owner, stranger = keys(gateway, "admin", "owner", "stranger")
     # The node has the second image from no registry, so all of its files are saved.
     for name in (image, "busybox:1"):
@@ -87,7 +87,7 @@ def test_a_stored_image_is_private_has_no_secret_and_goes_after_its_last_pod(ser
         [tag] = stored_images(tmp_path)
 
         with pytest.raises(RefusedError, match="reserved"):
-            stranger.start(f"{image.partition('/')[0]}/store/{tag.parents[2].name}:{tag.name}")
+            stranger.start(f"{host}/store/{tag.parents[2].name}:{tag.name}")
         with pytest.raises(RefusedError, match="not by its id"):
             stranger.start("sha256:a")
         copy.stop()
@@ -102,7 +102,7 @@ def test_a_stored_image_is_private_has_no_secret_and_goes_after_its_last_pod(ser
 
 def test_a_pod_is_committed_to_the_callers_repository(connect, push, tmp_path):
     image = push(private=False)
-    client = connect(storage(image, tmp_path))
+    client = connect(storage(image))
     sandbox, target = client.start(image), image.replace("task:1", "result:1")
     sandbox.sh("echo done >/file")
     body = {"sandbox_id": sandbox.id, "image_tag": target, "username": "any", "password": "any"}

@@ -1,6 +1,6 @@
 //! Turns a Dockerfile and its context into a list of steps. Nothing here runs a step.
 //!
-//! The rules are those of Docker's classic builder. `docs/images.md` lists what comes from BuildKit.
+//! The rules are those of Docker's classic builder. `docs/builds.md` lists what comes from BuildKit.
 
 mod context;
 mod instruction;

@@ -40,9 +40,7 @@ pub use serde_json::{Value, json};
 /// The gateway executable under test.
 pub fn executable() -> PathBuf {
     let named = ["SANDGATE_TEST_BIN", "CARGO_BIN_EXE_sandgate"].into_iter().find_map(env::var_os);
-    // A suite that is run without Cargo is in `deps/`, and the gateway is in the folder above.
-    let built = || env::current_exe().unwrap().parent().unwrap().with_file_name("sandgate");
-    named.map_or_else(built, PathBuf::from)
+    named.expect("run the tests with Cargo, or set SANDGATE_TEST_BIN").into()
 }
 
 /// The absolute path of a file, given its path from the root of the repository.

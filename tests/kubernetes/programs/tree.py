@@ -15,7 +15,7 @@ CHANGES = 150
 
 
 def entries(roots):
-    for root in roots:
+    for root in filter(os.path.exists, roots):
         yield root
         for folder, folders, files in os.walk(root):
             folders.sort()
