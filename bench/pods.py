@@ -18,6 +18,7 @@ from contenders import MIB, RANDOM_MIB, Client, keyed_gateway
 from gateway import Gateway
 from measure import HEADER, Row, elapsed_ms, medians, status_mib
 from registry import registry
+from suites.fork import longest_stop
 
 IMAGE = "python:3.11"
 NAMESPACE = "default"
@@ -129,7 +130,10 @@ def crowd(gateway: Gateway) -> Iterator[Row]:
 
 def forks(_: Gateway) -> Iterator[Row]:
     """On a gateway of its own, which has a storage registry. The node pulls the image from there too."""
-    with registry() as host, keyed_gateway(Path(sys.argv[1]), f'storage.registry = "{host}/store"\n{BACKEND}') as gateway:
+    with (
+        registry() as host,
+        keyed_gateway(Path(sys.argv[1]), f'storage.registry = "{host}/store"\n{BACKEND}') as gateway,
+    ):
         image = f"{host}/{IMAGE}"
         push = ["ctr", "images", "push", "--plain-http", image, f"docker.io/library/{IMAGE}"]
         subprocess.run(push, check=True, capture_output=True)
@@ -156,6 +160,7 @@ def forks(_: Gateway) -> Iterator[Row]:
         group = partial(answered_ms, "/v1/sandbox-groups", {"count": COPIES, "sandbox": {"image": image}})
         figures = medians({"sandgate": fork_ms, f"starting {COPIES} pods": group})
         yield Row(f"Fork into {COPIES}, with 100 MB of changes", "ms", figures)
+        yield longest_stop(gateway, start(gateway, image=image))
 
 
 def routes(gateway: Gateway) -> Iterator[Row]:

@@ -19,7 +19,9 @@ def registry(also_under: Sequence[str] = ()) -> Iterator[str]:
         config = Path(folder, "config.json")
         config.write_text(json.dumps({"version": "0.1", "storage": storage, "http": {"addr": host}}))
         servers = [
-            subprocess.Popen([*prefix, "docker-registry", "serve", config], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            subprocess.Popen(
+                [*prefix, "docker-registry", "serve", config], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            )
             for prefix in {(), tuple(also_under)}
         ]
         try:

@@ -8,13 +8,21 @@ CREATE TABLE build_cache (
     key TEXT PRIMARY KEY,
     owner TEXT,
     holder TEXT NOT NULL,
-    -- Builds that use the step keep this ahead of the time. Afterwards it is the step's last use.
+    -- The build keeps this ahead of the time while it has the claim. Afterwards it is the step's last use.
     lease BIGINT NOT NULL,
     snapshot_id TEXT REFERENCES snapshots (id) ON DELETE CASCADE,
     added_bytes BIGINT NOT NULL DEFAULT 0,
     login TEXT
 );
 CREATE INDEX build_cache_snapshot ON build_cache (snapshot_id);
+
+-- The snapshots that running builds use. They neither expire nor are evicted while the lease lasts.
+CREATE TABLE build_holds (
+    holder TEXT NOT NULL,
+    snapshot_id TEXT NOT NULL,
+    lease BIGINT NOT NULL,
+    PRIMARY KEY (snapshot_id, holder)
+);
 
 -- The logs of builds that callers poll for, in batches of lines. They are erased after an hour.
 CREATE TABLE build_logs (

@@ -70,7 +70,7 @@ def serve(executable: Path, config: str = "", address: str = "", log: IO[str] | 
         config_file.write_text(config)
         flags = {"listen": address, "data-dir": data_dir, "database-url": database_url, "config": config_file}
         argv = [str(executable), "serve", *(f"--{flag}={value}" for flag, value in flags.items())]
-        env = {"RUST_LOG": "warn", **os.environ}
+        env = {"RUST_LOG": "warn", "SANDGATE_TOKEN_SECRET": secrets.token_hex(16), **os.environ}
         with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=log, env=env) as process:
             try:
                 await_url(f"http://{address}/ready", process)

@@ -94,7 +94,10 @@ def pulls(field: Field, docker: DockerClient, archive: Path) -> Row:
             remove()
             return elapsed
 
-        ours = partial(sandbox, Client.of(gateway), image), lambda: gateway.api("DELETE", f"/v1/images/{quote(image, '')}")
+        ours = (
+            partial(sandbox, Client.of(gateway), image),
+            lambda: gateway.api("DELETE", f"/v1/images/{quote(image, '')}"),
+        )
         theirs = partial(container, docker, image), partial(docker.images.remove, image)
         rounds = [(pull_ms(*ours), pull_ms(*theirs)) for _ in range(PULLS)]
     figures = dict(zip(["sandgate", "Docker"], map(statistics.median, zip(*rounds, strict=True)), strict=True))

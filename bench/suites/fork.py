@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from contenders import Client, Field
+from gateway import Gateway
 from measure import Row, elapsed_ms, medians
 
 COPIES = 16
@@ -62,9 +63,8 @@ def copy_ms(field: Field, folder: Path) -> float:
     return elapsed
 
 
-def frozen_ms(field: Field, original: Client) -> float:
-    settle(field)
-    api, path = field.gateway.api, f"/v1/sandboxes/{original.sandbox_id}"
+def frozen_ms(gateway: Gateway, original: Client) -> float:
+    api, path = gateway.api, f"/v1/sandboxes/{original.sandbox_id}"
     with ThreadPoolExecutor() as pool:
         stopwatch = pool.submit(api, "POST", f"{path}/exec", {"command": ["python3", "-c", STOPWATCH]})
         time.sleep(0.5)
@@ -72,6 +72,12 @@ def frozen_ms(field: Field, original: Client) -> float:
         original.shell("touch /done")
     api("DELETE", f"/v1/sandboxes/{copy['id']}")
     return float(stopwatch.result()["stdout"])
+
+
+def longest_stop(gateway: Gateway, original: Client) -> Row:
+    original.shell(f"cd / && {make_state(1000, MANY_FILES)}")
+    frozen = {"sandgate": partial(frozen_ms, gateway, original)}
+    return Row(f"The longest stop during a fork, with {MANY_FILES:,} files", "ms", medians(frozen))
 
 
 def run(field: Field) -> Iterator[Row]:
@@ -87,6 +93,4 @@ def run(field: Field) -> Iterator[Row]:
             yield Row(f"Fork into {COPIES}, with 300 MB in {shape}", "ms", medians(samplers))
 
     with field.sandgate.sandbox() as original:
-        original.shell(f"cd / && {make_state(1000, MANY_FILES)}")
-        frozen = {"sandgate": partial(frozen_ms, field, original)}
-        yield Row(f"The longest stop during a fork, with {MANY_FILES:,} files", "ms", medians(frozen))
+        yield longest_stop(field.gateway, original)

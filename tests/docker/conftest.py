@@ -25,7 +25,9 @@ def docker(*arguments, check=True):
 
 def in_container(image, argv, user):
     size = ["--cpus=1", "--memory=512m", "--memory-swap=512m"]
-    container = docker("run", "--detach", "--network=none", *size, "--entrypoint=/bin/sleep", image, "inf").stdout.strip()
+    container = docker(
+        "run", "--detach", "--network=none", *size, "--entrypoint=/bin/sleep", image, "inf"
+    ).stdout.strip()
     try:
         result = docker("exec", *([f"--user={user}"] if user else []), container, *argv, check=False)
         return result.returncode, result.stdout

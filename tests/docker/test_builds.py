@@ -29,7 +29,9 @@ find . '(' "$@" -o -path './usr/[!l]*' -o -path './usr/lib*' -o -name '*.pyc' -o
   -o -type f -exec cksum {} + | sort -k 3
 """
 # The agent adds the variables that are left out here.
-DESCRIBE_PROCESS = "id -u; id -g; pwd; env | grep -vE '^(HOSTNAME|USER|OMP_|GOMAX|PYTHON_CPU|PYTEST_|LOKY_|NUMEXPR_)' | sort"
+DESCRIBE_PROCESS = (
+    "id -u; id -g; pwd; env | grep -vE '^(HOSTNAME|USER|OMP_|GOMAX|PYTHON_CPU|PYTEST_|LOKY_|NUMEXPR_)' | sort"
+)
 
 FILES = {
     "requirements.txt": "",

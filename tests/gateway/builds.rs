@@ -33,6 +33,39 @@ async fn a_step_runs_again_only_if_it_or_its_inputs_have_changed() {
 }
 
 #[tokio::test]
+async fn a_step_that_ran_again_outdates_what_was_built_on_it() {
+    let gateway = Gateway::start().await;
+    let dockerfile =
+        "FROM host AS base\nRUN date +%N | tee /stamp\nFROM base\nRUN true\nRUN cat /stamp";
+    gateway.build("task", dockerfile).await.success();
+    let base = gateway.build("base&target=base&no_cache=true", dockerfile).await.success();
+    assert_eq!(gateway.build("task", dockerfile).await.success().output(), base.output());
+    assert!(gateway.build("task", dockerfile).await.success().output().is_empty());
+}
+
+#[tokio::test]
+async fn a_running_build_keeps_its_steps_through_other_builds_and_pruning() {
+    let gateway = Gateway::start().await;
+    let dockerfile = "FROM host AS a\nRUN echo first >/x\nFROM host
+        RUN echo waiting; until [ -e /go ]; do sleep 0.1; done\nCOPY --from=a /x /x";
+    gateway.build("a&target=a", dockerfile).await.success();
+    let mut events = Events::open(gateway.build_request("task", dockerfile, Layer::new())).await;
+    while events.next().await.data["text"] != "waiting" {}
+    for query in ["a&target=a", "a&target=a&no_cache=true"] {
+        gateway.build(query, dockerfile).await.success();
+        gateway.execute("UPDATE snapshots SET expires_at = 0 WHERE expires_at IS NOT NULL").await;
+        gateway.post("/v1/images/prune", json!({"unused_for_s": 0, "all": true})).await.ok();
+    }
+    let step = gateway.get("/v1/sandboxes?state=running").await.ok()["sandboxes"][0]["id"].take();
+    gateway.attach(&step).write("/go", "").await.ok();
+    let mut last = events.next().await;
+    while last.data["text"].is_string() {
+        last = events.next().await;
+    }
+    assert_eq!(last.name, "built", "{last:?}");
+}
+
+#[tokio::test]
 async fn equal_builds_on_two_replicas_share_one_run() {
     let first = Gateway::start().await;
     let replicas = [&first, &first.replica()];
@@ -85,6 +118,12 @@ async fn a_failed_build_names_its_line_and_leaves_only_its_cached_steps() {
     assert_eq!(mended.output(), ["mended"]);
     let no_user = gateway.build("task", "FROM host\nUSER ghost\nRUN true").await;
     assert_eq!(no_user.failure("build_failed"), r#"line 3: the sandbox has no user "ghost""#);
+    gateway.build("task", "FROM host\nUSER ghost").await.success();
+    for network in [false, true] {
+        let start =
+            gateway.post("/v1/sandboxes", json!({"image": "task", "network": network})).await;
+        assert!(start.problem(424, "start_failed").contains("ghost"), "{start:?}");
+    }
 }
 
 #[tokio::test]

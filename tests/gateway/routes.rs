@@ -90,7 +90,7 @@ impl Route {
         let (status, headers) = (response.status().as_u16(), response.headers().clone());
         let kind = headers.get("content-type").map_or("", |kind| kind.to_str().unwrap());
         let bytes = match kind {
-            "text/event-stream" => Default::default(),
+            "text/event-stream" if self.id != "build_image" => Default::default(),
             "application/connect+json" => response.chunk().await.unwrap().unwrap(),
             _ => response.bytes().await.unwrap(),
         };

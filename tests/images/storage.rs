@@ -18,10 +18,7 @@ fn with_storage(registry: &Registry) -> Builder {
         "[storage]\nregistry = '{host}/store/'
          [registries.'{host}']\nusername = '{USER}'\npassword_env = 'PASSWORD'\nkeys = ['*']"
     );
-    Gateway::builder()
-        .config(&config)
-        .env("PASSWORD", PASSWORD)
-        .env("SANDGATE_TOKEN_SECRET", "one secret for all replicas")
+    Gateway::builder().config(&config).env("PASSWORD", PASSWORD)
 }
 
 #[tokio::test]
@@ -113,6 +110,27 @@ async fn two_nodes_share_a_build_that_no_other_key_can_name() {
         );
     }
     assert_eq!(stranger.images().await, [format!("pulled {}", registry.name("task:1"))]);
+}
+
+#[tokio::test]
+async fn the_registry_replaces_a_lost_local_copy_and_its_outage_is_retryable() {
+    let registry = Registry::private().await;
+    let mut gateway = with_storage(&registry).start().await;
+    gateway
+        .build("task", &format!("FROM {}\nRUN echo b >/name", registry.push("task:1", named("a"))))
+        .await
+        .success();
+    gateway.kill();
+    std::fs::rename(gateway.data_dir().join("local"), gateway.folder().join("lost")).unwrap();
+    gateway.restart();
+    let sandbox = gateway.sandbox_with(json!({"image": "task"})).await;
+    assert_eq!(sandbox.sh("cat /name").await, "b");
+
+    let doctor = || String::from_utf8(gateway.cli(&["doctor"]).output().unwrap().stdout).unwrap();
+    assert!(doctor().contains("ok    storage"));
+    drop(registry);
+    assert!(doctor().contains("FAIL  storage"));
+    sandbox.post("/snapshots", json!({})).await.problem(503, "backend_unavailable");
 }
 
 #[tokio::test]

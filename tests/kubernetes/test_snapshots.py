@@ -64,11 +64,14 @@ def test_a_busy_pod_is_copied_as_it_was_at_one_instant(connect, push, settings):
     sandbox.post("processes", {"command": work})
     observe = "cd /w; test ! -e /bin/yes && tail -n 1 a && ls -d [0-9]* && tail -n 1 z"
     counts = [int(count) for count in fork(sandbox).sh(observe).split()]
-    assert len(counts) == 3 and max(counts) - min(counts) <= 1
+    assert len(counts) == 3
+    assert max(counts) - min(counts) <= 1
     eventually(lambda: int(sandbox.sh("tail -n 1 /w/z")) > counts[0] + 1)
 
 
-def test_a_stored_image_is_private_has_no_secret_and_goes_after_its_last_pod(serve_with, push, tmp_path, monkeypatch, resource):
+def test_a_stored_image_is_private_has_no_secret_and_goes_after_its_last_pod(
+    serve_with, push, tmp_path, monkeypatch, resource
+):
     image = push(private=True)
     host = image.partition("/")[0]
     monkeypatch.setenv("PASSWORD", LOGIN["password"])

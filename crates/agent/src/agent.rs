@@ -7,13 +7,15 @@ use sandgate_archive::PassStart;
 use crate::{
     account::Account, background, clock::Clock, dedup::Deduplicator, environment::Environment,
     files::Files, folders::Watchers, launcher::Launcher, limits::Limits, options::Options,
-    process::Children, random::random, scratch::Scratch, session::Sessions, workspace::Workspace,
+    process::Children, random::random, scratch::Scratch, session::Sessions, state_dir::StateDir,
+    workspace::Workspace,
 };
 
 pub(crate) struct Agent {
     pub boot_id: String,
     /// Files that are older than this came with the image.
     pub boot: PassStart,
+    pub state_dir: StateDir,
     pub clock: &'static Clock,
     pub environment: &'static Environment,
     pub limits: &'static Limits,
@@ -41,6 +43,7 @@ impl Agent {
         let agent = leak(Self {
             boot_id: format!("{:016x}{:016x}", random(), random()),
             boot: PassStart::now([]),
+            state_dir: options.state_dir.clone(),
             clock,
             environment,
             limits,

@@ -67,8 +67,9 @@ fn route(agent: &'static Agent, path: &str, body: Incoming) -> ReplyFuture {
         UnpackFolder::PATH => {
             request.streamed(|call, upload| folders::unpack(workspace, disk, call, upload))
         }
-        PackChanges::PATH => request
-            .streamed(|call, upload| layers::pack_changes(workspace, &agent.boot, call, upload)),
+        PackChanges::PATH => request.streamed(|call, upload| {
+            layers::pack_changes(workspace, &agent.state_dir, &agent.boot, call, upload)
+        }),
         PackSources::PATH => request.streamed(layers::pack_sources),
         CopyIn::PATH => request.streamed(|call, upload| layers::copy_in(disk, call, upload)),
         Watch::PATH => request.plain(|call| folders::watch(watchers, workspace, call)),

@@ -44,6 +44,14 @@ impl StateDir {
         })
     }
 
+    /// Opens a new file that has no name.
+    pub(crate) fn temporary_file(&self) -> io::Result<File> {
+        let path = self.repair()?.join(format!("{:016x}", crate::random::random()));
+        let file =
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
+        fs::remove_file(path).map(|()| file)
+    }
+
     /// Appends to a file, which is created if it is missing.
     pub(crate) fn append(&self, name: &str, content: &[u8]) -> io::Result<()> {
         let path = self.repair()?.join(name);

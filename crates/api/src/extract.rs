@@ -31,6 +31,11 @@ pub(crate) struct Json<T>(pub(crate) T);
 pub(crate) struct Query<T>(pub(crate) T);
 pub(crate) struct Path<T>(pub(crate) T);
 
+/// A body or a query that must be empty, so that a misplaced option is refused.
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Nothing {}
+
 /// A raw request body to upload to a sandbox.
 pub(crate) struct Content(pub(crate) Upload);
 

@@ -151,6 +151,11 @@ pub trait Backend: Send + Sync {
         Err(BackendError::unsupported("build a Dockerfile"))
     }
 
+    /// False if the snapshot's files are known to be gone, as after somebody has emptied the data folder.
+    fn has_snapshot(&self, _handle: &str) -> bool {
+        true
+    }
+
     /// Returns once the snapshot would survive a power cut. The gateway does not call this for a
     /// temporary snapshot, such as the one that a fork starts from.
     async fn flush_snapshot(&self, _handle: &str) -> Result<()> {

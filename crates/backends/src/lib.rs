@@ -22,7 +22,7 @@ pub use backend::{
 pub use error::{BackendError, ErrorKind};
 pub use images::{Audience, CachedImage, Described, NewSnapshot, Saved};
 pub use keyed_mutex::KeyedMutex;
-pub use registry::{IDENTITY_TOKEN_USER, delete_stored_image, download_file};
+pub use registry::{IDENTITY_TOKEN_USER, check_storage, delete_stored_image, download_file};
 
 /// The sandbox agent, as a static executable for this architecture.
 pub static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));

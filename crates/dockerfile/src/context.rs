@@ -16,7 +16,7 @@ use sandgate_model::ByteSize;
 use sha2::{Digest, Sha256};
 use tar::EntryType;
 
-use crate::{Checked, Glob, Ignore};
+use crate::{Checked, Glob, Ignore, budget::Budget};
 
 /// Limits the memory that the names take, to about a million entries.
 const MAX_INDEX_BYTES: usize = 256 << 20;
@@ -187,11 +187,22 @@ impl Context {
         else {
             return Ok(None);
         };
+        let name = if path == Self::OUTSIDE_DOCKERFILE { "Dockerfile" } else { path };
         if content.size > MAX_TEXT_BYTES {
-            return Err(format!("`{path}` is larger than 1 MiB"));
+            return Err(format!("`{name}` is larger than 1 MiB"));
         }
-        let text = io::read_to_string(self.open(*content));
-        text.map(Some).map_err(|_| format!("`{path}` must be saved as UTF-8"))
+        let mut bytes = Vec::new();
+        self.open(*content).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+        // A comment may be in any encoding.
+        let is_bad = |line: &[u8]| {
+            !line.trim_ascii_start().starts_with(b"#") && str::from_utf8(line).is_err()
+        };
+        match bytes.split(|byte| *byte == b'\n').position(is_bad) {
+            Some(index) => {
+                Err(format!("line {} of `{name}` is not UTF-8; save the file so", index + 1))
+            }
+            None => Ok(Some(String::from_utf8_lossy(&bytes).into())),
+        }
     }
 
     /// Follows all links, as if the context were the root of a file system.
@@ -216,10 +227,23 @@ impl Context {
     }
 
     /// The names in a folder that match.
-    pub(crate) fn matches(&self, folder: &Path, glob: &Glob) -> Vec<PathBuf> {
-        let inside = self.resolve(folder).into_iter().flat_map(|(real, _)| self.below(real));
-        let names = inside.map(|(name, _)| name).filter(|name| name.iter().nth(1).is_none());
-        names.filter(|name| glob.matches(name.as_os_str())).map(|name| folder.join(name)).collect()
+    pub(crate) fn matches(
+        &self,
+        folder: &Path,
+        glob: &Glob,
+        budget: &Budget,
+    ) -> Checked<Vec<PathBuf>> {
+        let mut matches = Vec::new();
+        for (name, _) in self.resolve(folder).into_iter().flat_map(|(real, _)| self.below(real)) {
+            let is_match = name.iter().nth(1).is_none() && glob.matches(name.as_os_str());
+            budget.spend(if is_match {
+                INDEX_BYTES_PER_ENTRY + folder.as_os_str().len()
+            } else {
+                1
+            })?;
+            matches.extend(is_match.then(|| folder.join(name)));
+        }
+        Ok(matches)
     }
 }
 

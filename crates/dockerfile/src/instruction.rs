@@ -41,9 +41,8 @@ pub(crate) enum Instruction {
     Arg(Vec<(String, Option<String>)>),
     Env(Vec<(String, String)>),
     Label(Vec<(String, String)>),
-    Run(Command),
-    /// A `RUN` whose here-document begins with `#!`.
-    RunScript(String),
+    /// With the options of each cache mount.
+    Run(Command, Vec<String>),
     Cmd(Command),
     Entrypoint(Command),
     Shell(Vec<String>),
@@ -68,6 +67,8 @@ pub(crate) struct From {
 pub(crate) enum Command {
     Exec(Vec<String>),
     Shell(String),
+    /// A here-document that begins with `#!`.
+    Script(String),
 }
 
 pub(crate) struct CopyArguments {
@@ -150,7 +151,8 @@ fn parse_line(line: &Line, escape: char) -> Checked<Instruction> {
             &"_".repeat(span.len()),
         );
     }
-    let parsed = syntax::parse(&file).map_err(|error| format!("{error:#}"))?;
+    let parsed = syntax::parse(&file)
+        .map_err(|error| format!("{error:#}").replace('\u{a0}', "<no-break space>"))?;
     let instruction = parsed.instructions.get(1).ok_or("expected an instruction")?;
     Converter { line, escape, offset: start.len() }.convert(instruction)
 }
@@ -241,25 +243,26 @@ impl Converter<'_> {
     }
 
     fn run(&self, run: &syntax::RunInstruction) -> Checked<Instruction> {
+        let mut mounts = Vec::new();
         for flag in &run.options {
             let value = flag.value.as_ref().map(text).unwrap_or_default();
+            let is_cache =
+                value.split(',').any(|it| it == "type=cache") && !value.contains("from=");
             match &*flag.name.value {
-                "mount"
-                    if value.split(',').any(|it| it == "type=cache")
-                        && !value.contains("from=") => {}
+                "mount" if is_cache => mounts.push(value),
                 "network" if value == "default" => {}
                 name => return Err(format!("`--{name}={value}` is not supported")),
             }
         }
-        if let (syntax::Command::Shell(whole), [only]) = (&run.arguments, &self.line.heredocs[..])
-            && whole.value.len() == only.span.len()
-        {
-            return Ok(match only.body.starts_with("#!") {
-                true => Instruction::RunScript(only.body.clone()),
-                false => Instruction::Run(Command::Shell(only.body.clone())),
-            });
-        }
-        Ok(Instruction::Run(self.command(&run.arguments)))
+        let command = match (&run.arguments, &self.line.heredocs[..]) {
+            (syntax::Command::Shell(whole), [only]) if whole.value.len() == only.span.len() => {
+                let form =
+                    if only.body.starts_with("#!") { Command::Script } else { Command::Shell };
+                form(only.body.clone())
+            }
+            _ => self.command(&run.arguments),
+        };
+        Ok(Instruction::Run(command, mounts))
     }
 
     fn copy(
@@ -296,7 +299,7 @@ impl Converter<'_> {
         };
         let mut config = json!({"Test": match self.command(arguments) {
             Command::Exec(words) => [vec!["CMD".into()], words].concat(),
-            Command::Shell(script) => vec!["CMD-SHELL".into(), script],
+            Command::Shell(script) | Command::Script(script) => vec!["CMD-SHELL".into(), script],
         }});
         let names = ["retries", "interval", "timeout", "start-period", "start-interval"];
         let fields = ["Retries", "Interval", "Timeout", "StartPeriod", "StartInterval"];

@@ -2,6 +2,7 @@
 //!
 //! The rules are those of Docker's classic builder. `docs/builds.md` lists what comes from BuildKit.
 
+mod budget;
 mod context;
 mod instruction;
 mod lines;

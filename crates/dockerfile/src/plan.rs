@@ -57,6 +57,8 @@ pub struct Run {
     pub env: BTreeMap<String, String>,
     pub user: String,
     pub folder: String,
+    /// The folders that must exist first, each with the `USER:GROUP` that gets it if it is new.
+    pub folders: Vec<(String, String)>,
 }
 
 #[derive(Clone, Serialize)]

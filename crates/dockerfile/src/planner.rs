@@ -1,21 +1,19 @@
 //! Plans the stages that the target needs.
 
-use std::{
-    cell::Cell,
-    collections::{BTreeMap, BTreeSet, HashMap},
-};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use sandgate_model::{ImageConfig, architecture};
 
 use crate::{
     Action, Checked, Context, Dockerfile, Error, Files, Plan, Source, Step, Work, at_line,
+    budget::Budget,
     instruction::{CopyArguments, Instruction, Statement, parse_statements},
     stage::Stage,
     words::Expander,
 };
 
-/// How much text all variables together may expand to.
-const MAX_EXPANSION_BYTES: usize = 16 << 20;
+/// What a step counts for in the budget, so that `ONBUILD` cannot make more than a few thousand.
+const STEP_COST: usize = 16 << 10;
 /// Build arguments that reach every `RUN` without an `ARG`, also in lower case.
 const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
 
@@ -70,7 +68,7 @@ pub(crate) struct Planner<'a> {
     file: &'a Dockerfile,
     pub inputs: &'a Inputs,
     pub escape: char,
-    pub budget: Cell<usize>,
+    pub budget: Budget,
     /// The `ARG`s from before the first `FROM`, and the automatic ones.
     pub global_args: BTreeMap<String, String>,
     pub declared_args: BTreeSet<String>,
@@ -91,7 +89,7 @@ impl Dockerfile {
             file: self,
             inputs,
             escape: self.escape,
-            budget: Cell::new(MAX_EXPANSION_BYTES),
+            budget: Budget::default(),
             global_args: platform_args(),
             declared_args: BTreeSet::new(),
             planned: HashMap::new(),
@@ -183,6 +181,7 @@ impl Planner<'_> {
             None if name == "scratch" => Stage::on(Files::Empty, ImageConfig::default()),
             None => Stage::on(Files::Image(name.clone()), self.image(name)?),
         };
+        self.budget.spend(serde_json::to_vec(&stage.config).map_or(0, |json| json.len()))?;
         stage.has_own_cmd = false;
         let proxies = self.inputs.args.iter().filter(|(name, _)| is_proxy_arg(name));
         stage.args.extend(proxies.map(|(name, value)| (name.clone(), value.clone())));
@@ -209,7 +208,8 @@ impl Planner<'_> {
         let name = self.expand_globally(from)?;
         match self.file.stage_named(&name).or(name.parse().ok()) {
             Some(earlier) if earlier < index => {
-                let mut stage = self.stage(earlier).map_err(Halt::Elsewhere)?;
+                let planned = self.planned.remove(&earlier).map_or_else(|| self.stage(earlier), Ok);
+                let mut stage = planned.map_err(Halt::Elsewhere)?;
                 self.make_folders(&mut stage);
                 Ok(Some(self.planned.entry(earlier).insert_entry(stage).get().files.clone()))
             }
@@ -224,6 +224,7 @@ impl Planner<'_> {
         statement: &Statement,
         index: usize,
     ) -> Result<(), Halt> {
+        self.budget.spend(STEP_COST + statement.text.len())?;
         let from = self.source_of(&statement.instruction, index)?;
         let work = stage.apply(&statement.instruction, self)?.map(|action| {
             let actions = stage.take_folders().chain([action]).collect();

@@ -13,11 +13,9 @@ use tar::{Archive, Builder, EntryType};
 
 use crate::{
     Checked, Context, Glob,
+    budget::Budget,
     context::{Content, Kind, Node},
 };
-
-/// Links can make a pattern match the same files any number of times.
-const MAX_MATCHES: usize = 100_000;
 
 /// It is serialised as a digest of the names, modes and content, but not the times.
 #[derive(Clone, Default, Serialize)]
@@ -74,6 +72,7 @@ impl Selection {
         context: &Context,
         pattern: &str,
         unpacks: bool,
+        budget: &Budget,
     ) -> Checked<()> {
         let mut depth = 0usize;
         for part in Path::new(pattern).components() {
@@ -92,15 +91,16 @@ impl Selection {
                 continue;
             };
             has_wildcard = true;
-            paths =
-                paths.iter().flat_map(|it| context.matches(it, &glob)).take(MAX_MATCHES).collect();
-            if self.items.len() + paths.len() >= MAX_MATCHES {
-                return Err(format!("`{pattern}` matches {MAX_MATCHES} names or more"));
+            for folder in std::mem::take(&mut paths) {
+                paths.extend(context.matches(&folder, &glob, budget)?);
             }
         }
         for path in paths {
             self.items.push(match context.resolve(&path) {
-                Some((real, Node { kind: Kind::Folder, .. })) => Item::Folder(real.clone()),
+                Some((real, Node { kind: Kind::Folder, .. })) => {
+                    budget.spend(context.below(real).count())?;
+                    Item::Folder(real.clone())
+                }
                 Some((_, Node { kind: Kind::File(it), .. }))
                     if unpacks && is_archive(context, *it) =>
                 {

@@ -16,6 +16,7 @@ use crate::{
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Each `RUN` holds a copy of the variables.
 const MAX_VARIABLE_BYTES: usize = 256 << 10;
+const PORT_COST: usize = 128;
 /// The sandbox agent sets these for a command's user, unless the call has them.
 const USER_VARIABLES: [&str; 3] = ["HOME", "USER", "LOGNAME"];
 
@@ -72,12 +73,8 @@ impl Stage {
         };
         match instruction {
             Instruction::From(_) => return Err("FROM cannot be used here".to_owned().into()),
-            Instruction::Run(command) => return Ok(Some(self.run(self.argv(command), None))),
-            Instruction::RunScript(script) => {
-                let first = script.lines().next().unwrap_or_default()[2..].trim();
-                let argv =
-                    first.splitn(2, char::is_whitespace).map(|it| it.trim().into()).collect();
-                return Ok(Some(self.run(argv, Some(script.clone()))));
+            Instruction::Run(command, mounts) => {
+                return self.run(command, mounts, planner).map(Some);
             }
             Instruction::Copy(arguments) => return self.copy(arguments, planner).map(Some),
             Instruction::Arg(declared) => return self.declare(declared, planner).map(|()| None),
@@ -101,6 +98,7 @@ impl Stage {
             Instruction::Shell(shell) => self.config.shell = Some(shell.clone()),
             Instruction::Workdir(path) => {
                 let path = self.absolute(&word(self, path)?);
+                planner.budget.spend(path.len())?;
                 self.folders.push(path.clone());
                 self.config.working_dir = Some(path);
             }
@@ -109,6 +107,7 @@ impl Stage {
                 for text in words {
                     for port in word(self, text)?.split_whitespace() {
                         let ports = ports(port).ok_or_else(|| format!("`{port}` is not a port"))?;
+                        planner.budget.spend(ports.len() * PORT_COST)?;
                         self.config
                             .exposed_ports
                             .get_or_insert_default()
@@ -172,6 +171,10 @@ impl Stage {
     fn argv(&self, command: &Command) -> Vec<String> {
         match command {
             Command::Exec(argv) => argv.clone(),
+            Command::Script(script) => {
+                let first = script.lines().next().unwrap_or_default()[2..].trim();
+                first.splitn(2, char::is_whitespace).map(|word| word.trim().into()).collect()
+            }
             Command::Shell(script) => {
                 let shell = self.config.shell.clone().filter(|shell| !shell.is_empty());
                 [shell.unwrap_or_else(|| vec!["/bin/sh".into(), "-c".into()]), vec![script.clone()]]
@@ -180,7 +183,21 @@ impl Stage {
         }
     }
 
-    fn run(&self, argv: Vec<String>, script: Option<String>) -> Action {
+    fn run(&self, command: &Command, mounts: &[String], planner: &Planner) -> Result<Action, Halt> {
+        let argv = self.argv(command);
+        let script =
+            if let Command::Script(script) = command { Some(script.clone()) } else { None };
+        let mut folders = vec![(self.absolute(""), "0:0".to_owned())];
+        for mount in mounts {
+            let options = self.expand(planner, |it| it.word(mount))?;
+            let option = |name: &str| {
+                options.split(',').find_map(|it| it.strip_prefix(name)?.strip_prefix('='))
+            };
+            let target = ["target", "dst", "destination"].into_iter().find_map(option);
+            let target = target.ok_or_else(|| "the cache mount has no `target`".to_owned())?;
+            let [user, group] = ["uid", "gid"].map(|name| option(name).unwrap_or("0"));
+            folders.push((self.absolute(target), format!("{user}:{group}")));
+        }
         let mut env = self.args.clone();
         for variable in self.config.env.iter().flatten() {
             let (name, value) = variable.split_once('=').unwrap_or((variable, ""));
@@ -189,8 +206,11 @@ impl Stage {
                 env.insert(name.into(), value.into());
             }
         }
+        planner.budget.spend(folders.iter().map(|(path, _)| path.len()).sum())?;
         let user = self.config.user().unwrap_or("0").into();
-        Action::Run(Run { argv, script, env, user, folder: self.absolute("") })
+        let texts = env.iter().flat_map(|(name, value)| [name, value]).chain(&argv).chain(&script);
+        planner.budget.spend(texts.map(|text| text.len() + size_of::<String>()).sum())?;
+        Ok(Action::Run(Run { argv, script, env, user, folder: self.absolute(""), folders }))
     }
 
     fn copy(&self, arguments: &CopyArguments, planner: &Planner) -> Result<Action, Halt> {
@@ -238,7 +258,7 @@ impl Stage {
                 path.split('/').try_for_each(|part| Glob::of(part).map(drop))?;
                 patterns.push(self.absolute(&format!("/{path}")));
             } else {
-                selection.add_matches(context, &path, arguments.is_add)?;
+                selection.add_matches(context, &path, arguments.is_add, &planner.budget)?;
             }
         }
         let mode = |text: String| {
@@ -270,7 +290,7 @@ impl Stage {
 }
 
 /// Reads `[HOST:]FIRST[-LAST][/PROTOCOL]`.
-fn ports(text: &str) -> Option<impl Iterator<Item = String> + use<>> {
+fn ports(text: &str) -> Option<impl ExactSizeIterator<Item = String> + use<>> {
     let (range, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
     let (range, protocol) = (range.rsplit(':').next()?, protocol.to_lowercase());
     let (first, last) = range.split_once('-').unwrap_or((range, range));

@@ -124,6 +124,20 @@ fn a_value_cannot_double_without_end() {
     assert!(error.contains("256 KiB"), "{error}");
 }
 
+#[test]
+fn a_short_dockerfile_cannot_expand_without_end() {
+    let triggers = "ONBUILD RUN true\n".repeat(400);
+    let children: String =
+        (0..20).map(|n| format!("FROM parent AS s{n}\nCOPY --from={n} / /\n")).collect();
+    for text in [
+        format!("FROM base AS parent\n{triggers}{children}"),
+        format!("FROM base\nEXPOSE{}", " 1-65535".repeat(99)),
+    ] {
+        let error = plan(&text, &[]).err().unwrap();
+        assert!(error.contains("expands to too many"), "{error}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

@@ -1,8 +1,8 @@
 //! Quotes and variables in an instruction's words. They follow rules of Docker's own, not a shell's.
 
-use std::{cell::Cell, iter::Peekable, str::Chars};
+use std::{iter::Peekable, str::Chars};
 
-use crate::Checked;
+use crate::{Checked, budget::Budget};
 
 /// Limits `${A:-${B:-...}}`.
 const MAX_NESTING: usize = 32;
@@ -10,8 +10,7 @@ const MAX_NESTING: usize = 32;
 pub(crate) struct Expander<'a> {
     pub escape: char,
     pub look_up: &'a dyn Fn(&str) -> Option<&'a str>,
-    /// How many more bytes variables may add, since each line can double a value.
-    pub budget: &'a Cell<usize>,
+    pub budget: &'a Budget,
 }
 
 type Input<'a> = Peekable<Chars<'a>>;
@@ -70,8 +69,7 @@ impl Expander<'_> {
         let has_braces = input.next_if_eq(&'{').is_some();
         let name = name(input);
         let value = (self.look_up)(&name);
-        let left = self.budget.get().checked_sub(value.map_or(0, str::len));
-        self.budget.set(left.ok_or("the variables expand to too much text")?);
+        self.budget.spend(value.map_or(0, str::len))?;
         if !has_braces && name.is_empty() {
             return Ok("$".into());
         }

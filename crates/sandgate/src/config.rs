@@ -41,7 +41,7 @@ pub(crate) struct Config {
     registries: BTreeMap<String, RegistryConfig>,
     docker_config: Option<PathBuf>,
     docker_config_keys: Option<Vec<String>>,
-    storage: Option<StorageRegistry>,
+    pub(crate) storage: Option<StorageRegistry>,
     builds: BuildSettings,
     sandboxes: Settings,
     pub(crate) limits: sandgate_api::Limits,

@@ -65,6 +65,11 @@ impl Doctor {
         for login in config.images.logins() {
             println!("ok    login: {}, for admins and the keys {:?}", login.id(), login.keys);
         }
+        if let Some(storage) = config.storage.clone() {
+            let subject = format!("storage {}", storage.host());
+            let reached = sandgate_backends::check_storage(storage.into()).await;
+            findings.check(&subject, reached.map_err(Into::into), |()| "reached".into());
+        }
 
         // Set up each backend separately, so that one failure does not hide the results of the others.
         for (name, config) in config.split_by_backend() {

@@ -75,12 +75,15 @@ impl Images {
             Self::List(gateway) => images::list(&gateway).await,
             Self::Prune(prune) => prune.run().await,
             Self::Remove { names, storage, gateway } => {
+                let mut failures = Vec::new();
                 for name in names {
                     // An import needs no gateway, so neither does taking it back.
                     if !remove_imported_image(&storage.data_dir()?, &name).await? {
-                        images::remove(&gateway, &name).await?;
+                        let removed = images::remove(&gateway, &name).await;
+                        failures.extend(removed.err().map(|error| format!("{error:#}")));
                     }
                 }
+                ensure!(failures.is_empty(), "{}", failures.join("; "));
                 Ok(())
             }
             Self::Prepare { file, jobs, cpus, memory, options } => {

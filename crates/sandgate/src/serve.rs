@@ -54,6 +54,12 @@ impl Serve {
         }
 
         let config = self.options.read_config()?;
+        // The defaults would change with the admin key, or differ between replicas.
+        ensure!(
+            config.storage.is_none() || self.token_secret.is_some(),
+            "[storage] needs --token-secret (SANDGATE_TOKEN_SECRET), which encrypts snapshots' variables: \
+             give every replica the same one, and keep it"
+        );
         let listener = TcpListener::bind(self.listen.trim()).await;
         let listener = listener.with_context(|| format!("cannot listen on {}", self.listen))?;
         let address = listener.local_addr()?;

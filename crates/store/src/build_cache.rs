@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use jiff::Timestamp;
-use sandgate_model::{Login, Snapshot};
+use sandgate_model::{Login, Snapshot, SnapshotId};
 use sqlx::AssertSqlSafe;
 
 use crate::{QueryTimeout, Result, Store, time};
@@ -19,9 +19,10 @@ pub struct CachedStep {
 pub struct CacheEntry {
     pub key: String,
     pub owner: Option<String>,
-    /// This is in the future while a build uses the step.
     pub last_used: Timestamp,
     pub added_bytes: u64,
+    /// A running build uses it.
+    pub is_held: bool,
 }
 
 impl Store {
@@ -70,7 +71,7 @@ impl Store {
         key: &str,
         step: &CachedStep,
         added_bytes: u64,
-        lease: Timestamp,
+        now: Timestamp,
     ) -> Result<()> {
         sqlx::query(
             "INSERT INTO build_cache VALUES ($1, $2, '', $3, $4, $5, $6)
@@ -78,7 +79,7 @@ impl Store {
         )
         .bind(key)
         .bind(&step.snapshot.owner)
-        .bind(lease.as_millisecond())
+        .bind(now.as_millisecond())
         .bind(step.snapshot.id.as_str())
         .bind(added_bytes as i64)
         .bind(serde_json::to_string(&step.login)?)
@@ -88,17 +89,52 @@ impl Store {
         Ok(())
     }
 
-    /// Sets the lease of the cached steps among `keys`, and of this holder's claims.
-    pub async fn lease_steps(&self, keys: &[&str], holder: &str, until: Timestamp) -> Result<()> {
-        let update = format!(
-            "UPDATE build_cache SET lease = $3
+    /// Removes a step's result, unless another has replaced it.
+    pub async fn forget_step(&self, key: &str, result: &SnapshotId) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM build_cache WHERE key = $1 AND snapshot_id = $2");
+        delete.bind(key).bind(result.as_str()).execute(&self.writes).with_timeout().await?;
+        Ok(())
+    }
+
+    pub async fn hold_snapshots(
+        &self,
+        holder: &str,
+        ids: &[SnapshotId],
+        lease: Timestamp,
+    ) -> Result<()> {
+        // SQLite needs the `WHERE` to parse what follows.
+        let hold = format!(
+            "INSERT INTO build_holds SELECT DISTINCT $2, value, $3 FROM {} WHERE 1 = 1
+             ON CONFLICT (snapshot_id, holder) DO NOTHING",
+            self.json_strings("$1")
+        );
+        let hold = sqlx::query(AssertSqlSafe(hold)).bind(serde_json::to_string(ids)?).bind(holder);
+        hold.bind(lease.as_millisecond()).execute(&self.writes).with_timeout().await?;
+        Ok(())
+    }
+
+    /// Sets the lease of a build's holds, and of its claims among `keys`. The cached steps among
+    /// `keys` count as used `now`.
+    pub async fn lease_steps(
+        &self,
+        holder: &str,
+        keys: &[&str],
+        now: Timestamp,
+        lease: Timestamp,
+    ) -> Result<()> {
+        let steps = format!(
+            "UPDATE build_cache SET lease = CASE WHEN snapshot_id IS NULL THEN $3 ELSE $4 END
              WHERE key IN (SELECT value FROM {}) AND (holder = $2 OR snapshot_id IS NOT NULL)",
             self.json_strings("$1")
         );
-        let update = sqlx::query(AssertSqlSafe(update)).bind(serde_json::to_string(keys)?);
-        update
+        let steps =
+            sqlx::query(AssertSqlSafe(steps)).bind(serde_json::to_string(keys)?).bind(holder);
+        let steps = steps.bind(lease.as_millisecond()).bind(now.as_millisecond());
+        steps.execute(&self.writes).with_timeout().await?;
+        let holds = sqlx::query("UPDATE build_holds SET lease = $2 WHERE holder = $1");
+        holds
             .bind(holder)
-            .bind(until.as_millisecond())
+            .bind(lease.as_millisecond())
             .execute(&self.writes)
             .with_timeout()
             .await?;
@@ -107,41 +143,50 @@ impl Store {
 
     /// One owner's steps or everybody's, without those that a template names. The most recently used
     /// come first, and a step before the steps that were built on it.
-    pub async fn cache_entries(&self, owner: Option<&str>) -> Result<Vec<CacheEntry>> {
+    pub async fn cache_entries(
+        &self,
+        owner: Option<&str>,
+        now: Timestamp,
+    ) -> Result<Vec<CacheEntry>> {
         let rows = sqlx::query_as(
-            "SELECT key, snapshots.owner, lease, added_bytes FROM build_cache JOIN snapshots ON id = snapshot_id
+            "SELECT key, snapshots.owner, lease, added_bytes,
+                    (SELECT COUNT(*) FROM build_holds AS hold WHERE hold.snapshot_id = id AND hold.lease >= $2)
+             FROM build_cache JOIN snapshots ON id = snapshot_id
              WHERE deleted = 0 AND expires_at IS NOT NULL AND ($1 IS NULL OR snapshots.owner = $1)
              ORDER BY lease DESC, created_at",
         );
-        let entry = |(key, owner, lease, bytes): (_, _, i64, i64)| CacheEntry {
+        let entry = |(key, owner, lease, bytes, holds): (_, _, i64, i64, i64)| CacheEntry {
             key,
             owner,
             last_used: time(lease),
             added_bytes: bytes as u64,
+            is_held: holds > 0,
         };
-        Ok(rows
-            .bind(owner)
-            .fetch_all(&self.reads)
-            .with_timeout()
-            .await?
-            .into_iter()
-            .map(entry)
-            .collect())
+        let rows = rows.bind(owner).bind(now.as_millisecond()).fetch_all(&self.reads);
+        Ok(rows.with_timeout().await?.into_iter().map(entry).collect())
     }
 
     /// Marks the snapshots of these steps as deleted, unless a build or a template has taken them
-    /// meanwhile. Also removes the claims that have lapsed.
+    /// meanwhile. Also removes the claims and holds that have lapsed.
     pub async fn evict_steps(&self, keys: &[&str], now: Timestamp) -> Result<()> {
+        for lapsed in [
+            "DELETE FROM build_cache WHERE snapshot_id IS NULL AND lease < $1",
+            "DELETE FROM build_holds WHERE lease < $1",
+        ] {
+            sqlx::query(lapsed)
+                .bind(now.as_millisecond())
+                .execute(&self.writes)
+                .with_timeout()
+                .await?;
+        }
         let evict = format!(
-            "UPDATE snapshots SET deleted = 1 WHERE expires_at IS NOT NULL AND id IN (
-                 SELECT snapshot_id FROM build_cache WHERE lease <= $2 AND key IN (SELECT value FROM {}))",
+            "UPDATE snapshots SET deleted = 1 WHERE expires_at IS NOT NULL
+               AND id IN (SELECT snapshot_id FROM build_cache WHERE key IN (SELECT value FROM {}))
+               AND NOT EXISTS (SELECT 1 FROM build_holds WHERE snapshot_id = snapshots.id)",
             self.json_strings("$1")
         );
         let evict = sqlx::query(AssertSqlSafe(evict)).bind(serde_json::to_string(keys)?);
-        evict.bind(now.as_millisecond()).execute(&self.writes).with_timeout().await?;
-        let lapsed =
-            sqlx::query("DELETE FROM build_cache WHERE snapshot_id IS NULL AND lease < $1");
-        lapsed.bind(now.as_millisecond()).execute(&self.writes).with_timeout().await?;
+        evict.execute(&self.writes).with_timeout().await?;
         Ok(())
     }
 }

@@ -140,12 +140,13 @@ impl Store {
         }
     }
 
-    /// Marks the expired snapshots that are not in the build cache as deleted, and returns all
+    /// Marks the expired snapshots that no build needs as deleted, and returns all
     /// snapshots that are marked as deleted.
     pub async fn deleted_snapshots(&self, now: Timestamp) -> Result<Vec<Snapshot>> {
         let expire = sqlx::query(
             "UPDATE snapshots SET deleted = 1 WHERE expires_at < $1 AND deleted = 0
-               AND NOT EXISTS (SELECT 1 FROM build_cache WHERE snapshot_id = snapshots.id)",
+               AND NOT EXISTS (SELECT 1 FROM build_cache WHERE snapshot_id = snapshots.id)
+               AND NOT EXISTS (SELECT 1 FROM build_holds WHERE snapshot_id = snapshots.id AND lease >= $1)",
         );
         expire.bind(now.as_millisecond()).execute(&self.writes).with_timeout().await?;
         let records = sqlx::query_scalar("SELECT record FROM snapshots WHERE deleted = 1");

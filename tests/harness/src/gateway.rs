@@ -125,6 +125,7 @@ impl Builder {
             env::var("SANDGATE_TEST_STORAGE").map(|it| format!("[storage]\nregistry = {it:?}"));
         let parts = [&self.backends, &self.config, &self.pools, &storage.unwrap_or_default()];
         fs::write(&config, parts.map(String::as_str).join("\n")).unwrap();
+        let needs_secret = parts.iter().any(|part| part.contains("[storage]"));
         let mut command = Command::new(&self.executable);
         if !self.setup.is_empty() {
             let setup = &self.setup;
@@ -138,6 +139,7 @@ impl Builder {
             .env("SANDGATE_CONFIG", config)
             .env("SANDGATE_DATA_DIR", shared.folder.path().join("data"))
             .env("SANDGATE_DATABASE_URL", &shared.database_url)
+            .envs(needs_secret.then_some(("SANDGATE_TOKEN_SECRET", "one secret for all replicas")))
             .envs(self.env.clone());
         command
     }

@@ -1,5 +1,8 @@
 """Runs in a sandbox: `change SEED` changes its files at random, and `describe` prints them."""
 
+# ruff: noqa: PTH
+# `pathlib` takes no bytes, and some names here are not text.
+
 import contextlib
 import hashlib
 import os
@@ -10,7 +13,7 @@ import sys
 
 # The image has all but the first.
 ROOTS = [b"/work", b"/usr/lib/python3.11/email", b"/usr/lib/python3.11/unittest", b"/etc/apt", b"/var/lib/dpkg/info"]
-NAMES = [b"a", b"b", b"a b", b"a.b", b"-x", b"line\nbreak", b"\xff\xfe", "\u00e9\u4e16".encode(), b"n" * 255, b".h", b"*"]
+NAMES = [b"a", b"a b", b"a.b", b"-x", b"line\nbreak", b"\xff\xfe", "\u00e9\u4e16".encode(), b"n" * 255, b".*"]
 CHANGES = 150
 
 

@@ -3,7 +3,7 @@
 use std::{
     collections::HashSet,
     env, fs,
-    io::{self, BufReader},
+    io::{self, BufReader, BufWriter, Seek},
     path::{Path, PathBuf},
 };
 
@@ -16,10 +16,11 @@ use sandgate_link::{
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::suspend::Suspension;
-use crate::{blocking, workspace::Workspace};
+use crate::{blocking, state_dir::StateDir, workspace::Workspace};
 
 pub(crate) async fn pack_changes(
     workspace: &Workspace,
+    state_dir: &StateDir,
     boot: &PassStart,
     call: PackChanges,
     listing: Payload,
@@ -43,14 +44,24 @@ pub(crate) async fn pack_changes(
         }
     };
     let changes = Changes { root: "/".into(), since, left_out, volume };
-    let listing = BufReader::new(SyncIoBridge::new(StreamReader::new(listing)));
+    let (mut listing, state_dir) =
+        (SyncIoBridge::new(StreamReader::new(listing)), state_dir.clone());
     let layer = blocking::payload(move |output| {
-        let _suspension = is_last.then(Suspension::begin);
-        changes.pack(listing, output)
+        if !is_last {
+            return changes.pack(BufReader::new(listing), output);
+        }
+        // Both go through files, so that the stopped processes never wait for the network.
+        let (mut names, mut layer) = (state_dir.temporary_file()?, state_dir.temporary_file()?);
+        io::copy(&mut listing, &mut names).and_then(|_| names.rewind())?;
+        let suspension = Suspension::begin();
+        changes.pack(BufReader::new(names), BufWriter::new(&layer))?;
+        drop(suspension);
+        layer.rewind().and_then(|()| io::copy(&mut layer, output)).map(drop)
     });
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
     let reply = PackedChanges {
         mark,
+        architecture: env::consts::ARCH.into(),
         env: env::vars_os().map(|(name, value)| (text(name), text(value))).collect(),
         folder: text(workspace.start_dir(None).into()),
         ids: (geteuid().as_raw(), getegid().as_raw()),

@@ -11,7 +11,7 @@ use crate::{
     App,
     auth::Authorized,
     error::{Problem, Result},
-    extract::{Json, Path},
+    extract::{Json, Nothing, Path, Query},
 };
 
 const DEFAULT_UNUSED_FOR: Seconds = Seconds::new(24 * 3600);
@@ -111,6 +111,7 @@ pub(super) async fn remove(
 pub(super) async fn prune(
     State(app): State<App>,
     Authorized(caller): Authorized,
+    _: Query<Nothing>,
     Json(Prune { unused_for_s, all }): Json<Prune>,
 ) -> Result<Json<Images>> {
     let unused_for = unused_for_s.unwrap_or(DEFAULT_UNUSED_FOR).0;

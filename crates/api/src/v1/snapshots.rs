@@ -16,7 +16,7 @@ use crate::{
     App,
     auth::{Authorized, SandboxPath},
     error::{Problem, Result},
-    extract::{Json, Path, header_tags, idempotency_key},
+    extract::{Json, Nothing, Path, header_tags, idempotency_key},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -68,6 +68,7 @@ pub(super) async fn take(
     State(app): State<App>,
     Authorized(caller): Authorized,
     Path(SandboxPath { id }): Path<SandboxPath>,
+    _: Json<Nothing>,
 ) -> Result<(StatusCode, Json<SnapshotView>)> {
     let snapshot = app.control.snapshots.take(&caller, &id, Keeps::Workspace).await?;
     Ok((StatusCode::CREATED, Json(snapshot.into())))

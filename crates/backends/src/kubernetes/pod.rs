@@ -6,7 +6,7 @@ use k8s_openapi::{
     DeepMerge,
     api::core::v1::{Container, Pod, PodSpec, PodTemplateSpec},
 };
-use sandgate_model::{Image, Resources, architecture};
+use sandgate_model::{Image, Resources, StorageRegistry, architecture};
 use serde_json::{Value, json};
 
 use super::{
@@ -58,6 +58,11 @@ impl<'a> PodBuilder<'a> {
         architecture::selected(&self.template).is_some_and(|it| it != architecture())
     }
 
+    /// Whether the pod starts from a snapshot or builds one. Those are for the gateway's architecture.
+    pub(super) fn uses_stored_files(&self) -> bool {
+        self.launch.for_build || StorageRegistry::is_reserved(&self.image.reference)
+    }
+
     pub(super) fn pod(&self, identity: &Identity, delivery: Delivery) -> Pod {
         let Self { config, launch, image, .. } = self;
         let mut metadata = self.template.metadata.clone().unwrap_or_default();
@@ -95,12 +100,12 @@ impl<'a> PodBuilder<'a> {
         if let Some(labels) = self.gpu_node_labels() {
             spec.node_selector.get_or_insert_default().extend(labels.clone());
         }
-        match delivery {
-            Delivery::Streamed => {
-                let selector = spec.node_selector.get_or_insert_default();
-                selector.insert(ARCHITECTURE.into(), architecture().into());
-            }
-            Delivery::FromImage(agent_image) => self.add_init_container(
+        if delivery == Delivery::Streamed || self.uses_stored_files() {
+            let selector = spec.node_selector.get_or_insert_default();
+            selector.insert(ARCHITECTURE.into(), architecture().into());
+        }
+        if let Delivery::FromImage(agent_image) = delivery {
+            self.add_init_container(
                 &mut spec,
                 json!({
                     "name": agent::INIT_CONTAINER,
@@ -108,9 +113,10 @@ impl<'a> PodBuilder<'a> {
                     "command": ["sandgate", "copy-agent", agent::EXECUTABLE],
                     "volumeMounts": [{"name": AGENT_VOLUME, "mountPath": agent::HOME}],
                 }),
-            ),
+            );
         }
-        if config.resource == Resource::Sandbox {
+        // A build never pauses, and a volume would hide the files of its earlier steps.
+        if config.resource == Resource::Sandbox && !launch.for_build {
             self.mount_workspace(&mut spec, delivery);
         }
         Pod { metadata, spec: Some(spec), status: None }

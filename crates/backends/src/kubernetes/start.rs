@@ -61,11 +61,21 @@ impl Starter {
                 outcome => return Ok(outcome.map(|()| Created::default())?),
             }
         }
+        let hides_workspace = self.config.resource == Resource::Sandbox && !launch.for_build;
+        if builder.uses_stored_files() && builder.is_for_another_architecture() {
+            return Err(BackendError::permanent(
+                "snapshots and builds need nodes of the gateway's architecture",
+            ));
+        } else if builder.uses_stored_files() && hides_workspace {
+            return Err(BackendError::permanent(
+                "the snapshot has no `/bin/sh`, so its workspace cannot be copied to the volume",
+            ));
+        }
         let agent_image = agent_image.ok_or_else(|| {
             BackendError::permanent("nodes of another architecture need the `agent_image` setting")
         })?;
         attempt(Delivery::FromImage(agent_image)).await?;
-        let hidden = (self.config.resource == Resource::Sandbox).then(|| {
+        let hidden = hides_workspace.then(|| {
             format!("{} starts empty, whatever the image has there", self.config.workspace.path)
         });
         Ok(Created { limitations: hidden.into_iter().collect(), ..Created::default() })

@@ -228,7 +228,10 @@ impl Backend for LocalBackend {
         self.runtime.recover(&sandbox).await?;
         match sandbox.connect().await {
             Ok(stream) => Ok(Box::new(stream)),
-            Err(error) => Err(BackendError::retryable(format!("cannot reach the agent: {error}"))),
+            Err(error) => {
+                let cause = sandbox.cause_of_end().await.unwrap_or_else(|| error.to_string());
+                Err(BackendError::retryable(format!("cannot reach the agent: {cause}")))
+            }
         }
     }
 
@@ -310,6 +313,10 @@ impl Backend for LocalBackend {
         let published = self.publish_derived(&draft, source, owner, config, &new.id).await;
         published.and(self.storage.discard_draft(draft).map_err(cannot("store the image")))?;
         self.saved(&new.id, false)
+    }
+
+    fn has_snapshot(&self, handle: &str) -> bool {
+        snapshot_id(handle).is_ok_and(|id| self.storage.snapshot(&id).try_exists().unwrap_or(true))
     }
 
     async fn flush_snapshot(&self, _handle: &str) -> Result<()> {

@@ -229,8 +229,10 @@ impl Runtime {
             sandbox.init()?.ok_or_else(already_ended)
         };
         let init = launch.await.map_err(cannot("start the sandbox"))?;
-        if network {
-            self.network.attach(init.pid).await.map_err(cannot("connect the sandbox's network"))?;
+        if network && let Err(error) = self.network.attach(init.pid).await {
+            // The agent exits at once if, for one, the image's `USER` does not exist.
+            let ended = sandbox.cause_of_end().await.map(BackendError::permanent);
+            return Err(ended.unwrap_or_else(|| cannot("connect the sandbox's network")(error)));
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::{
     io::{self, BufRead, BufReader},
     os::fd::{AsRawFd, OwnedFd},
     path::PathBuf,
+    time::Duration,
 };
 
 use jiff::Timestamp;
@@ -182,6 +183,17 @@ impl Sandbox {
         };
         let at = Timestamp::try_from(file.metadata()?.modified()?).ok();
         Ok(Health::Ended { reason, detail, at })
+    }
+
+    /// Why the agent has ended, if it has. The keeper takes a moment to record that.
+    pub(super) async fn cause_of_end(&self) -> Option<String> {
+        for _ in 0..20 {
+            if let Ok(Health::Ended { detail, .. }) = self.health() {
+                return Some(detail);
+            }
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        None
     }
 
     fn describe_exit(&self, status: i32) -> String {

@@ -24,7 +24,11 @@ pub(crate) use oci_spec::distribution::Reference;
 use reqwest::{Method, RequestBuilder, Response, header};
 use sandgate_model::{Credentials, Image};
 
-pub use self::{credentials::IDENTITY_TOKEN_USER, file::download_file, push::delete_stored_image};
+pub use self::{
+    credentials::IDENTITY_TOKEN_USER,
+    file::download_file,
+    push::{check_storage, delete_stored_image},
+};
 use self::{
     download::Download,
     limits::DOCUMENT_TIMEOUT,

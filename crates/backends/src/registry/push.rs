@@ -9,7 +9,7 @@ use flate2::{Compression, write::GzEncoder};
 use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::{Body, Method, Response, StatusCode, Url, header};
 use sandgate_link::blocking::written_by;
-use sandgate_model::{Image, ImageConfig, architecture};
+use sandgate_model::{Image, ImageConfig, StorageRegistry, architecture};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokio::{sync::oneshot, task::spawn_blocking};
@@ -51,6 +51,16 @@ pub async fn delete_stored_image(image: &Image) -> Result<bool, BackendError> {
         Err(RegistryError::Refused(Code::Unsupported) | RegistryError::Status(405)) => Ok(false),
         Err(error) => Err(error.cannot("delete the stored image")),
     }
+}
+
+/// Checks that the registry answers, and accepts the login.
+pub async fn check_storage(storage: Arc<StorageRegistry>) -> Result<(), BackendError> {
+    let image = Image::stored(storage.reference("check", "none"), storage);
+    let ask = async {
+        let repository = Repository::open(&image, Access::Push, &Registries::default()).await?;
+        repository.has_blob(&Descriptor::new(media_type::CONFIG, Digest::of(""), 0)).await
+    };
+    ask.await.map(drop).map_err(BackendError::permanent)
 }
 
 impl RemoteImage {

@@ -70,7 +70,15 @@ impl Session {
     pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let client = format!("{} {} {:?}", self.base().as_str(), self.scope, self.login);
         check_long_wait(&client)?;
-        self.send_authorized(request).await.inspect(|response| note_long_wait(&client, response))
+        match self.send_authorized(request).await {
+            // The operator chose this address, so no answer means an outage and not a caller's mistake.
+            Err(RegistryError::Unreachable(cause))
+                if matches!(self.login, Some(RegistryLogin::Storage(_))) =>
+            {
+                Err(RegistryError::Interrupted(cause))
+            }
+            sent => sent.inspect(|response| note_long_wait(&client, response)),
+        }
     }
 
     async fn send_authorized(&self, request: RequestBuilder) -> Result<Response> {

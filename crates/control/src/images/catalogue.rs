@@ -84,7 +84,15 @@ impl Catalogue {
     /// Removes what a start would take `name` for, or what has this id.
     pub async fn remove(&self, caller: &Caller, name: &str) -> Result<()> {
         let mut entries = self.entries(caller).await?;
-        entries.retain(|entry| entry.is_called(name.trim(), caller));
+        let of_another_key =
+            entries.iter().any(|it| it.is_called(name.trim(), it.owner.as_deref()));
+        entries.retain(|entry| entry.is_called(name.trim(), caller.key()));
+        if entries.is_empty() && of_another_key {
+            return Err(Error::invalid(
+                "image",
+                format_args!("`{name}` is another key's, so give its id"),
+            ));
+        }
         // A built image hides a pulled one of the same name, which therefore stays.
         if entries.iter().any(|entry| !matches!(entry.item, Item::Cached(..))) {
             entries.retain(|entry| !matches!(entry.item, Item::Cached(..)));
@@ -130,7 +138,7 @@ impl Catalogue {
         let mut removed = if all { remove_unused(is_saved).await? } else { Vec::new() };
 
         let mut steps = self.cache.entries(caller.scope()).await?;
-        steps.retain(|step| step.last_used <= oldest);
+        steps.retain(|step| step.last_used <= oldest && !step.is_held);
         self.cache.evict(&steps).await?;
         // Pulled images come last, since all of the above may have kept them in use.
         self.snapshots.clone().remove_deleted().await?;
@@ -262,7 +270,7 @@ impl Entry {
         }
     }
 
-    fn is_called(&self, name: &str, caller: &Caller) -> bool {
+    fn is_called(&self, name: &str, for_key: Option<&str>) -> bool {
         let digits = name.trim_start_matches("sha256:");
         let has_id = digits.len() >= MIN_ID_DIGITS
             && self.id.trim_start_matches("sha256:").starts_with(digits);
@@ -281,7 +289,7 @@ impl Entry {
                     let mut tags = names
                         .filter(|it| it.name == template.name)
                         .map(|it| it.tag_or_default().to_owned());
-                    template.owner.as_deref() == caller.key()
+                    template.owner.as_deref() == for_key
                         && tags.any(|tag| template.tags.contains(&tag))
                 }
             }

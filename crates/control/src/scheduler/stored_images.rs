@@ -71,7 +71,9 @@ impl StoredImages {
         progress: &Progress,
     ) -> Result<Source> {
         let holder = self.backends.at(&snapshot.backend, snapshot.node.as_deref());
-        if !snapshot.is_only_stored() && holder.is_ok_and(|holder| holder.name == backend.name) {
+        let is_holder =
+            !snapshot.is_only_stored() && holder.is_ok_and(|holder| holder.name == backend.name);
+        if is_holder && (!snapshot.is_pushed() || backend.driver.has_snapshot(&snapshot.handle)) {
             return Ok(Source::Snapshot(snapshot.handle.clone()));
         }
         progress.send_replace("pushing the snapshot to the storage registry".into());

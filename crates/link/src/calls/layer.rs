@@ -20,6 +20,8 @@ call!(PackChanges, "/layers/changes" => PackedChanges);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PackedChanges {
     pub mark: Bytes,
+    /// As Rust spells it.
+    pub architecture: String,
     /// The variables, folder and ids with which the agent was started. They stand in for the image's
     /// configuration if the gateway cannot read that.
     pub env: Vec<(String, String)>,

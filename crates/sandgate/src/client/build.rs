@@ -28,7 +28,7 @@ pub(crate) struct Build {
     /// The name to start it by
     #[arg(long = "tag", short = 't', value_name = "NAME")]
     name: String,
-    /// [default: DIR/Dockerfile]
+    /// `-` is standard input [default: DIR/Dockerfile]
     #[arg(long, short)]
     #[serde(skip)]
     file: Option<PathBuf>,
@@ -74,6 +74,7 @@ impl Build {
                 .find(|it| it.exists())
         };
         let file = self.file.clone().or_else(usual).unwrap_or_else(|| self.dir.join("Dockerfile"));
+        let file = if file == Path::new("-") { "/dev/stdin".into() } else { file };
         let context = ContextFolder::open(self.dir.clone(), &file)?;
         let archive = written_by(|output| {
             let work = spawn_blocking(move || output.fill(|tar| context.pack(tar)));

@@ -34,6 +34,25 @@ pub(super) struct Base {
     pub layers: Vec<Layer>,
 }
 
+/// Why the gateway cannot build on a pod's image.
+pub(super) enum Unreadable {
+    ForNow(RegistryError),
+    /// This includes a registry that gives no answer at all, as when the gateway has no way out.
+    Always(String),
+}
+
+impl From<RegistryError> for Unreadable {
+    fn from(error: RegistryError) -> Self {
+        if error.is_transient() { Self::ForNow(error) } else { Self::Always(error.to_string()) }
+    }
+}
+
+impl From<&str> for Unreadable {
+    fn from(cause: &str) -> Self {
+        Self::Always(cause.into())
+    }
+}
+
 pub(super) struct Bases {
     logins: Vec<Arc<OperatorLogin>>,
     /// By the digest of the uncompressed layer.
@@ -47,14 +66,14 @@ impl Bases {
         Self { logins, indexes: Mutex::default(), layer_locks: KeyedMutex::default() }
     }
 
-    /// `target` is any image in the storage registry. The error is for the log.
+    /// `target` is any image in the storage registry.
     pub(super) async fn read(
         &self,
         pod: &Pod,
         container: &Container,
         target: &Image,
         registries: &Registries,
-    ) -> Result<(Base, Listing), String> {
+    ) -> Result<(Base, Listing), Unreadable> {
         let image =
             self.image_of(pod, container, target).ok_or("it did not come from a registry")?;
         let open = async {
@@ -68,12 +87,12 @@ impl Bases {
         };
         let base =
             timeout(MANIFEST_TIMEOUT, open).await.map_err(|_| "its registry does not answer")?;
-        let base = base.map_err(|error| error.to_string())?;
+        let base = base?;
         // A snapshot adds up to two.
         if base.layers.len() + 2 > MAX_IMAGE_LAYERS {
             return Err("it has too many layers".into());
         }
-        let listing = self.list(&image, &base).await.map_err(|error| error.to_string())?;
+        let listing = self.list(&image, &base).await?;
         Ok((base, listing))
     }
 

@@ -18,7 +18,7 @@ use sandgate_link::{
 use sandgate_model::{Image, ImageConfig};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use self::base::{Bases, read_layer};
+use self::base::{Bases, Unreadable, read_layer};
 use super::{
     config::{KubernetesConfig, Resource},
     names::CONTAINER,
@@ -63,13 +63,14 @@ impl Snapshots {
             .await
         {
             Ok((base, listing)) => (Some(base), listing),
-            Err(cause) if container.env_from.is_some() => {
+            Err(Unreadable::ForNow(error)) => return Err(error.cannot("read the pod's image")),
+            Err(Unreadable::Always(cause)) if container.env_from.is_some() => {
                 return Err(BackendError::permanent(format_args!(
                     "the gateway cannot read the pod's image ({cause}), and so cannot tell the image's \
                      variables from those of `envFrom`"
                 )));
             }
-            Err(cause) => {
+            Err(Unreadable::Always(cause)) => {
                 tracing::info!(
                     pod = pod.metadata.name,
                     cause,
@@ -164,6 +165,9 @@ async fn push_pass(
 ) -> registry::Result<(Layer, LayerIndex, PackedChanges)> {
     let exchange = link.exchange(call, Some(stream::iter([Ok(listing)]).boxed())).await;
     let (packed, tar) = exchange.map_err(|error: LinkError| io::Error::other(error))?;
+    if packed.architecture != std::env::consts::ARCH {
+        return Err(io::Error::other("its node has another architecture than the gateway").into());
+    }
     let tar = SyncIoBridge::new(StreamReader::new(tar));
     let (layer, index) = to.push_layer(move |output| read_layer(tar, output)).await?;
     Ok((layer, index, packed))

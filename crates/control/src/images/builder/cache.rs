@@ -1,7 +1,7 @@
 //! The build cache. A step's key is a hash of its actions and of the keys of its inputs, so all keys are
 //! known before any step runs.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
 use derive_new::new;
 use sandgate_dockerfile::Files;
@@ -52,7 +52,7 @@ impl BuildCache {
             .then_some((job.sandbox.cpus, job.sandbox.memory));
         let place = (&job.backend.name, self.backends.node_for(&job.backend));
         let key = |(index, content)| {
-            let place = Some(&place).filter(|_| !is_shared || index + 1 < contents.len());
+            let place = (!is_shared || index + 1 < contents.len()).then_some(&place);
             hex::encode(digest(&(
                 &self.backends.deployment.id,
                 job.caller.key(),
@@ -71,9 +71,11 @@ impl BuildCache {
 
     /// Evicts each key's least recently used steps until the rest fit, and those unused for too long.
     pub(crate) async fn trim(self: Arc<Self>) -> Result<()> {
-        let (mut entries, oldest) =
-            (self.store.cache_entries(None).await?, now() - self.settings.cache_retention_s.0);
-        let mut totals = std::collections::HashMap::new();
+        let (mut entries, oldest) = (
+            self.store.cache_entries(None, now()).await?,
+            now() - self.settings.cache_retention_s.0,
+        );
+        let mut totals = HashMap::new();
         entries.retain(|entry| {
             let total = totals.entry(entry.owner.clone()).or_insert(0);
             *total += entry.added_bytes.max(MIN_STEP_SIZE.0);
@@ -83,7 +85,7 @@ impl BuildCache {
     }
 
     pub(in crate::images) async fn entries(&self, owner: Option<&str>) -> Result<Vec<CacheEntry>> {
-        Ok(self.store.cache_entries(owner).await?)
+        Ok(self.store.cache_entries(owner, now()).await?)
     }
 
     /// Leaves the steps that a build is using.
@@ -98,10 +100,35 @@ impl Hold {
         &self.keys[index]
     }
 
-    /// The cached result of each step.
-    pub(super) async fn look_up(&self) -> Result<Vec<Option<CachedStep>>> {
+    /// The cached result of each step, which is held from now on.
+    ///
+    /// A step that was run again has the same key, so the results that were built on its earlier run
+    /// would still be found. They are older than it, and are dropped here, as are results whose files are gone.
+    pub(super) async fn look_up(&self, job: &Job) -> Result<Vec<Option<CachedStep>>> {
         let found = self.store.cached_steps(&self.all_keys()).await?;
-        Ok(self.keys.iter().map(|key| found.get(key).cloned()).collect())
+        // For each step, when it or any step beneath it was last run.
+        let (mut results, mut last_runs) = (Vec::new(), Vec::new());
+        for (index, key) in self.keys.iter().enumerate() {
+            let beneath =
+                job.earlier_steps(index).map(|earlier| last_runs[earlier]).max().flatten();
+            let mut result = found.get(key).cloned();
+            let is_unusable = |CachedStep { snapshot, .. }: &mut CachedStep| {
+                let is_lost =
+                    !snapshot.is_pushed() && !job.backend.driver.has_snapshot(&snapshot.handle);
+                is_lost || Some(snapshot.created_at) < beneath
+            };
+            if let Some(stale) = result.take_if(is_unusable) {
+                self.store.forget_step(key, &stale.snapshot.id).await?;
+            }
+            last_runs.push(beneath.max(result.as_ref().map(|it| it.snapshot.created_at)));
+            results.push(result);
+        }
+        self.keep(results.iter().flatten()).await.map(|()| results)
+    }
+
+    async fn keep(&self, steps: impl IntoIterator<Item = &CachedStep>) -> Result<()> {
+        let ids = Vec::from_iter(steps.into_iter().map(|step| step.snapshot.id.clone()));
+        Ok(self.store.hold_snapshots(&self.holder, &ids, now() + LEASE).await?)
     }
 
     /// Returns the step's result, waiting for a build that is running it. `None` means that this build
@@ -114,7 +141,7 @@ impl Hold {
                 break;
             }
             if let Some(cached) = self.store.cached_steps(&[key]).await?.remove(key) {
-                return Ok(Some(cached));
+                return self.keep([&cached]).await.map(|()| Some(cached));
             }
             if round == 0 {
                 log.write(LineKind::Note, "waiting for an equal build").await;
@@ -130,24 +157,21 @@ impl Hold {
         step: &CachedStep,
         added_bytes: u64,
     ) -> Result<()> {
-        Ok(self.store.put_step(self.key(index), step, added_bytes, now() + LEASE).await?)
-    }
-
-    pub(super) async fn renew(&self) -> Result<()> {
-        Ok(self.store.lease_steps(&self.all_keys(), &self.holder, now() + LEASE).await?)
+        self.keep([step]).await?;
+        Ok(self.store.put_step(self.key(index), step, added_bytes, now()).await?)
     }
 
     pub(super) async fn keep_renewing(&self) -> Infallible {
         loop {
             sleep(LEASE / 4).await;
-            self.renew().await.ok();
+            self.store.lease_steps(&self.holder, &self.all_keys(), now(), now() + LEASE).await.ok();
         }
     }
 
     /// If this fails, the leases lapse by themselves.
     pub(super) async fn release(&self) {
         let past = now() - Duration::from_millis(1);
-        self.store.lease_steps(&self.all_keys(), &self.holder, past).await.ok();
+        self.store.lease_steps(&self.holder, &self.all_keys(), now(), past).await.ok();
     }
 
     fn all_keys(&self) -> Vec<&str> {

@@ -70,6 +70,14 @@ impl Job {
         self.fresh_from.is_some_and(|first| index >= first)
     }
 
+    /// The steps whose results a step reads.
+    pub(super) fn earlier_steps(&self, index: usize) -> impl Iterator<Item = usize> {
+        self.inputs(index).filter_map(|files| match files {
+            Files::Step(earlier) => Some(*earlier),
+            Files::Empty | Files::Image(_) => None,
+        })
+    }
+
     /// The files that a step reads.
     pub(super) fn inputs(&self, index: usize) -> impl Iterator<Item = &Files> {
         self.steps[index].work.iter().flat_map(|work| [&work.on].into_iter().chain(&work.from))

@@ -122,20 +122,16 @@ impl Builder {
     }
 
     async fn run_steps(&self, job: &Job, hold: &Hold, log: &Log) -> Result<CachedStep> {
+        let (last, mut results) = (job.steps.len() - 1, hold.look_up(job).await?);
         // Equal builds wait here, so that the one that runs needs no result from another node.
-        let last = job.steps.len() - 1;
-        if !job.is_fresh(last) {
-            hold.claim(last, log).await?;
+        if results[last].is_none() && !job.is_fresh(last) {
+            results[last] = hold.claim(last, log).await?;
         }
-        hold.renew().await?;
-        let mut results = hold.look_up().await?;
         let mut is_needed = Vec::from_iter((0..=last).map(|index| index == last));
         for index in (0..=last).rev() {
             results[index].take_if(|_| job.is_fresh(index));
-            for files in job.inputs(index).filter(|_| results[index].is_none()) {
-                if let Files::Step(earlier) = files {
-                    is_needed[*earlier] |= is_needed[index];
-                }
+            if is_needed[index] && results[index].is_none() {
+                job.earlier_steps(index).for_each(|earlier| is_needed[earlier] = true);
             }
         }
 

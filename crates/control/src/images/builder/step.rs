@@ -148,9 +148,12 @@ impl Drop for StepSandbox {
 
 async fn run(
     handle: &Handle,
-    Run { mut argv, script, env, user, folder }: Run,
+    Run { mut argv, script, env, user, folder, folders }: Run,
     log: &Log,
 ) -> Result<()> {
+    for (path, owner) in folders {
+        handle.make_folder(path, Some(owner)).await?;
+    }
     if let Some(script) = script {
         let write = WriteFile { path: SCRIPT_PATH.into(), user: Some(user.clone()) };
         handle.write_file(write, Upload::Whole(script.into())).await?;
