@@ -9,6 +9,8 @@ use std::{
     io::{self, BufReader, BufWriter, ErrorKind, Write},
     os::unix::fs::chroot,
     path::{Path, PathBuf},
+    thread,
+    time::Duration,
 };
 
 use rustix::fs::Mode;
@@ -18,7 +20,8 @@ use sandgate_jail::ResourceLevel;
 /// The size charged for each entry beyond its content, so that a flood of empty files also reaches
 /// the limit.
 const BLOCK: u64 = 4096;
-const BUFFER_BYTES: usize = 1 << 16;
+const BUFFER_BYTES: usize = 1 << 18;
+const FLUSH_EVERY: Duration = Duration::from_millis(500);
 
 /// Unpacks standard input into a new `folder`, and prints its size on disk. As soon as the size
 /// would exceed `limit`, it stops and prints that larger size.
@@ -27,6 +30,15 @@ pub(crate) fn unpack(folder: &Path, limit: u64) -> io::Result<()> {
     fs::create_dir(folder).map_err(|error| with_path(folder, error))?;
     confine_to(folder)?;
     let top = File::open("/")?;
+    // The disk would otherwise be idle until the end, and the flush there would take a fifth of the time.
+    // It has its own descriptor, because each is told of a write error only once.
+    let flushed = File::open("/")?;
+    thread::Builder::new().spawn(move || {
+        loop {
+            thread::sleep(FLUSH_EVERY);
+            rustix::fs::syncfs(&flushed).ok();
+        }
+    })?;
 
     let (mut unpacker, mut size) = (Unpacker::new("/"), 0u64);
     unpacker.is_layer = true;

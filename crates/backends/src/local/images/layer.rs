@@ -6,6 +6,8 @@ use std::{
     io::{self, BufReader, ErrorKind, Read, Write},
     path::{Path, PathBuf},
     process::Stdio,
+    sync::mpsc,
+    thread,
 };
 
 use sandgate_archive::decompressed;
@@ -27,7 +29,9 @@ use crate::{
     registry::{Digest, DigestWriter, RegistryError},
 };
 
-const BUFFER_BYTES: usize = 1 << 16;
+const BUFFER_BYTES: usize = 1 << 18;
+/// Lets decompression go on while the helper makes a run of small files.
+const CHUNKS_AHEAD: usize = 32;
 
 /// Tracks an image's unpacked size against its limit.
 #[derive(Clone, Copy)]
@@ -109,6 +113,8 @@ impl Cache {
         let mut helper = self.start_helper(draft, task)?;
         let pipe = helper.stdin.take().ok_or(io::Error::from(ErrorKind::BrokenPipe))?;
         let pipe = File::from(pipe.into_owned_fd()?);
+        // A larger pipe only saves switches between the two processes.
+        rustix::pipe::fcntl_setpipe_size(&pipe, 2 * BUFFER_BYTES).ok();
         let sent = spawn_blocking(move || verify(digest, blob, pipe, budget)).await?;
         let stdout = jail::stdout_or_error(helper.wait_with_output().await?);
 
@@ -132,12 +138,40 @@ impl Cache {
     }
 }
 
-fn verify(expected: Digest, blob: impl Read, to: impl Write, budget: SizeBudget) -> Result<()> {
-    let mut to = DigestWriter::new(to);
-    budget.copy(decompressed(blob)?, &mut to)?;
-    if to.finish().1 == expected {
+/// Decompresses on this thread, and hashes and writes on another, since each takes most of a core.
+fn verify(
+    expected: Digest,
+    blob: impl Read,
+    to: impl Write + Send,
+    budget: SizeBudget,
+) -> Result<()> {
+    let (sender, chunks) = mpsc::sync_channel::<Vec<u8>>(CHUNKS_AHEAD);
+    let (read, written) = thread::scope(|scope| {
+        let writer = scope.spawn(move || {
+            let mut to = DigestWriter::new(to);
+            chunks.into_iter().try_for_each(|chunk| to.write_all(&chunk)).map(|()| to.finish().1)
+        });
+        let read = || budget.copy(decompressed(blob)?, &mut ChunkSender(sender));
+        (read(), writer.join().expect("writing does not panic"))
+    });
+    // If the writer fails, so does the reader, with a broken pipe.
+    let digest = written?;
+    read?;
+    if digest == expected {
         Ok(())
     } else {
         Err(RegistryError::Corrupt(expected.to_string()).into())
+    }
+}
+
+struct ChunkSender(mpsc::SyncSender<Vec<u8>>);
+
+impl Write for ChunkSender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.send(bytes.into()).map(|()| bytes.len()).map_err(|_| ErrorKind::BrokenPipe.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
