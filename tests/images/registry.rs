@@ -138,7 +138,7 @@ impl Registry {
     pub(crate) fn all_content(&self) -> String {
         let mut find = Command::new("find");
         find.arg(self.folder.path().join("storage"))
-            .args(["-name", "data", "-exec", "zcat", "-f", "{}", "+"]);
+            .args(["-name", "data", "-exec", "zstd", "-dcf", "{}", "+"]);
         String::from_utf8_lossy(&find.output().unwrap().stdout).into()
     }
 

@@ -19,6 +19,8 @@ pub struct Changes {
     pub left_out: HashSet<PathBuf>,
     /// A folder whose content counts as changed whatever its times say.
     pub volume: Option<PathBuf>,
+    /// The listing was made from these very files, so an unchanged folder need not be read again.
+    pub trusts_listing: bool,
 }
 
 impl Changes {
@@ -90,6 +92,12 @@ impl<L: Iterator<Item = io::Result<(PathBuf, Stamp)>>, W: Write> Comparison<'_, 
                 self.write_parents()?;
                 return self.packer.add_whiteout(name).map(|()| false);
             }
+            // The folder above was not read, and cannot be.
+            Err(error)
+                if error.kind() == ErrorKind::PermissionDenied && self.changes.trusts_listing =>
+            {
+                return Ok(false);
+            }
             Err(error) => return Err(with_path(&path, error)),
         };
         // A renamed folder's content keeps its times, so the stamp is compared too.
@@ -103,6 +111,10 @@ impl<L: Iterator<Item = io::Result<(PathBuf, Stamp)>>, W: Write> Comparison<'_, 
             return Ok(false);
         }
         self.unwritten.extend(is_unchanged.then(|| (name.to_owned(), file)));
+        // This holds only if no folder above has changed, since one of those may have been renamed.
+        if self.changes.trusts_listing && self.unwritten.len() == name.iter().count() {
+            return Ok(true);
+        }
         match self.enter(name) {
             // The workload has the same rights as this process, so it has changed nothing in there.
             Err(error) if error.kind() == ErrorKind::PermissionDenied && is_unchanged => Ok(false),
@@ -140,8 +152,10 @@ mod tests {
 
     fn layer(root: &Path, since: PassStart, listing: &Listing) -> Vec<u8> {
         let left_out = HashSet::from(["mount".into()]);
-        let (changes, mut tar) =
-            (Changes { root: root.into(), since, left_out, volume: None }, vec![]);
+        let (changes, mut tar) = (
+            Changes { root: root.into(), since, left_out, volume: None, trusts_listing: false },
+            vec![],
+        );
         changes.pack(&listing.encode()[..], &mut tar).unwrap();
         tar
     }

@@ -43,7 +43,7 @@ pub(crate) async fn pack_changes(
             (boot.clone(), volume, mark.await.map_err(failed)?.into())
         }
     };
-    let changes = Changes { root: "/".into(), since, left_out, volume };
+    let changes = Changes { root: "/".into(), since, left_out, volume, trusts_listing: is_last };
     let (mut listing, state_dir) =
         (SyncIoBridge::new(StreamReader::new(listing)), state_dir.clone());
     let layer = blocking::payload(move |output| {

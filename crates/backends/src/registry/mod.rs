@@ -86,6 +86,9 @@ pub(crate) struct RemoteImage {
 pub(crate) struct Repository {
     name: Reference,
     session: Session,
+    /// The media type of the layers that are pushed. Old clients read only gzip, but nodes unpack zstd
+    /// several times faster, so the storage has that.
+    pub layer_type: &'static str,
 }
 
 impl Repository {
@@ -105,7 +108,8 @@ impl Repository {
         let registries = for_storage.as_ref().unwrap_or(registries);
         let route = registries.route(&name, image.vouched, read_timeout).await?;
         let session = Session::new(route, name.repository(), access, image.credentials.clone());
-        Ok(Self { name, session })
+        let layer_type = image.storage().map_or(media_type::GZIP_LAYER, |_| media_type::ZSTD_LAYER);
+        Ok(Self { name, session, layer_type })
     }
 
     /// Asks which manifest the name refers to, with a HEAD request, which Docker Hub does not count

@@ -90,15 +90,25 @@ impl Repository {
     ) -> Result<(Layer, T)> {
         let location = next_location(&self.begin_upload(&[]).await?)?;
         let (report, outcome) = oneshot::channel();
+        let kind = self.layer_type;
         let compress = move |output: &mut dyn Write| {
-            let mut tar =
-                DigestWriter::new(GzEncoder::new(DigestWriter::new(output), Compression::fast()));
-            let value = write(&mut tar)?;
-            let (encoder, uncompressed) = tar.finish();
-            let compressed = encoder.finish()?;
+            let mut compressed = DigestWriter::new(output);
+            let pack = |encoder: &mut dyn Write| {
+                let mut tar = DigestWriter::new(encoder);
+                write(&mut tar).map(|value| (value, tar.finish().1))
+            };
+            let (value, uncompressed) = if kind == media_type::ZSTD_LAYER {
+                let mut encoder = zstd::Encoder::new(&mut compressed, 1)?;
+                pack(&mut encoder).and_then(|packed| encoder.finish().map(|_| packed))?
+            } else {
+                let mut encoder = GzEncoder::new(&mut compressed, Compression::new(3));
+                pack(&mut encoder).and_then(|packed| encoder.finish().map(|_| packed))?
+            };
             let size = compressed.length;
-            let blob = Descriptor::new(media_type::GZIP_LAYER, compressed.finish().1, size);
-            Ok((Layer { uncompressed, blob }, value))
+            Ok((
+                Layer { uncompressed, blob: Descriptor::new(kind, compressed.finish().1, size) },
+                value,
+            ))
         };
         let content = written_by(|output| {
             let work = spawn_blocking(move || {

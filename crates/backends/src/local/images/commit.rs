@@ -64,6 +64,7 @@ async fn push_layer(
     let note = layer_of(folder).join(PUSHED_AS);
     if let Some(earlier) =
         fs::read(&note).ok().and_then(|text| serde_json::from_slice::<Layer>(&text).ok())
+        && earlier.blob.media_type == repository.layer_type
         && repository.has_blob(&earlier.blob).await?
     {
         return Ok(earlier);
