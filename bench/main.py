@@ -12,7 +12,9 @@ from measure import HEADER
 
 # The comparisons come first, so that `memory` looks at servers that have all done the same work.
 COMPARISONS = ["commands", "files", "start", "memory"]
-SUITES = COMPARISONS + sorted({path.stem for path in Path(__file__).with_name("suites").glob("*.py")} - {*COMPARISONS})
+SUITES = COMPARISONS + sorted(
+    {path.stem for path in Path(__file__).with_name("suites").glob("[!_]*.py")} - {*COMPARISONS}
+)
 
 
 def main() -> None:

@@ -97,7 +97,9 @@ def test_a_stored_image_is_private_has_no_secret_and_goes_after_its_last_pod(
         eventually(lambda: not stored_images(tmp_path))
 
     def is_pushed(text):
-        return bool(run("sh", "-c", f"find {tmp_path}/registry -name data | xargs zstd -dcf | grep -ao '{text}' || true"))
+        return bool(
+            run("sh", "-c", f"find {tmp_path}/registry -name data | xargs zstd -dcf | grep -ao '{text}' || true")
+        )
 
     assert is_pushed("work-42")
     assert not any(map(is_pushed, ["callers-secret", "pods-secret", LOGIN["password"]]))

@@ -1,6 +1,6 @@
 """Runs in a sandbox: `change SEED` changes its files at random, and `describe` prints them."""
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH101, PTH102, PTH103, PTH104, PTH107, PTH114, PTH115, PTH118, PTH123, PTH211
 # `pathlib` takes no bytes, and some names here are not text.
 
 import contextlib
