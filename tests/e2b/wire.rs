@@ -13,7 +13,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use sandgate_backends::{
-    Backend, Context, Health, Launch, Machine, Source,
+    Backend, Context, Health, Launch, Machine, NewSnapshot, Source,
     e2b::{E2bBackend, E2bConfig},
 };
 use sandgate_harness::{Gateway, RecordedRequest, Value, json, serve_in_background};
@@ -167,7 +167,11 @@ async fn it_asks_as_the_sdk_does_and_understands_what_the_sdk_accepts() {
     assert!(machine.handle.as_ref().unwrap().starts_with("isb0001/"));
     assert_eq!(backend.inspect(&machine).await.unwrap(), Health::Running);
     assert_eq!(backend.list().await.unwrap(), []);
-    let snapshot = backend.snapshot(&machine, &SnapshotId::random()).await.unwrap();
+    let snapshot = backend
+        .snapshot(&machine, &NewSnapshot { id: SnapshotId::random(), stored: None })
+        .await
+        .unwrap()
+        .handle;
     assert_eq!(snapshot, "team/snap:default");
     backend.delete_snapshot(&snapshot).await.unwrap();
     backend.pause(&machine).await.unwrap();

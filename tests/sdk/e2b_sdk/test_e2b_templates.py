@@ -11,7 +11,7 @@ def test_an_image_becomes_a_template_with_a_size(create, image, experiment):
         Template().from_image(image), experiment, cpu_count=2, memory_mb=512, on_build_logs=log.append
     )
     assert Template.exists(experiment)
-    assert any(entry.message.startswith("starting sandbox") for entry in log)
+    assert any(entry.message == "Starting the base" for entry in log)
 
     info = create(built.template_id).get_info()
     assert (info.template_id, info.cpu_count, info.memory_mb) == (experiment, 2, 512)
