@@ -114,6 +114,9 @@ impl Builder {
     pub(super) async fn try_out(&self, job: &Job, log: &Log) -> Result<Login> {
         let step =
             job.steps.last().and_then(|step| step.work.as_ref()).expect("the last step has work");
+        for step in &job.steps {
+            log.write(LineKind::Step, &step.title).await;
+        }
         let starts = Vec::from_iter(job.bases.values().map(|base| base.request.clone()));
         let tried = self.runner.run(job, step, &starts, log).await.map(|(_, login)| login);
         job.background.close();
