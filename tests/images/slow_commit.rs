@@ -71,9 +71,9 @@ async fn commit_outlasts(max_lifetime_s: u64, end: impl AsyncFnOnce(&Sandbox)) {
     let reply = tokio::join!(commit, end_meanwhile).0.ok();
     assert_eq!(reply["result"]["phase"], "SUCCEEDED", "{reply}");
 
-    // The sandbox's own layer is packed last, after its machine has gone. Only the configuration follows it.
+    // The sandbox's own layer is packed last, after its machine has gone.
     let own_layer = gateway.folder().join("layer.gz");
-    fs::write(&own_layer, registry.blobs.lock().unwrap().iter().nth_back(1).unwrap()).unwrap();
+    fs::write(&own_layer, registry.blobs.lock().unwrap().last().unwrap()).unwrap();
     assert!(run(Command::new("zcat").arg(own_layer)).contains("written-before-the-commit"));
 }
 
