@@ -61,7 +61,8 @@ async fn a_command_gets_its_own_input_and_nothing_of_ours() {
 
     // The fourth is the folder that `ls` is reading.
     assert_eq!(sandbox.sh("ls /proc/self/fd").await, "0\n1\n2\n3");
-    for signal in [1, 2, 3, 13, 15] {
+    // BusyBox's shell ignores SIGQUIT by itself.
+    for signal in [1, 2, 13, 15] {
         assert_eq!(sandbox.run(&format!("kill -{signal} $$")).await.exit_code, Some(128 + signal));
     }
     // gVisor does not show the masks.
