@@ -226,15 +226,18 @@ impl Runtime {
             self.keepers
                 .boot(&blocking(move || this.prepare(&own, record, deadline)).await?)
                 .await?;
-            sandbox.init()?.ok_or_else(already_ended)
+            sandbox.init()
         };
-        let init = launch.await.map_err(cannot("start the sandbox"))?;
-        if network && let Err(error) = self.network.attach(init.pid).await {
-            // The agent exits at once if, for one, the image's `USER` does not exist.
-            let ended = sandbox.cause_of_end().await.map(BackendError::permanent);
-            return Err(ended.unwrap_or_else(|| cannot("connect the sandbox's network")(error)));
-        }
-        Ok(())
+        let failure = match launch.await.map_err(cannot("start the sandbox"))? {
+            None => cannot("start the sandbox")(already_ended()),
+            Some(init) if network => match self.network.attach(init.pid).await {
+                Ok(_) => return Ok(()),
+                Err(error) => cannot("connect the sandbox's network")(error),
+            },
+            Some(_) => return Ok(()),
+        };
+        // The agent exits at once if, for one, the image's `USER` does not exist.
+        Err(sandbox.cause_of_end().await.map_or(failure, BackendError::permanent))
     }
 
     /// Creates the folders and the cgroup that the keeper process needs, and returns the keeper's
