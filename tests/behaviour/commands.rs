@@ -3,7 +3,7 @@
 use reqwest::Method;
 use sandgate_harness::{Gateway, Reply, Value, eventually, image, json, on_gvisor};
 
-use crate::dialogue::{sleepers, time_out};
+use crate::dialogue::{has_bash, sleepers, time_out};
 
 #[tokio::test]
 async fn a_result_says_how_the_command_ended() {
@@ -61,8 +61,9 @@ async fn a_command_gets_its_own_input_and_nothing_of_ours() {
 
     // The fourth is the folder that `ls` is reading.
     assert_eq!(sandbox.sh("ls /proc/self/fd").await, "0\n1\n2\n3");
-    // BusyBox's shell ignores SIGQUIT by itself.
-    for signal in [1, 2, 13, 15] {
+    // An image without bash has BusyBox's shell, which ignores SIGQUIT by itself.
+    let quit = has_bash(&sandbox).await.then_some(3);
+    for signal in [1, 2, 13, 15].into_iter().chain(quit) {
         assert_eq!(sandbox.run(&format!("kill -{signal} $$")).await.exit_code, Some(128 + signal));
     }
     // gVisor does not show the masks.
@@ -150,6 +151,18 @@ async fn hundreds_of_commands_run_at_once() {
     };
     let (replies, _) = tokio::join!(futures::future::join_all((0..COMMANDS).map(waiter)), release);
     assert_eq!(replies, (0..COMMANDS).map(|n| n.to_string()).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn a_command_that_ends_while_another_starts_is_reported() {
+    let gateway = Gateway::start().await;
+    let sandbox = gateway.sandbox().await;
+
+    let exit = async |code: i32| {
+        sandbox.exec(json!({"command": format!("exit {code}"), "timeout_s": 60})).await.exit_code
+    };
+    let codes = futures::future::join_all((0..50).map(exit)).await;
+    assert_eq!(codes, (0..50).map(Some).collect::<Vec<_>>());
 }
 
 #[tokio::test]

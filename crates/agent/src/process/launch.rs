@@ -34,7 +34,7 @@ use crate::{account::Account, limits::Limits};
 pub(super) fn reset_inherited_state() -> Rlimit {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<c_int>().ok());
-    // SAFETY: these calls take plain numbers, and zeroes are the default action and the empty set.
+    // SAFETY: these calls take plain numbers, and zeroes are the default action.
     unsafe {
         for fd in descriptors.filter(|&fd| fd > 2) {
             libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
@@ -44,12 +44,23 @@ pub(super) fn reset_inherited_state() -> Rlimit {
             // leaves ignored.
             libc::syscall(libc::SYS_rt_sigaction, signal, &[0u64; 4], 0usize, size_of::<u64>());
         }
-        libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut());
     }
+    set_signal_mask(NO_SIGNALS);
     process::umask(Mode::WGRP | Mode::WOTH);
     let original = process::getrlimit(Resource::Nofile);
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
     original
+}
+
+const NO_SIGNALS: u64 = 0;
+const ALL_SIGNALS: u64 = u64::MAX;
+
+/// Blocks exactly these signals on this thread.
+fn set_signal_mask(mask: u64) {
+    // SAFETY: the kernel reads only the eight bytes of `mask`.
+    unsafe {
+        libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &mask, 0usize, size_of::<u64>());
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -100,11 +111,15 @@ pub(super) fn launch(
 
     let mut stack = [MaybeUninit::<u128>::uninit(); 2048];
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // gVisor leaves a signal pending if it arrives while this thread waits for the child. A lost
+    // SIGCHLD would hang every later command. Unblocking makes gVisor deliver it.
+    set_signal_mask(ALL_SIGNALS);
     // SAFETY: this thread sleeps until the child has called `exec` or exited, so the child has the stack
     // and the plan to itself. It makes only system calls.
     let pid = unsafe {
         libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut plan).cast())
     };
+    set_signal_mask(NO_SIGNALS);
     let Some(pid) = Pid::from_raw(pid.max(0)) else {
         return Err(limits.explain_failed_fork(io::Error::last_os_error()).into());
     };
@@ -151,6 +166,7 @@ impl Plan<'_> {
         }
 
         self.step = Step::Exec;
+        set_signal_mask(NO_SIGNALS);
         // SAFETY: both lists end in a null pointer, and `launch` keeps their strings alive.
         unsafe {
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
