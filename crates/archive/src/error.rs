@@ -25,6 +25,6 @@ pub fn with_path(path: &Path, source: io::Error) -> io::Error {
     io::Error::new(source.kind(), AtPath { path: path.to_string_lossy().into(), source })
 }
 
-pub(crate) fn invalid(cause: impl Into<String>) -> io::Error {
+pub fn invalid(cause: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause.into())
 }

@@ -18,7 +18,7 @@ mod walk;
 pub use changes::Changes;
 #[cfg(feature = "decompress")]
 pub use decompress::{decompressed, is_compressed};
-pub use error::with_path;
+pub use error::{invalid, with_path};
 pub use layer::RUNTIME_FILES;
 pub use listing::{LayerIndex, Listing};
 pub use pack::{Packer, append, blank_header};

@@ -5,13 +5,13 @@ use std::{
     collections::{BTreeMap, VecDeque},
     ffi::OsString,
     fs::File,
-    io::{self, BufWriter, ErrorKind, Read, Write},
+    io::{self, BufWriter, Read, Write},
     ops::Bound,
     os::unix::fs::FileExt,
     path::{Component, Path, PathBuf},
 };
 
-use sandgate_archive::{decompressed, read_entries, relative, with_path};
+use sandgate_archive::{decompressed, invalid, read_entries, relative, with_path};
 use sandgate_model::ByteSize;
 use sha2::{Digest, Sha256};
 use tar::EntryType;
@@ -256,8 +256,4 @@ impl Read for Reader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.spool.read_at(buffer, self.offset).inspect(|length| self.offset += *length as u64)
     }
-}
-
-fn invalid(cause: impl Into<String>) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, cause.into())
 }

@@ -4,12 +4,20 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, task::spawn_blocking};
 
 use crate::{Payload, wire};
 
 /// The writing end of a payload. Writes block while the reader is behind, and fail once it has gone.
 pub struct PayloadWriter(mpsc::Sender<Bytes>);
+
+/// Streams what `write` writes on Tokio's blocking pool. If it fails, the payload ends in its error.
+pub fn payload(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Payload {
+    written_by(|output| {
+        let work = spawn_blocking(move || output.fill(write));
+        async { work.await? }
+    })
+}
 
 /// `start` must begin to write at once, on another thread. If that work fails, the payload ends in its error.
 pub fn written_by<F>(start: impl FnOnce(PayloadWriter) -> F) -> Payload

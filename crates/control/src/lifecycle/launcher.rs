@@ -11,7 +11,7 @@ use sandgate_model::{
 use super::{
     attempt::{AttemptContext, NewMachine, StartAttempt},
     machines::Machines,
-    pending::{PendingStart, PendingStarts},
+    pending::{PendingStart, PendingStarts, show_progress},
     records::Records,
 };
 use crate::{
@@ -73,7 +73,7 @@ impl Launcher {
             linked = attempt.run() => linked,
             () = start.cancel.cancelled() => Err(Failure::new("it was stopped")),
             () = tokio::time::sleep(limit) => Err(timed_out(limit, &start.progress.borrow())),
-            never = start.show_progress(LOG_PROGRESS_EVERY, log) => match never {},
+            never = show_progress(&start.progress, LOG_PROGRESS_EVERY, log) => match never {},
         };
         let StartAttempt { sandbox, mut timer, .. } = attempt;
         let outcome = linked.as_ref().map(drop).map_err(Failure::clone);

@@ -21,9 +21,16 @@ mod starts;
 mod stops;
 
 pub(crate) use self::{
-    attempt::AttemptContext, connections::Connections, database_monitor::DatabaseMonitor,
-    launcher::Launcher, machines::Machines, nodes::NodeMonitor, pending::PendingStarts,
-    pool_keeper::PoolKeeper, reconciler::Reconciler, starts::check_group_size,
+    attempt::AttemptContext,
+    connections::Connections,
+    database_monitor::DatabaseMonitor,
+    launcher::Launcher,
+    machines::Machines,
+    nodes::NodeMonitor,
+    pending::{PendingStarts, show_progress},
+    pool_keeper::PoolKeeper,
+    reconciler::Reconciler,
+    starts::check_group_size,
 };
 pub use self::{
     deadlines::Deadlines, pauses::Pauses, records::Records, starts::Starts, stops::Stops,

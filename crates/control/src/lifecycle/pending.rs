@@ -9,9 +9,10 @@ use std::{
 
 use derive_new::new;
 use parking_lot::Mutex;
+use sandgate_backends::Progress;
 use sandgate_model::{Sandbox, SandboxId, lifecycle::LEASE};
 use sandgate_store::Store;
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::now;
@@ -21,7 +22,7 @@ pub(crate) struct PendingStart {
     pub(super) owner: Option<String>,
     pub(super) generation: u32,
     #[new(default)]
-    pub(super) progress: watch::Sender<String>,
+    pub(crate) progress: Progress,
     #[new(default)]
     pub(super) cancel: CancellationToken,
     #[new(default)]
@@ -36,17 +37,21 @@ impl PendingStart {
         self.done.cancelled().await;
         self.running.get()
     }
+}
 
-    /// Shows what the start is waiting for when that changes, at most once in each `period`.
-    pub(crate) async fn show_progress(&self, period: Duration, show: impl Fn(&str)) -> Infallible {
-        let mut shown = String::new();
-        loop {
-            sleep(period).await;
-            let latest = self.progress.borrow().clone();
-            if latest != shown && !latest.is_empty() {
-                show(&latest);
-                shown = latest;
-            }
+/// Shows what a backend is waiting for when that changes, at most once in each `period`.
+pub(crate) async fn show_progress(
+    progress: &Progress,
+    period: Duration,
+    show: impl Fn(&str),
+) -> Infallible {
+    let mut shown = String::new();
+    loop {
+        sleep(period).await;
+        let latest = progress.borrow().clone();
+        if latest != shown && !latest.is_empty() {
+            show(&latest);
+            shown = latest;
         }
     }
 }

@@ -12,10 +12,10 @@ use futures::TryStreamExt;
 use reqwest::{Body, Method, Response};
 use sandgate_archive::{Packer, Walk};
 use sandgate_dockerfile::{Context, Ignore};
-use sandgate_link::blocking::written_by;
+use sandgate_link::blocking;
 use serde::Serialize;
 use serde_json::Value;
-use tokio::{io::AsyncBufReadExt, task::spawn_blocking};
+use tokio::io::AsyncBufReadExt;
 use tokio_util::io::StreamReader;
 
 use super::{Gateway, table};
@@ -76,10 +76,7 @@ impl Build {
         let file = self.file.clone().or_else(usual).unwrap_or_else(|| self.dir.join("Dockerfile"));
         let file = if file == Path::new("-") { "/dev/stdin".into() } else { file };
         let context = ContextFolder::open(self.dir.clone(), &file)?;
-        let archive = written_by(|output| {
-            let work = spawn_blocking(move || output.fill(|tar| context.pack(tar)));
-            async { work.await? }
-        });
+        let archive = blocking::payload(move |tar| context.pack(tar));
 
         let pair = |given: &String| match given.split_once('=') {
             Some((name, value)) => Some((name.to_owned(), value.to_owned())),

@@ -84,26 +84,20 @@ impl EnforcementCheck {
     }
 
     async fn start(&self, id: &SandboxId, network: bool, progress: &Progress) -> Result<()> {
-        let launch = Launch {
-            sandbox: id.clone(),
-            owner: None,
-            source: Source::Image(self.image.clone()),
-            spec: Spec {
-                resources: Resources {
-                    millicpus: 500,
-                    memory: ByteSize(256 << 20),
-                    ..Resources::default()
-                },
-                network,
-                own_kernel: false,
-                idle_timeout: CHECK_TIMEOUT,
-                max_lifetime: CHECK_TIMEOUT,
+        let spec = Spec {
+            resources: Resources {
+                millicpus: 500,
+                memory: ByteSize(256 << 20),
+                ..Resources::default()
             },
-            // The sandbox agent is never configured, so it exits after this long.
-            startup_timeout: CHECK_TIMEOUT,
-            base_image: None,
-            for_build: false,
+            network,
+            own_kernel: false,
+            idle_timeout: CHECK_TIMEOUT,
+            max_lifetime: CHECK_TIMEOUT,
         };
+        // The sandbox agent is never configured, so it exits after the start's timeout.
+        let launch =
+            Launch::new(id.clone(), Source::Image(self.image.clone()), spec, CHECK_TIMEOUT);
         loop {
             match self.backend.starter.start(&launch, &self.image, progress).await {
                 Err(error) if error.kind == ErrorKind::NoCapacity => {

@@ -5,12 +5,11 @@ use std::{ffi::OsStr, sync::Arc};
 use futures::StreamExt;
 use sandgate_backends::BackendError;
 use sandgate_dockerfile::{Context, Glob, Selection};
-use sandgate_link::{Payload, RefusalKind, blocking::written_by, calls::Sources};
+use sandgate_link::{Payload, RefusalKind, blocking, calls::Sources};
 use sandgate_model::ByteSize;
 use tokio::{
     fs::File,
     io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt, BufReader},
-    task::spawn_blocking,
 };
 use tokio_util::io::{ReaderStream, StreamReader};
 
@@ -22,11 +21,7 @@ const MAX_MATCHES: usize = 100_000;
 pub(super) fn from_context(selection: &Selection, context: &Arc<Context>) -> (Sources, Payload) {
     let sources = Sources { count: selection.count(), has_folder: selection.has_folder() };
     let (selection, context) = (selection.clone(), context.clone());
-    let archive = written_by(|output| {
-        let work = spawn_blocking(move || output.fill(|tar| selection.write(&context, tar)));
-        async { work.await? }
-    });
-    (sources, archive)
+    (sources, blocking::payload(move |tar| selection.write(&context, tar)))
 }
 
 /// The files go through a temporary file. Builds that each held one sandbox while they waited for a

@@ -1,8 +1,9 @@
 //! A build's log, and running a command so that its output goes there.
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
 use futures::TryStreamExt;
+use sandgate_backends::Progress;
 use sandgate_link::calls::{
     Channel, Ending, Input, Offsets, OutputEvent, ProcessSpec, ReadOutput, Selector,
 };
@@ -11,6 +12,7 @@ use tokio::sync::mpsc;
 
 use crate::{
     Error, Result,
+    lifecycle::show_progress,
     sandbox::{Command, Handle},
 };
 
@@ -49,9 +51,12 @@ impl Log {
         self.0.send(LogLine { kind, text: text.into() }).await.ok();
     }
 
-    /// Never waits, so the note may be lost.
-    pub(super) fn progress(&self, text: &str) {
-        self.0.try_send(LogLine { kind: LineKind::Note, text: text.into() }).ok();
+    /// Notes what a backend is waiting for. A note is lost if the log's reader is behind.
+    pub(super) async fn follow(&self, progress: &Progress) -> Infallible {
+        let note = |text: &str| {
+            self.0.try_send(LogLine { kind: LineKind::Note, text: text.into() }).ok();
+        };
+        show_progress(progress, Duration::from_secs(1), note).await
     }
 
     async fn output(&self, line: &[u8]) {

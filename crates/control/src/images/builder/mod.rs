@@ -7,7 +7,7 @@ mod job;
 mod log;
 mod step;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use derive_new::new;
 use sandgate_backends::{BackendError, Described, Progress, Source};
@@ -32,8 +32,6 @@ use crate::{
     scheduler::{BuildStart, Origin, Plan, Planner, StartRequest, StoredImages, not_resting},
     tasks::Tasks,
 };
-
-const SHOW_PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(new)]
 pub(crate) struct Builder {
@@ -265,18 +263,10 @@ impl Builder {
 
     async fn read_config(&self, job: &Job, source: &Source, log: &Log) -> Result<Described> {
         let progress = Progress::default();
-        let mut messages = progress.subscribe();
-        let show = async {
-            loop {
-                tokio::time::sleep(SHOW_PROGRESS_EVERY).await;
-                if messages.has_changed().unwrap_or_default() {
-                    log.progress(&messages.borrow_and_update());
-                }
-            }
-        };
         let read =
             timeout(TIME_LIMIT, job.backend.driver.describe(source, job.caller.key(), &progress));
-        let read = tokio::select! { read = read => read, never = show => never };
+        let read =
+            tokio::select! { read = read => read, never = log.follow(&progress) => match never {} };
         Ok(read
             .map_err(|_| BackendError::retryable("the image's pull took longer than an hour"))??)
     }

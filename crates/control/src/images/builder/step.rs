@@ -1,6 +1,6 @@
 //! Runs one step in an ordinary sandbox, which is admitted and billed like any other.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use derive_new::new;
 use sandgate_dockerfile::{Action as DockerfileAction, Run, Source, Work};
@@ -130,7 +130,7 @@ impl StepRunner {
         if let Some(start) = self.records.pending_start(caller, &id) {
             tokio::select! {
                 running = self.records.running(caller, &id) => drop(running?),
-                never = start.show_progress(Duration::from_secs(1), |text| log.progress(text)) => match never {},
+                never = log.follow(&start.progress) => match never {},
             }
         }
         Ok((sandbox, self.sandboxes.handle(caller, &id).await?))
