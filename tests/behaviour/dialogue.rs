@@ -1,6 +1,6 @@
 //! Tables of commands and their replies. Many share one sandbox, each in a session of its own.
 
-use sandgate_harness::{Output, Sandbox, json};
+use sandgate_harness::{Output, Sandbox, json, on_gvisor};
 
 /// A command, its exit code, and its standard output less the last line end.
 pub(crate) type Step = (&'static str, i32, &'static str);
@@ -42,8 +42,10 @@ pub(crate) async fn has_bash(sandbox: &Sandbox) -> bool {
 
 /// Runs a command that is to time out, alone or in a session.
 pub(crate) async fn time_out(sandbox: &Sandbox, session: Option<&str>, command: &str) -> Output {
+    // On a busy machine, gVisor can take more than a second to start a program.
+    let seconds = if on_gvisor() { 5 } else { 1 };
     let output =
-        sandbox.exec(json!({"command": command, "session": session, "timeout_s": 1})).await;
+        sandbox.exec(json!({"command": command, "session": session, "timeout_s": seconds})).await;
     assert_eq!((&*output.ended, output.exit_code), ("timeout", None), "{command}: {output:?}");
     output
 }
