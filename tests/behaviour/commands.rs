@@ -179,6 +179,12 @@ async fn the_agent_outlives_what_a_workload_does() {
 
     sandbox.run_in("main", "A=2; rm -rf /.sandgate /dev/shm/.sandgate*").await;
     assert_eq!(sandbox.run_in("main", "echo $A").await.success(), "2");
+
+    sandbox
+        .sh("rm -f /etc/passwd /etc/group; mkfifo /etc/passwd; ln -s /dev/zero /etc/group")
+        .await;
+    let as_nobody = json!({"command": ["echo", "alive"], "user": "65534"});
+    assert_eq!(sandbox.exec(as_nobody).await.success(), "alive");
 }
 
 #[tokio::test]

@@ -1,7 +1,12 @@
 //! Looks up users and groups. It parses `/etc/passwd` and `/etc/group` itself, because a static
 //! program cannot use the C library's name service.
 
-use std::{collections::HashMap, fs, io, os::fd::AsFd};
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{self, Read},
+    os::{fd::AsFd, unix::fs::OpenOptionsExt},
+};
 
 use rustix::{
     fs::{Gid, Uid},
@@ -9,6 +14,8 @@ use rustix::{
     process::{getegid, geteuid},
 };
 use sandgate_link::Refusal;
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Account {
@@ -99,8 +106,13 @@ impl AccountNames {
     }
 }
 
-fn read(path: &str) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+/// Reads `/etc/passwd` or `/etc/group`. The workload may have put a FIFO or an endless device there.
+pub(crate) fn read(path: &str) -> String {
+    let mut content = Vec::new();
+    if let Ok(file) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
+        let _ = file.take(MAX_FILE_BYTES).read_to_end(&mut content);
+    }
+    String::from_utf8_lossy(&content).into_owned()
 }
 
 fn rows(file: &str) -> impl DoubleEndedIterator<Item = Vec<&str>> {

@@ -14,7 +14,11 @@ use sandgate_link::{
     calls::{FindAccount, FoundAccount},
 };
 
-use crate::{account::Account, process::find_shell, workspace::Workspace};
+use crate::{
+    account::{Account, read},
+    process::find_shell,
+    workspace::Workspace,
+};
 
 const FIRST_ID: u32 = 1000;
 
@@ -54,7 +58,6 @@ fn ensure_user(name: &str) -> Result<bool, Refusal> {
 }
 
 fn add(name: &str) -> io::Result<()> {
-    let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
     let (users, groups) = (read("/etc/passwd"), read("/etc/group"));
     let rows = users.lines().chain(groups.lines());
     let taken: HashSet<u32> = rows.filter_map(|row| row.split(':').nth(2)?.parse().ok()).collect();
@@ -82,6 +85,12 @@ fn add(name: &str) -> io::Result<()> {
 
 fn append(path: &str, mode: u32, existing: &str, line: &str) -> io::Result<()> {
     let gap = if existing.is_empty() || existing.ends_with('\n') { "" } else { "\n" };
-    let mut file = File::options().append(true).create(true).mode(mode).open(path)?;
+    // Opening a FIFO would block.
+    let mut file = File::options()
+        .append(true)
+        .create(true)
+        .mode(mode)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
     file.write_all(format!("{gap}{line}\n").as_bytes())
 }
