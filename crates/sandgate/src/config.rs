@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use sandgate_control::{BuildSettings, Control, PoolConfig, Settings, Setup};
 use sandgate_model::{
     StorageRegistry,
@@ -63,8 +63,7 @@ impl Options {
             None => Config::default(),
             Some(file) => {
                 let context = || format!("cannot use the configuration {}", file.display());
-                toml::from_str(&fs::read_to_string(file).with_context(context)?)
-                    .with_context(context)?
+                parse(&fs::read_to_string(file).with_context(context)?).with_context(context)?
             }
         };
         let or_default = |backends: &mut BTreeMap<_, _>| {
@@ -173,4 +172,15 @@ impl Config {
         };
         Ok(Arc::new(Control::new(setup).await?))
     }
+}
+
+/// An error gives the line's number and not its text, which may hold a password.
+fn parse(text: &str) -> Result<Config> {
+    toml::from_str(text).map_err(|mut error| {
+        let before = text.bytes().take(error.span().unwrap_or_default().start);
+        let line = before.filter(|byte| *byte == b'\n').count() + 1;
+        error.set_input(None);
+        let cause = error.to_string().trim().replace('\n', " ");
+        anyhow!("line {line}: {cause}")
+    })
 }

@@ -95,6 +95,7 @@ async fn a_configuration_that_cannot_be_meant_is_refused() {
         ("[routing]\nrules = [{ keys = ['a'], backends = ['b'] }]", "no [backends.b]"),
         ("[routing]\npolicy = 'nearest'", "expected one of"),
         ("[keys.red]\nmax_sandbox = 1", "unknown field"),
+        ("[registries.'a.example']\npasword = 'hunter2'", "unknown field `pasword`"),
         ("[[pools]]\nbackend = 'b'\nimage = 'host'\nsize = 1", "no [backends.b]"),
         ("[[pools]]\nbackend = 'a'\nimage = 'host'\nsize = 3", "2 at most"),
         ("[[pools]]\nbackend = 'a'\nimage = 'host'\nsize = 1\ncpus = 0", "cpus: expected"),
@@ -102,6 +103,7 @@ async fn a_configuration_that_cannot_be_meant_is_refused() {
         let file = gateway.folder().join("wrong.toml");
         std::fs::write(&file, local("a", 1, "max_sandboxes = 2") + config).unwrap();
         let refused = gateway.cli(&["serve"]).env("SANDGATE_CONFIG", file).output().unwrap();
-        assert!(String::from_utf8_lossy(&refused.stderr).contains(cause), "{refused:?}");
+        let message = String::from_utf8_lossy(&refused.stderr);
+        assert!(message.contains(cause) && !message.contains("hunter2"), "{refused:?}");
     }
 }
