@@ -58,17 +58,18 @@ pub(super) async fn send(request: RequestBuilder) -> Result<Response, RequestErr
         .with_max_times(RETRIES)
         .with_jitter()
         .build();
+    let malformed = || BackendError::permanent("the request to E2B is malformed");
+    let (client, request) = request.build_split();
+    let request = request.map_err(|_| malformed())?;
     loop {
-        let attempt = request
-            .try_clone()
-            .ok_or_else(|| BackendError::permanent("the request to E2B is malformed"))?;
-        let response = attempt.send().await.map_err(transport_error)?;
+        let attempt = request.try_clone().ok_or_else(malformed)?;
+        let response = client.execute(attempt).await.map_err(transport_error)?;
         let (status, headers) = (response.status(), response.headers().clone());
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let body: ErrorBody = json(response).await.unwrap_or_default();
-        let kind = classify(status, &headers, &body);
+        let kind = classify(request.method(), status, &headers, &body);
         let asked = header(&headers, "retry-after")
             .and_then(|seconds| seconds.parse().ok())
             .map(Duration::from_secs);
@@ -87,7 +88,12 @@ pub(super) async fn send(request: RequestBuilder) -> Result<Response, RequestErr
     }
 }
 
-fn classify(status: StatusCode, headers: &HeaderMap, body: &ErrorBody) -> ErrorKind {
+fn classify(
+    method: &Method,
+    status: StatusCode,
+    headers: &HeaderMap,
+    body: &ErrorBody,
+) -> ErrorKind {
     let code = body.error_code.as_deref().unwrap_or_default();
     match (header(headers, "should-retry"), status.as_u16()) {
         (_, 429) if body.message.to_lowercase().contains("concurrent") => ErrorKind::NoCapacity,
@@ -98,6 +104,8 @@ fn classify(status: StatusCode, headers: &HeaderMap, body: &ErrorBody) -> ErrorK
         _ if code == "idempotency_outcome_unknown" => ErrorKind::Undetermined,
         // The sandbox is changing state.
         (_, 409) if code.is_empty() => ErrorKind::Undetermined,
+        // A read has no effect. A 502 is left out, since it means that a sandbox or its port is closed.
+        (_, 500) if method == Method::GET => ErrorKind::Retryable,
         (_, 500..) => ErrorKind::Undetermined,
         _ => ErrorKind::Permanent,
     }

@@ -33,7 +33,7 @@ static CREATES: AtomicU64 = AtomicU64::new(0);
 /// Tests set the public fields to choose limits and faults.
 pub struct E2bProxy {
     pub(super) upstream: Client,
-    /// If set, some requests are throttled and some replies to a create are lost.
+    /// If set, some requests are throttled, some reads fail, and some replies to a create are lost.
     pub flaky: AtomicBool,
     pub loses_next_create: AtomicBool,
     pub honours_idempotency_keys: AtomicBool,
@@ -194,6 +194,9 @@ impl E2bProxy {
             3 => {
                 return ([(header::RETRY_AFTER, "1")], error_reply(429, "Rate limit exceeded"))
                     .into_response();
+            }
+            5 | 12 | 20 if request.method == Method::GET => {
+                return error_reply(500, "Internal server error");
             }
             9 | 16 => return (StatusCode::TOO_MANY_REQUESTS, "<html>429</html>").into_response(),
             _ => {}
