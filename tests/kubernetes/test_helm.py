@@ -22,7 +22,7 @@ def database_url():
     """Postgres listens on the node's loopback, so pods' packets for its port are steered there."""
     with database() as url:
         with Path(psql(url, "SHOW hba_file").strip()).open("a") as rules:
-            rules.write(f"host all all {NODE_IP}/24 scram-sha-256\n")
+            rules.write(f"host all all {NODE_IP}/24 md5\n")
         psql(url, "SELECT pg_reload_conf()")
         port = urlsplit(url).port
         rule = f"PREROUTING -d {NODE_IP} -p tcp --dport {port} -j DNAT --to-destination 127.0.0.1".split()
