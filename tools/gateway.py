@@ -101,6 +101,15 @@ def psql(url: str, statement: str, **variables: str) -> str:
     return subprocess.check_output(["psql", "-XAtq", *settings, url], input=statement, text=True)
 
 
+def self_signed(folder: Path, *names: str) -> tuple[Path, Path]:
+    """Makes a certificate and its key. Each name is written as `IP:...` or `DNS:...`."""
+    certificate, key = folder / "tls.crt", folder / "tls.key"
+    argv = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-noenc", "-subj", "/CN=sandgate"]
+    argv += ["-addext", f"subjectAltName={','.join(names)}", "-addext", "basicConstraints=CA:false"]
+    subprocess.run([*argv, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return certificate, key
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])

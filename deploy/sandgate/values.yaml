@@ -5,6 +5,8 @@ imagePullSecrets: []
 # Both come from Secrets that you make, so no value here is secret.
 databaseUrl: {name: sandgate, key: database-url}
 adminKey: {name: sandgate, key: admin-key}
+# A Secret of the type kubernetes.io/tls. With it, the gateway serves HTTPS only, and follows renewals.
+tlsSecret: ""
 # More variables for the gateway, as in a container's `env`.
 env: []
 

@@ -21,4 +21,5 @@ mod reports;
 mod routes;
 mod secrets;
 mod tenants;
+mod tls;
 mod tokens;

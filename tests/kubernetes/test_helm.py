@@ -2,16 +2,18 @@
 
 import json
 import secrets
+import ssl
 from ipaddress import ip_address, ip_network
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
 
 from client import Client, RefusedError, Sandbox
 from cluster import CHART, NODE_IP, REPOSITORY, Namespace, answers, eventually, get, run
 from enforcer import enforcing
-from gateway import database, psql
+from gateway import database, psql, self_signed
 
 KEY = secrets.token_hex(24)
 MODEL_SERVER = {"to": [{"ipBlock": {"cidr": "10.1.2.3/32"}}], "ports": [{"port": 8000, "protocol": "TCP"}]}
@@ -106,3 +108,17 @@ def test_the_policies_select_sandboxes_and_open_only_what_they_should(release):
     for inside in (NODE_IP, "10.96.0.1", "169.254.0.1", "172.20.0.1", "192.168.0.1"):
         assert any(ip_address(inside) in ip_network(blocked) for blocked in peer["ipBlock"]["except"])
     assert allowed == MODEL_SERVER
+
+
+def test_an_upgrade_turns_on_tls(release, tmp_path):
+    """It comes last, since the others speak plain HTTP."""
+    address = get(release.path("services/sandgate"))["spec"]["clusterIP"]
+    certificate, key = self_signed(tmp_path, f"IP:{address}")
+    run("kubectl", "-n", release.name, "create", "secret", "tls", "own", f"--cert={certificate}", f"--key={key}")
+    upgrade = "upgrade", "sandgate", CHART, "--reuse-values", "--set=tlsSecret=own", "--wait", "--timeout=90s"
+    assert "is at https://" in run("helm", "--namespace", release.name, *upgrade)
+
+    # Old replicas may still take a connection.
+    retrying = httpx.HTTPTransport(verify=ssl.create_default_context(cafile=certificate), retries=6)
+    with httpx.Client(transport=retrying, headers={"X-Key": KEY}) as client:
+        assert client.get(f"https://{address}:8080/v1/sandboxes").is_success

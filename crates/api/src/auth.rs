@@ -118,9 +118,9 @@ fn refuse_web_pages(parts: &Parts) -> Result<()> {
         text(header::HOST).or(parts.uri.authority().map(Authority::as_str)).unwrap_or("localhost");
     let foreign = if !host.parse().is_ok_and(|host| is_loopback(&host)) {
         "Host"
-    } else if text(header::ORIGIN)
-        .is_some_and(|origin| origin.strip_prefix("http://") != Some(host))
-    {
+    } else if text(header::ORIGIN).is_some_and(|origin| {
+        origin.strip_prefix("http://").or(origin.strip_prefix("https://")) != Some(host)
+    }) {
         "Origin"
     } else {
         return Ok(());

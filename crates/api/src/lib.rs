@@ -33,7 +33,7 @@ pub use rock::RockConfig;
 use sandgate_control::Control;
 use sandgate_model::ByteSize;
 use sandgate_store::Store;
-pub use server::Server;
+pub use server::{Server, Tls, TlsError};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_swagger_ui::SwaggerUi;
 

@@ -1,9 +1,10 @@
 //! `sandgate serve`.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandgate_api::Tls;
 use sandgate_control::Control;
 use tokio::{
     net::TcpListener,
@@ -24,6 +25,12 @@ pub(crate) struct Serve {
     /// On any address but loopback, every call needs a key
     #[arg(long, env = "SANDGATE_LISTEN", default_value = "127.0.0.1:8080", value_name = "ADDR")]
     listen: String,
+    /// Serve HTTPS with this PEM certificate chain, which is read again when it changes
+    #[arg(long, env = "SANDGATE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's PEM private key
+    #[arg(long, env = "SANDGATE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
     #[command(flatten)]
     options: Options,
     /// An admin key that is not stored, for where nobody can run `keys create`
@@ -60,6 +67,10 @@ impl Serve {
             "[storage] needs --token-secret (SANDGATE_TOKEN_SECRET), which encrypts snapshots' variables: \
              give every replica the same one, and keep it"
         );
+        let (scheme, tls) = match self.tls_cert.zip(self.tls_key) {
+            Some((certificate, key)) => ("https", Some(Tls::load(certificate, key).await?)),
+            None => ("http", None),
+        };
         let listener = TcpListener::bind(self.listen.trim()).await;
         let listener = listener.with_context(|| format!("cannot listen on {}", self.listen))?;
         let address = listener.local_addr()?;
@@ -94,9 +105,9 @@ impl Serve {
         if let Some(half) = maximum.and_then(|all| NonZeroU32::new((all / 2).try_into().ok()?)) {
             limits.max_connections = limits.max_connections.min(half);
         }
-        let server = sandgate_api::Server::new(listener, router, limits)?;
+        let server = sandgate_api::Server::new(listener, tls, router, limits)?;
         let server = tokio::spawn(server.run(draining.clone()));
-        announce(&format!("http://{address}"), &database, &control);
+        announce(&format!("{scheme}://{address}"), &database, &control);
 
         signalled().await;
         tracing::info!("finishing the calls in flight; sandboxes keep running");

@@ -1,3 +1,4 @@
+{{- $scheme := ternary "HTTP" "HTTPS" (empty .Values.tlsSecret) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -48,12 +49,16 @@ spec:
             - {name: SANDGATE_DRAIN_TIMEOUT, value: "100"}
             - {name: DATABASE_URL, valueFrom: {secretKeyRef: {{ toJson .Values.databaseUrl }}}}
             - {name: SANDGATE_ADMIN_KEY, valueFrom: {secretKeyRef: {{ toJson .Values.adminKey }}}}
+            {{- if .Values.tlsSecret }}
+            - {name: SANDGATE_TLS_CERT, value: /tls/tls.crt}
+            - {name: SANDGATE_TLS_KEY, value: /tls/tls.key}
+            {{- end }}
             {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: 8080}
-          startupProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 1, failureThreshold: 300}
-          readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 5, timeoutSeconds: 5}
-          livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5, failureThreshold: 6}
+          startupProbe: {httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}, periodSeconds: 1, failureThreshold: 300}
+          readinessProbe: {httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}, periodSeconds: 5, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /health, port: http, scheme: {{ $scheme }}}, timeoutSeconds: 5, failureThreshold: 6}
           # Requests keep arriving until every node has dropped this replica from the Service.
           lifecycle: {preStop: {sleep: {seconds: 5}}}
           resources: {{ toJson .Values.resources }}
@@ -66,9 +71,15 @@ spec:
             - {name: config, mountPath: /config, readOnly: true}
             - {name: scratch, mountPath: /data}
             - {name: scratch, mountPath: /tmp, subPath: tmp}
+            {{- if .Values.tlsSecret }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ .Release.Name | quote }}}}
         - {name: scratch, emptyDir: {}}
+        {{- with .Values.tlsSecret }}
+        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -80,7 +91,7 @@ spec:
   selector:
     {{- include "sandgate.selector" . | nindent 4 }}
   ports:
-    - {name: http, port: {{ .Values.service.port }}, targetPort: http}
+    - {name: {{ lower $scheme }}, port: {{ .Values.service.port }}, targetPort: http}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -21,14 +21,18 @@ pub struct Reply {
 
 impl Client {
     pub fn new(url: &str) -> Self {
+        Self::trusting(url, None)
+    }
+
+    pub fn trusting(url: &str, certificate: Option<reqwest::Certificate>) -> Self {
         #[expect(deprecated, reason = "kube and sqlx are built on ring")]
         rustls::crypto::ring::default_provider().install_default().ok();
-        // Plain HTTP needs no certificates, and reading the system's takes longer than most tests.
+        // Reading the system's certificates would take longer than most tests.
         let http = reqwest::Client::builder()
             // A kept connection would be stale after a restart of the gateway.
             .pool_max_idle_per_host(0)
             .no_proxy()
-            .tls_certs_only([])
+            .tls_certs_only(certificate)
             .timeout(Duration::from_secs(300));
         Self { url: url.to_owned(), key: None, http: http.build().unwrap() }
     }

@@ -1,6 +1,7 @@
 //! Accepts connections, and closes those that are idle or stalled.
 
 mod body;
+mod tls;
 
 use std::{io, pin::pin, sync::Arc, time::Duration};
 
@@ -19,10 +20,11 @@ use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
     time::sleep,
 };
-use tokio_util::{io::InspectReader, sync::CancellationToken, task::TaskTracker};
+use tokio_util::{either::Either, io::InspectReader, sync::CancellationToken, task::TaskTracker};
 use tower::ServiceExt;
 
 use self::body::LimitedBody;
+pub use self::tls::{Tls, TlsError};
 use crate::limits::{Capacity, Limits};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -37,12 +39,23 @@ const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
 
 pub struct Server {
     listener: TcpListener,
+    shared: Arc<Shared>,
+}
+
+/// What all connections use.
+struct Shared {
     router: Router,
     capacity: Arc<Capacity>,
+    tls: Option<Tls>,
 }
 
 impl Server {
-    pub fn new(listener: TcpListener, router: Router, limits: Limits) -> io::Result<Self> {
+    pub fn new(
+        listener: TcpListener,
+        tls: Option<Tls>,
+        router: Router,
+        limits: Limits,
+    ) -> io::Result<Self> {
         rustix::net::listen(&listener, BACKLOG)?;
         // Connections inherit these options. The kernel closes a connection whose peer is gone or
         // has stopped reading.
@@ -51,21 +64,32 @@ impl Server {
         sockopt::set_socket_keepalive(&listener, true)?;
         sockopt::set_tcp_keepidle(&listener, Duration::from_secs(60))?;
         sockopt::set_tcp_nodelay(&listener, true)?;
-        Ok(Self { listener, router, capacity: Capacity::new(limits) })
+        Ok(Self {
+            listener,
+            shared: Shared { router, capacity: Capacity::new(limits), tls }.into(),
+        })
     }
 
     /// Serves until `draining` is cancelled, then stops accepting and returns when all requests are
     /// answered.
     pub async fn run(self, draining: CancellationToken) {
-        let Self { listener, router, capacity } = self;
+        let shared = self.shared.clone();
+        let Some(tls) = &shared.tls else { return self.accept_all(draining).await };
+        tokio::select! {
+            () = self.accept_all(draining) => {}
+            never = tls.reload() => match never {},
+        }
+    }
+
+    async fn accept_all(self, draining: CancellationToken) {
+        let Self { listener, shared } = self;
         let connection_slots =
-            Arc::new(Semaphore::new(capacity.limits.max_connections.get() as usize));
+            Arc::new(Semaphore::new(shared.capacity.limits.max_connections.get() as usize));
         let connections = TaskTracker::new();
         let accept = async || {
             let slot = connection_slots.clone().acquire_owned().await.map_err(io::Error::other)?;
             let (stream, _) = listener.accept().await?;
-            let (router, capacity) = (router.clone(), capacity.clone());
-            connections.spawn(serve(stream, slot, router, capacity, draining.clone()));
+            connections.spawn(serve(stream, slot, shared.clone(), draining.clone()));
             io::Result::Ok(())
         };
         while let Some(accepted) = draining.run_until_cancelled(accept()).await {
@@ -85,11 +109,28 @@ impl Server {
 async fn serve(
     stream: TcpStream,
     slot: OwnedSemaphorePermit,
-    router: Router,
-    capacity: Arc<Capacity>,
+    shared: Arc<Shared>,
     draining: CancellationToken,
 ) {
+    let Shared { router, capacity, tls } = &*shared;
     let (limits, got_request) = (capacity.limits, Notify::new());
+    let mut no_request_came = pin!(async {
+        tokio::select! {
+            () = sleep(limits.header_timeout_s.0) => {}
+            () = draining.cancelled().then(|()| sleep(FIRST_REQUEST_GRACE)) => {}
+        }
+    });
+    let stream = match tls {
+        None => Either::Left(stream),
+        // TLS's state is boxed, so that a plain connection does not pay for it.
+        Some(tls) => tokio::select! {
+            accepted = tls.accept(stream).map_ok(Box::new).boxed() => match accepted {
+                Ok(stream) => Either::Right(stream),
+                Err(error) => return tracing::debug!(%error, "a TLS handshake failed"),
+            },
+            () = &mut no_request_came => return,
+        },
+    };
     let service = service_fn(|mut request: Request<Incoming>| {
         got_request.notify_one();
         let permit = capacity.permit(request.body().size_hint().lower());
@@ -119,8 +160,7 @@ async fn serve(
         biased;
         _ = &mut connection => return,
         () = got_request.notified() => {}
-        () = sleep(limits.header_timeout_s.0) => return,
-        () = draining.cancelled().then(|()| sleep(FIRST_REQUEST_GRACE)) => return,
+        () = no_request_came => return,
     }
     tokio::select! {
         biased;
