@@ -33,8 +33,10 @@ static CREATES: AtomicU64 = AtomicU64::new(0);
 /// Tests set the public fields to choose limits and faults.
 pub struct E2bProxy {
     pub(super) upstream: Client,
-    /// If set, some requests are throttled, some reads fail, and some replies to a create are lost.
+    /// If set, some requests are throttled, some replies to a create are lost, and the first list of
+    /// snapshots fails.
     pub flaky: AtomicBool,
+    has_failed_a_list: AtomicBool,
     pub loses_next_create: AtomicBool,
     pub honours_idempotency_keys: AtomicBool,
     pub fails_builds: AtomicBool,
@@ -82,6 +84,7 @@ impl E2bProxy {
         Self {
             upstream: Client::new(upstream),
             flaky: true.into(),
+            has_failed_a_list: false.into(),
             loses_next_create: false.into(),
             honours_idempotency_keys: true.into(),
             fails_builds: false.into(),
@@ -195,10 +198,12 @@ impl E2bProxy {
                 return ([(header::RETRY_AFTER, "1")], error_reply(429, "Rate limit exceeded"))
                     .into_response();
             }
-            5 | 12 | 20 if request.method == Method::GET => {
+            9 | 16 => return (StatusCode::TOO_MANY_REQUESTS, "<html>429</html>").into_response(),
+            _ if request.uri.path() == "/snapshots"
+                && !self.has_failed_a_list.swap(true, Relaxed) =>
+            {
                 return error_reply(500, "Internal server error");
             }
-            9 | 16 => return (StatusCode::TOO_MANY_REQUESTS, "<html>429</html>").into_response(),
             _ => {}
         }
         let body: Value = serde_json::from_slice(&request.body).unwrap_or_default();
